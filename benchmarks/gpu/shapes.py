@@ -1,0 +1,91 @@
+"""Llama models and their batches, given by size alone, so that nothing is downloaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+LR = 1e-4
+LORA_RANK = 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    vocab: int
+    seq_length: int
+    micro_batch: int
+    global_batch: int
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch * self.seq_length
+
+    def flags(self) -> dict[str, Any]:
+        """anyshard's flags for training this shape from scratch on random tokens."""
+        return {
+            "num_layers": self.layers,
+            "hidden_size": self.hidden,
+            "ffn_hidden_size": self.ffn,
+            "num_attention_heads": self.heads,
+            "group_query_attention": True,
+            "num_query_groups": self.kv_heads,
+            "swiglu": True,
+            "normalization": "RMSNorm",
+            "position_embedding_type": "rope",
+            "disable_bias_linear": True,
+            "untie_embeddings_and_output_weights": True,
+            "tokenizer_type": "NullTokenizer",
+            "vocab_size": self.vocab - 1,  # NullTokenizer adds its end-of-document token.
+            "mock_data": True,
+            "seq_length": self.seq_length,
+            "micro_batch_size": self.micro_batch,
+            "global_batch_size": self.global_batch,
+            "train_iters": 1000,
+            "lr": LR,
+            "bf16": True,
+            "hidden_dropout": 0,
+            "attention_dropout": 0,
+            "quiet": True,
+        }
+
+    def parameters(self) -> int:
+        """The model's size, without adapters."""
+        norms = (2 * self.layers + 1) * self.hidden
+        return self._multiplied_weights() + self.vocab * self.hidden + norms
+
+    def lora_parameters(self) -> int:
+        """The size of the adapters on every linear layer but the output head."""
+        return self.layers * LORA_RANK * sum(inputs + outputs for inputs, outputs in self._linears())
+
+    def flops_per_token(self, lora: bool = False) -> int:
+        """A step's forward and backward FLOPs for each token, with causal attention counted at half.
+
+        LoRA computes no gradient for the frozen weights. Its adapters, under 1% of the work at 8B, are not counted.
+        """
+        products_per_weight = 2 if lora else 3
+        attention = 6 * self.layers * self.seq_length * self.hidden
+        return 2 * products_per_weight * self._multiplied_weights() + attention
+
+    def _linears(self) -> list[tuple[int, int]]:
+        """The inputs and outputs of one layer's query, key, value, output, gate, up and down projections."""
+        hidden, kv = self.hidden, self.hidden // self.heads * self.kv_heads
+        attention = [(hidden, hidden), (hidden, kv), (hidden, kv), (hidden, hidden)]
+        return [*attention, (hidden, self.ffn), (hidden, self.ffn), (self.ffn, hidden)]
+
+    def _multiplied_weights(self) -> int:
+        layer = sum(inputs * outputs for inputs, outputs in self._linears())
+        return self.layers * layer + self.vocab * self.hidden
+
+
+SHAPES = {
+    # SmolLM2 135M, Llama 3.2 1B and Llama 3 8B. The output head is never tied, so the first two exceed their names.
+    "135m": Shape(30, 576, 1536, 9, 3, vocab=49152, seq_length=2048, micro_batch=16, global_batch=32),
+    "1b": Shape(16, 2048, 8192, 32, 8, vocab=128256, seq_length=4096, micro_batch=2, global_batch=16),
+    # Eight layers of 8B, which fit on one 80 GB card with their optimizer. All 32 fit only when frozen, for LoRA.
+    "8b8": Shape(8, 4096, 14336, 32, 8, vocab=128256, seq_length=8192, micro_batch=1, global_batch=4),
+    "8b": Shape(32, 4096, 14336, 32, 8, vocab=128256, seq_length=4096, micro_batch=1, global_batch=4),
+    "toy": Shape(2, 64, 256, 4, 2, vocab=512, seq_length=64, micro_batch=2, global_batch=4),
+}
