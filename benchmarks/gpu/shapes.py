@@ -5,6 +5,7 @@ from typing import Any
 
 LR = 1e-4
 LORA_RANK = 16
+MAX_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Shape:
             "seq_length": self.seq_length,
             "micro_batch_size": self.micro_batch,
             "global_batch_size": self.global_batch,
-            "train_iters": 1000,
+            "train_iters": MAX_STEPS,
             "lr": LR,
             "bf16": True,
             "hidden_dropout": 0,
