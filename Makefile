@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test lint test-slow test-gpu drills drill-hosts demo bench
+.PHONY: test lint test-slow test-gpu drills drill-hosts demo bench bench-gpu
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -19,17 +19,20 @@ test-slow: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m benchmarks.speed gpu
 
 drills: $(VENV)/.dev
 	$(BIN)/python -m drills.kills
 	$(BIN)/python -m drills.features
+	TRITON_INTERPRET=1 $(BIN)/python -m drills.features --draws 30 --first-seed 1000 --triton
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
+
+bench-gpu: $(VENV)/.bench-gpu
+	$(BIN)/python -m benchmarks.gpu
 
 drill-hosts: $(VENV)/.dev
 	command -v etcd || test -x $(VENV)/etcd/usr/bin/etcd || \
@@ -41,6 +44,6 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.bench-gpu: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -12,6 +12,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import OptimizerConfig
 from anyshard.config.parallel import ParallelConfig
 from anyshard.cost.fit import resolve_layout
+from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.reshard import plan_reshard
 from anyshard.layout.tensors import count_parameters, placed_weights
 from anyshard.model.transformer import Transformer
@@ -36,8 +37,8 @@ def main() -> None:
     before = resolve_layout(config, LLAMA_70B, 8192, WORLD)
     after = resolve_layout(ParallelConfig(4, 16), LLAMA_70B, 8192, WORLD // 2)
     mesh = Mesh(before, torch.device("meta"), backend="fake")
-    model = Transformer(LLAMA_70B, mesh, torch.bfloat16, config)
-    engine = Engine(model, mesh, torch.bfloat16, config, OptimizerConfig())
+    model = Transformer(LLAMA_70B, mesh, torch.bfloat16, config, REFERENCE)
+    engine = Engine(model, mesh, torch.bfloat16, config, OptimizerConfig(), REFERENCE)
     actions = actions_of_rank("1f1b", before.pp, before.virtual, 128, mesh.at.pp)
     moves = plan_reshard(placed_weights(LLAMA_70B, before), placed_weights(LLAMA_70B, after))
     seconds, memory = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

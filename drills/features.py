@@ -67,7 +67,7 @@ def draw_layout(draw: random.Random) -> tuple[dict[str, Any], int]:
     return flags, tp * pp * dp
 
 
-def check(seed: int, folder: Path) -> None:
+def check(seed: int, folder: Path, triton: bool = False) -> None:
     """Raise if the run that this seed draws depends on its layouts. `folder` holds the files of `write_data`."""
     draw = random.Random(seed)
     family = draw.choice(list(MODELS))
@@ -78,6 +78,14 @@ def check(seed: int, folder: Path) -> None:
     config |= {name: draw.choice([0, 0.1]) for name in ("attention_dropout", "hidden_dropout")}
     config |= {"quiet": True, "threads": 1, "device": "cpu"}
     (first, before), (second, after), stop = draw_layout(draw), draw_layout(draw), draw.randint(1, STEPS - 1)
+    first["kernels"], second["kernels"] = (draw.choice(["auto", "reference"]) for _ in range(2))
+    if triton:
+        draw.choice([first, second])["kernels"] = "triton"
+    if draw.random() < 0.15:
+        # FP8 magnifies any last bit. So the micro-batches, shards, kernels and weights stay fixed.
+        config |= {"fp8": True, "micro_batch_size": first["micro_batch_size"], "lr": 0}
+        same = {"tp": 1, "micro_batch_size": first["micro_batch_size"], "kernels": "auto"}
+        first, second, before, after = first | same, second | same, first["pp"], second["pp"]
     with tempfile.TemporaryDirectory(dir=folder) as save:
         try:
             steps = run(config | first | {"save": save, "exit_interval": stop}, before).steps
@@ -93,12 +101,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--triton", action="store_true", help="Run one half of each draw under TRITON_INTERPRET=1.")
     options, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
         for seed in range(options.first_seed, options.first_seed + options.draws):
             try:
-                check(seed, Path(folder))
+                check(seed, Path(folder), options.triton)
             except Exception:
                 traceback.print_exc(limit=-1)
                 failed.append(seed)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,12 @@ def private_cache(tmp_path_factory):
         yield
 
 
+def pytest_configure(config):
+    # Only `-m gpu` sees the GPUs, so that every other test gives the same result on any machine.
+    if config.option.markexpr != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("needs a CUDA device, and `-m gpu`")

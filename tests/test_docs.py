@@ -41,7 +41,9 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/fine-tuning.md", "docs/layouts.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/fine-tuning.md", "docs/layouts.md", "docs/gpus.md", "docs/checkpoints.md"]
+)
 def test_the_commands_of_a_page_run_with_a_tiny_model_in_place_of_the_real_one(name, tmp_path, monkeypatch):
     save_tiny_model("llama", tmp_path / "tiny", vocab_size=VOCAB_SIZE, max_position_embeddings=256)
     write_tokenizer(tmp_path / "tiny")

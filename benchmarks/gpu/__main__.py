@@ -6,13 +6,12 @@ from importlib import metadata
 
 import torch
 
+from anyshard.training.report.console import PEAK_TFLOPS
 from benchmarks.gpu import report
 from benchmarks.gpu.contenders import CONTENDERS, line_up
 from benchmarks.gpu.runs import Results, run
 from benchmarks.gpu.shapes import MAX_STEPS, SHAPES
 
-# Dense bf16 peaks from NVIDIA's data sheets. The first name found in the card's counts.
-PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 PACKAGES = ("anyshard", "torch", "triton", "torchtitan", "torchao", "transformers", "liger-kernel", "peft")
 
 

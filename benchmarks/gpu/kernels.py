@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# A trace also draws annotations over the card's timeline. They span gaps, and are not work.
-_WORK_ON_A_CARD = ("kernel", "gpu_memcpy", "gpu_memset")
+from anyshard.training.gpu_timeline import WORK_ON_A_GPU
+
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|c10::|std::")
 
 
@@ -55,7 +55,7 @@ def read_trace(path: Path, device: str) -> list[Launch]:
     """The launches in a trace from torch.profiler. On a CPU, the outermost operators stand in for kernels."""
     events = json.loads(path.read_text())["traceEvents"]
     if device == "cuda":
-        return [_launch(event) for event in events if event.get("cat") in _WORK_ON_A_CARD]
+        return [_launch(event) for event in events if event.get("cat") in WORK_ON_A_GPU]
     return _outermost(_launch(event) for event in events if event.get("name", "").startswith("aten::"))
 
 

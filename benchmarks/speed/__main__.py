@@ -14,8 +14,8 @@ import anyshard
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.cost.fit import resolve_layout
 from anyshard.cost.flops import training_flops
+from anyshard.kernels.eager.products import cpu_lacks
 from anyshard.layout.tensors import count_parameters, placed_weights
-from anyshard.model.matmul import cpu_lacks
 from anyshard.training.plan import plan_data
 from benchmarks.speed import checkpoints, ours, peers
 from benchmarks.speed.turns import Contender, Result, race
@@ -77,14 +77,6 @@ def bf16(model: str, options: argparse.Namespace) -> Rows:
         [Contender("ours", ours.training, (flags,)), loop(flags, "autocast", options.rounds)], options.rounds
     )
     yield versus("bf16, `transformers` autocast", results["ours"], results["autocast"])
-
-
-def gpu(model: str, options: argparse.Namespace) -> Rows:
-    flags = flags_for(model, 16, 1024) | {"bf16": True, "device": "cuda"}
-    for name, compiled in (("autocast", False), ("autocast-compile", True)):
-        own = Contender("ours", ours.training, (flags | {"compile": compiled},))
-        results = race([own, loop(flags, name, options.rounds)], options.rounds, warmups=3)
-        yield versus(f"GPU, 16 x 1024 tokens, `transformers` {name}", results["ours"], results[name])
 
 
 def sft(model: str, options: argparse.Namespace) -> Rows:
@@ -162,9 +154,9 @@ def flat(model: str, options: argparse.Namespace) -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (dense, bf16, sft, replicas, split, saving, flat, gpu)}
+    parts = {part.__name__: part for part in (dense, bf16, sft, replicas, split, saving, flat)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all but gpu.")
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all.")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-compile", action="store_true", help="Leave out torch.compile, which takes minutes.")
@@ -172,7 +164,7 @@ def main() -> None:
     parser.add_argument("--scratch", help="A folder on the disk to measure. Default: the temporary folder.")
     options = parser.parse_args()
     print("| Model | Work, peer | anyshard | Peer | Ratio |\n|---|---|---|---|---|")
-    for name in options.parts or list(parts)[:-1]:
+    for name in options.parts or parts:
         for model in options.models:
             for row in parts[name](model, options):
                 print("| " + " | ".join([model.split("/")[-1], *row]) + " |", flush=True)

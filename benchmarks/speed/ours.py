@@ -6,7 +6,7 @@ import torch
 
 # Imported with this module, so that its code counts as idle memory.
 from anyshard import Trainer
-from anyshard.model.matmul import multiply
+from anyshard.kernels.eager.products import CpuProducts
 from benchmarks.speed.turns import Turn
 
 
@@ -35,7 +35,7 @@ def training_after(flags: dict[str, Any], steps: int) -> Turn:
 def multiplying(route: str) -> Turn:
     """Large square products that fit in the cache, for about half a second. The work is floating-point operations."""
     a, b = torch.randn(2, 1024, 1024)
-    product = multiply if route == "chosen" else lambda a, b: torch.mm(a, b.T)
+    product = CpuProducts().multiply if route == "chosen" else lambda a, b: torch.mm(a, b.T)
 
     def turn() -> float:
         for _ in range(60):

@@ -17,7 +17,7 @@ LR = 1e-5
 
 
 def transformers_loop(model_name: str, rows: list[list[int]], batch_size: int, variant: str) -> Turn:
-    """variant: eager, compile, autocast, autocast-compile, ddp or fsdp2. rows: seq_length + 1 ids each."""
+    """variant: eager, compile, autocast, ddp or fsdp2. rows: seq_length + 1 ids each."""
     model = bare = _load(model_name)
     if variant == "fsdp2":
         from torch.distributed.device_mesh import init_device_mesh

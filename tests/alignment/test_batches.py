@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyshard.alignment.batches import Dealer, Episode
-from anyshard.model.branches import VISIBLE_UNTIL
+from anyshard.data.microbatch import VISIBLE_UNTIL
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=5)
 

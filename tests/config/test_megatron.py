@@ -45,9 +45,7 @@ def test_every_documented_flag_is_honoured_accepted_or_refused_by_name(shared):
         try:
             read(name)
         except InputError as error:
-            assert "unknown flag" not in str(error)
-            unsupported = name.startswith("--fp8")
-            assert (f"{name} is unsupported" in str(error)) == unsupported, name
+            assert "unknown flag" not in str(error) and "is unsupported" not in str(error), name
 
 
 def test_every_documented_execution_flag_leaves_the_maths_alone(shared):
@@ -173,7 +171,7 @@ def test_settings_read_again_are_the_same(line):
 
 def test_all_problems_come_in_one_message():
     message = problems(
-        "--num-experts 8 --moe-router-topk 2 --expert-model-parallel-size 2 --fp8-format hybrid --kv-lora-rank 5 "
+        "--num-experts 8 --moe-router-topk 2 --expert-model-parallel-size 2 --fp4-format e2m1 --kv-lora-rank 5 "
         "--decoder-seq-length 8 --lr fast --use_rms_nrom --use-flash-attn 3 --data-impl --bf16 --fp16"
     )
     assert message.startswith("11 problems:")

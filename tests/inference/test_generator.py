@@ -7,7 +7,7 @@ import anyshard
 from anyshard import Generator, InputError, Request, Sampling
 from anyshard.errors import TrainingError
 from anyshard.inference import cache, generator
-from anyshard.model import matmul
+from anyshard.kernels.eager.products import can_pack
 from anyshard.model.embedding import Embedding
 from tests.support.generation import REQUESTS, assert_greedy, assert_scored_alike
 from tests.support.models import DECODERS, save_tiny_model
@@ -37,7 +37,8 @@ def test_greedy_tokens_and_log_probs_are_those_of_transformers(models, name, mon
     monkeypatch.setitem(generator._PROMPT_TOKENS_PER_PASS, "cpu", 6)
     monkeypatch.setitem(cache._CALL_COST, "cpu", 5)
     monkeypatch.setattr(cache, "_GROWTH", 1)
-    monkeypatch.setattr(generator, "can_pack", lambda *_: False)
+    monkeypatch.setattr(cache, "_MOST_QUERIES_WITH_BIAS", 2)
+    monkeypatch.setattr(generator, "_PASSES_WORTH_PACKING", 10**9)
     with Generator.from_flags({"hf_model": folder, "max_batch_size": 3}) as cramped:
         assert_greedy(model, REQUESTS, cramped.generate(REQUESTS, GREEDY))
 
@@ -129,7 +130,7 @@ def test_half_precision_stays_close(models, llama, flag):
     assert [c.log_probs[0] for c in found] == pytest.approx([c.log_probs[0] for c in expected], abs=0.1)
 
 
-@pytest.mark.skipif(not matmul.can_pack(torch.float32, torch.device("cpu")), reason="this processor packs no weights")
+@pytest.mark.skipif(not can_pack(torch.float32), reason="this processor packs no weights")
 def test_weights_are_packed_only_once_enough_is_asked_of_them(llama):
     with llama.updating():
         matrices = [shard for shard in llama._model.shards if len(shard.shape) == 2]

@@ -17,6 +17,7 @@ from anyshard.data.sample import Row, Sample
 from anyshard.errors import TrainingError
 from anyshard.inference import generator as generator_module
 from anyshard.inference.sync import check_compatible
+from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
 from anyshard.layout.tensors import model_tensors
@@ -51,7 +52,8 @@ def random_mesh(chance, world, architecture):
 
 
 def engine_on(mesh, architecture):
-    return Engine(Transformer(architecture, mesh, torch.float32, CONFIG), mesh, torch.float32, CONFIG, None)
+    model = Transformer(architecture, mesh, torch.float32, CONFIG, REFERENCE)
+    return Engine(model, mesh, torch.float32, CONFIG, None, REFERENCE)
 
 
 def sync_random_pairs(seeds):

@@ -130,7 +130,7 @@ def train_tasks(cases):
         with anyshard.TaskTrainer(FLAGS | flags, make_task(), [lambda _, r, to=records: to.append(r)]) as trainer:
             trainer.train()
             trainer._engine.settle()
-            state = [(name, box, t.float().numpy().copy()) for name, box, t in trainer._engine.flat.everything()]
+            state = [(name, box, t.float().cpu().numpy().copy()) for name, box, t in trainer._engine.flat.everything()]
             parameters = trainer._plan.model.runner.module.named_parameters()
             runs.append(Run(records, state, [{name for name, p in parameters if not isinstance(p, Ghost)}]))
     return runs

@@ -1,41 +1,57 @@
-"""The GPU path. What needs no GPU runs on meta tensors, which fail on any host synchronisation or stray CPU tensor."""
+"""What a GPU would be asked to do, on meta tensors, which fail on any host synchronisation or stray CPU tensor."""
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-import anyshard
 from anyshard.comm.mesh import Mesh
-from anyshard.config.architecture import Architecture
-from anyshard.config.optimizer import OptimizerConfig
+from anyshard.config.architecture import Lora
 from anyshard.config.parallel import ParallelConfig
-from anyshard.data.microbatch import collate
-from anyshard.data.sample import Row, Sample
+from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.layout.grid import Layout
-from anyshard.model.placement import tied_ranks
-from anyshard.model.transformer import Transformer
-from anyshard.optim.rules import Rates
-from anyshard.training.engine import Engine
-from anyshard.training.objectives import CrossEntropy
-from tests.support.runs import AWKWARD, GPT2, assert_identical, assert_same_steps, run, run_all
+from benchmarks import traffic
+from benchmarks.meta_step import H100, meta_batch, meta_engine, step, training, triton_launches
+from tests.support.kernels import LLAMA
 
-LLAMA = Architecture(4, 48, 40, 6, 2, 8, 131, 64, norm="rmsnorm", activation="silu", gated=True, positions="rope")
+A100, BF16 = (8, 0), torch.bfloat16
 NOISY = dataclasses.replace(LLAMA, attention_dropout=0.1, hidden_dropout=0.1, positions="alibi")
+ROW = 2048
+WHOLE, PACKED = [ROW], [5, 1500, 43, 500]
 
 
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
+class Watching(traffic.Counting):
+    largest = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.add(str(function))
-        return function(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
+        return result
+
+
+def watch(architecture, lengths, dtype=BF16, card=H100, layout=None, prefix=0, trees=False, fp8=False, **flags):
+    """Return the launches of a step by name, and its largest tensor."""
+    demands = training(architecture, dtype, ROW, fp8, prefixes=bool(prefix), trees=trees)
+    engine, counts = meta_engine(demands, ParallelConfig(**flags), card, layout), traffic.Traffic()
+    batch = meta_batch(2, lengths, prefix, **({VISIBLE_UNTIL: np.ones(sum(lengths), dtype=int)} if trees else {}))
+
+    def dense(*args, **options):
+        counts.add("cuDNN" if torch.backends.cuda.cudnn_sdp_enabled() else "other dense attention", 0)
+        return traffic.fused_attention(*args, **options)
+
+    with (
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", dense),
+        triton_launches(counts.add_triton),
+        Watching(counts) as watching,
+    ):
+        step(engine, [batch] * 2)
+    assert counts.waits == 0 and all(shard.written for shard in engine.flat.shards if shard.gradient is not None)
+    return counts.launches, watching.largest
 
 
 @pytest.fixture
@@ -47,39 +63,72 @@ def fake_world():
     dist.destroy_process_group()
 
 
-def step_on_meta(architecture, layout, dtype, optimizer="adam", **flags):
-    device, config = torch.device("meta"), ParallelConfig(**flags)
-    mesh = Mesh(layout, device, backend="fake", tied_ranks=[tied_ranks(architecture, layout.pp)])
-    engine = Engine(Transformer(architecture, mesh, dtype, config), mesh, dtype, config, OptimizerConfig(optimizer))
-    ones, segments = np.ones(16, dtype=int), np.array([1] * 5 + [2] * 9 + [0] * 2)
-    batch = collate([Sample((Row(ones, ones, ones, segments, np.arange(16), 0 * ones),))] * 2, [0, 1]).to(device)
-    with Operations() as operations:
-        summary = engine.launch_step([batch] * 2, CrossEntropy(), Rates(1e-3, 1e-3, 0.1), 1, 1.0)
-    assert summary.is_meta and all(shard.written for shard in engine.flat.shards)
-    return " ".join(operations.names)
+ROUTES = {"cuDNN", "_flash_attention_forward", "attention_forward", "other dense attention", "bmm"}
+WINDOWED = dataclasses.replace(LLAMA, sliding_window=100)
 
 
-@pytest.mark.parametrize("flags", [{}, {"deterministic_mode": True}, {"recompute_granularity": "full"}])
-def test_a_step_never_waits_for_the_device(flags):
-    assert "_fused_adamw_" in step_on_meta(NOISY, Layout(layer_split=(4,)), torch.float32, **flags)
+@pytest.mark.parametrize(
+    ("architecture", "lengths", "settings", "route"),
+    [
+        (LLAMA, WHOLE, {}, "cuDNN"),
+        (LLAMA, WHOLE, {"card": A100}, "_flash_attention_forward"),
+        # cuDNN would build a plan for this length, and for the next.
+        (LLAMA, [ROW - 1], {}, "_flash_attention_forward"),
+        (LLAMA, PACKED, {}, "_flash_attention_forward"),
+        (WINDOWED, WHOLE, {}, "_flash_attention_forward"),
+        (NOISY, PACKED, {}, "attention_forward"),
+        (LLAMA, PACKED, {"prefix": 4}, "attention_forward"),
+        (WINDOWED, PACKED, {"trees": True}, "attention_forward"),
+        (LLAMA, WHOLE, {"dtype": torch.float32}, "attention_forward"),
+        (LLAMA, WHOLE, {"deterministic_mode": True}, "attention_forward"),
+        (LLAMA, WHOLE, {"kernels": "triton"}, "attention_forward"),
+    ],
+)
+def test_each_mask_takes_one_launch_of_its_own_kernel(architecture, lengths, settings, route):
+    launches, largest = watch(architecture, lengths, **settings)
+    assert {name: count for name, count in launches.items() if name in ROUTES} == {route: 2 * LLAMA.num_layers}
+    assert largest < 1500**2 / 4
 
 
-def test_packed_rows_take_the_variable_length_kernel(fake_world):
-    flags = {"sequence_parallel": True, "use_distributed_optimizer": True, "pipeline_schedule": "zero-bubble"}
-    operations = step_on_meta(LLAMA, Layout(2, 2, 2, (1, 1, 1, 1)), torch.bfloat16, **flags)
-    assert "varlen_attn_backward" in operations and "bmm" not in operations
+def test_the_fallback_makes_no_mask_of_length_squared_and_avoids_cudnn(monkeypatch):
+    monkeypatch.setattr("anyshard.kernels.triton.attention._LARGEST_HEAD_BYTES", 0)
+    one_head = dataclasses.replace(NOISY, num_layers=1, num_heads=1, num_kv_heads=1)
+    launches, largest = watch(one_head, [8192])
+    assert launches["bmm"] and largest <= 2 * 512 * 8192
+    launches, _ = watch(dataclasses.replace(LLAMA, num_layers=1), PACKED, torch.float32)
+    assert ROUTES & launches.keys() == {"other dense attention"}
 
 
-def test_float32_repeats_shared_heads_since_only_the_flash_kernel_takes_them(monkeypatch):
-    attend, shared = torch.nn.functional.scaled_dot_product_attention, set()
+@pytest.mark.parametrize("flags", [{"recompute_granularity": "full"}, {"pipeline_schedule": "zero-bubble"}])
+def test_a_split_step_never_waits_for_the_device(fake_world, flags):
+    flags |= {"sequence_parallel": True, "use_distributed_optimizer": True}
+    launches, _ = watch(NOISY, PACKED, layout=Layout(2, 2, 2, (1, 1, 1, 1)), **flags)
+    assert launches["adamw_update"] and not launches["_fused_adamw_"]
 
-    def watched(*args, enable_gqa):
-        shared.add(enable_gqa)
-        return attend(*args, enable_gqa=enable_gqa)
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    step_on_meta(LLAMA, Layout(layer_split=(4,)), torch.float32)
-    assert shared == {False}
+@pytest.mark.parametrize("lora", [None, Lora(4, 8)])
+def test_fp8_weights_are_cast_once_a_step(lora):
+    wide = dataclasses.replace(LLAMA, num_layers=1, hidden_size=1024, ffn_hidden_size=1030, head_dim=256, lora=lora)
+    launches, _ = watch(wide, WHOLE, fp8=True)
+    # Four matrices and two micro-batches. A frozen first product has no gradient to cast.
+    assert launches["cast_to_fp8"] == 4 + 2 * (4 + 4 - bool(lora))
+    assert launches["_scaled_mm"] == 2 * (4 + 3 if lora else 4 * 3)
+
+
+def test_a_1b_step_moves_under_four_tenths_of_the_first_releases_bytes():
+    counted = traffic.count("1b")
+    assert 300e9 < counted.between_products().total() < 0.4 * 930e9
+    assert counted.launches.total() < 4200 and counted.waits == 0
+
+
+def test_the_counter_counts_each_read_and_write():
+    counts, x = traffic.Traffic(), torch.empty(1000, device="meta")
+    with traffic.Counting(counts):
+        (x + x.view(10, 100)[0, :1].expand(1000)).mul_(2).copy_(x)
+        torch.exp(x, out=torch.empty_like(x))
+        with pytest.raises(RuntimeError):
+            x[0].item()
+    assert counts.bytes == {"add": 8004, "mul_": 8000, "copy_": 8000, "exp": 8000} and counts.waits == 1
 
 
 def test_a_failing_rank_does_not_wait_to_destroy_nccl_groups(fake_world, monkeypatch):
@@ -92,78 +141,3 @@ def test_a_failing_rank_does_not_wait_to_destroy_nccl_groups(fake_world, monkeyp
         assert not destroyed
         mesh.close()
         assert destroyed
-
-
-class TracedTrainer(anyshard.Trainer):
-    """Traces as --compile does, but runs the graphs as they are, which saves minutes."""
-
-    def train(self):
-        with torch.compiler.set_stance(force_backend="aot_eager"):
-            return super().train()
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        {"tp": 2, "sequence_parallel": True},
-        pytest.param({"tp": 2, "recompute_granularity": "full"}, marks=pytest.mark.slow),
-        pytest.param({"tp": 2, "lora_rank": 2, "lora_dropout": 0.1}, marks=pytest.mark.slow),
-        pytest.param({"pp": 2, "pipeline_schedule": "zero-bubble"}, marks=pytest.mark.slow),
-        pytest.param({"use_distributed_optimizer": True, "ddp_bucket_size": 3000}, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def test_traced_blocks_give_the_same_run(layout):
-    config = AWKWARD | {"train_iters": 2, "num_layers": 2} | layout
-    traced = run_all(2, [config | {"compile": True}], TracedTrainer)[0]
-    assert_same_steps(traced.steps, run(config, 2).steps)
-
-
-@pytest.mark.slow
-def test_compiled_blocks_give_the_same_run():
-    config = AWKWARD | {"train_iters": 3}
-    assert_same_steps(run(config | {"compile": True}).steps, run(config).steps)
-    assert_same_steps(run(config | {"compile": True, "tp": 2, "sequence_parallel": True}).steps, run(config).steps)
-
-
-ON_GPU = {"device": "cuda", "deterministic_mode": True}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("model", [AWKWARD, GPT2])
-@pytest.mark.parametrize(
-    ("processes", "layout"),
-    [
-        (1, {}),
-        (1, {"compile": True}),
-        (2, {"tp": 2}),
-        (2, {"pp": 2}),
-        (2, {"pp": 2, "pipeline_schedule": "interleaved"}),
-        (8, {"tp": 2, "pp": 2, "sequence_parallel": True, "use_distributed_optimizer": True}),
-    ],
-)
-def test_gpus_give_the_cpu_run(model, processes, layout):
-    """With fewer GPUs than ranks, they share them over gloo."""
-    assert_same_steps(run(model | ON_GPU | layout, processes).steps, run(model | {"device": "cpu"}).steps)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True, "initial_loss_scale": 1024}])
-def test_fused_gpu_attention_follows_the_cpu_run(precision):
-    config = AWKWARD | {"kv_channels": 16, "attention_dropout": 0, "seq_length": 300}
-    config |= {"reset_attention_mask": True, "reset_position_ids": True}
-    got, expected = run(config | precision | {"device": "cuda"}), run(config | {"device": "cpu"})
-    assert got.column("loss") == pytest.approx(expected.column("loss"), rel=5e-3)
-
-
-@pytest.mark.gpu
-def test_recomputation_repeats_a_fused_kernels_dropout():
-    config = AWKWARD | {"device": "cuda", "kv_channels": 16, "train_iters": 3}
-    assert_same_steps(run(config | {"recompute_granularity": "full"}).steps, run(config).steps)
-
-
-@pytest.mark.gpu
-def test_a_background_save_from_a_gpu_resumes_exactly(tmp_path):
-    halves = AWKWARD | ON_GPU | {"save": tmp_path, "async_save": True, "exit_interval": 5}
-    whole, _, resumed = run_all(1, [AWKWARD | ON_GPU, halves, halves])
-    assert_identical(resumed.tensors(), whole.tensors())

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from anyshard.alignment.rollouts import Rollouts
 from anyshard.comm.mesh import Mesh
-from anyshard.data.microbatch import MicroBatch, collate
+from anyshard.data.microbatch import VISIBLE_UNTIL, MicroBatch, collate
 from anyshard.data.sample import Row, Sample
 from anyshard.layout.boxes import share
-from anyshard.model.branches import VISIBLE_UNTIL
 
-# A tree needs a dense attention mask, whose cost stays small beside the layers' up to about this length.
+# Attention scores a tree's hidden branches too, which costs little beside the layers up to about this length.
 _TREE_TOKENS = 512
 
 

@@ -4,8 +4,11 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +20,9 @@ from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box
 from anyshard.layout.tensors import TensorSpec, model_tensors, state_name, weight_name
 
+T = TypeVar("T")
 _BLOCK_ROWS = 128
+_FEWEST_VALUES_FOR_THREADS = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,19 +76,26 @@ class Initializer:
         return Piece(spec.name, Box.whole(spec.shape), torch.float32, functools.partial(self._draw, spec, std, uniform))
 
     def _draw(self, spec: TensorSpec, std: float, uniform: bool, box: Box, out: Tensor) -> None:
-        if spec.init in ("zeros", "gain"):
+        if spec.init in ("zeros", "gain") or not box.numel:
             out.fill_(spec.init == "gain")
             return
-        rows = box.along(0)
-        for block in range(rows.start // _BLOCK_ROWS, (rows.stop - 1) // _BLOCK_ROWS + 1):
+
+        def draw(block: int) -> tuple[Box, np.ndarray]:
             drawn = Box.whole(spec.shape).narrow(0, range(block * _BLOCK_ROWS, (block + 1) * _BLOCK_ROWS))
             generator = np.random.default_rng([self.seed, zlib.crc32(spec.name.encode()), block])
             if uniform:
                 values = (generator.random(drawn.size, dtype=np.float32) - 0.5) * math.sqrt(12)
             else:
                 values = generator.standard_normal(drawn.size, dtype=np.float32)
-            if part := drawn.intersect(box):
-                out[part.within(box)].copy_(torch.from_numpy(values[part.within(drawn)] * std))
+            part = drawn.intersect(box)
+            assert part is not None
+            return part, values[part.within(drawn)] * std
+
+        rows = box.along(0)
+        blocks = range(rows.start // _BLOCK_ROWS, (rows.stop - 1) // _BLOCK_ROWS + 1)
+        threads = torch.get_num_threads() if box.numel >= _FEWEST_VALUES_FOR_THREADS else 1
+        for part, values in _in_threads(draw, blocks, threads):
+            out[part.within(box)].copy_(torch.from_numpy(values))
 
     def _added_rows(self, stored: Checkpoint, spec: TensorSpec) -> Callable[[Box, Tensor], None]:
         """New tokens start near the mean of the old, where they take almost no probability from them."""
@@ -101,3 +113,17 @@ class Initializer:
             out.copy_(noise + mean()[box.within(Box.whole(spec.shape))])
 
         return copy_to
+
+
+def _in_threads(draw: Callable[[int], T], blocks: range, threads: int) -> Iterator[T]:
+    """Yield the blocks in order, with few of them in memory at a time. NumPy draws without holding Python's lock."""
+    if threads == 1:
+        yield from map(draw, blocks)
+        return
+    with ThreadPoolExecutor(threads, "anyshard-draw") as pool:
+        ahead = deque[Future[T]]()
+        for block in blocks:
+            ahead.append(pool.submit(draw, block))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

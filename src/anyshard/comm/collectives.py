@@ -1,7 +1,7 @@
 """The differentiable collectives at the edges of a tensor-parallel region."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,11 +36,6 @@ class TensorParallel:
 
     group: Group
     sequence_parallel: bool = False
-    edge: Callable[..., Tensor] = _Edge.apply
-
-    def hidden_from_compiler(self) -> "TensorParallel":
-        """For compiled blocks: `torch.compile` must not trace sockets and shared memory."""
-        return replace(self, edge=torch.compiler.disable(_Edge.apply))
 
     def own_tokens(self, tokens: int) -> slice:
         span = self.group.spans(tokens)[self.group.rank] if self.sequence_parallel else range(tokens)
@@ -50,20 +45,20 @@ class TensorParallel:
         """[own tokens, h] -> [tokens, h]. The backward pass sums the gradient, and runs `meanwhile` beside that."""
         if self.group.size == 1:
             return hidden
-        return self.edge(hidden, lambda x: self._gather(x, tokens), lambda g: self._reduce(g, meanwhile))
+        return _Edge.apply(hidden, lambda x: self._gather(x, tokens), lambda g: self._reduce(g, meanwhile))
 
     def leave(self, partial: Tensor) -> Tensor:
         """Sum the ranks' partial results: [tokens, h] -> [own tokens, h]. Overwrites `partial`."""
         if self.group.size == 1:
             return partial
         tokens = len(partial)
-        return self.edge(partial, self._reduce, lambda g: self._gather(g, tokens))
+        return _Edge.apply(partial, self._reduce, lambda g: self._gather(g, tokens))
 
     def replicate(self, hidden: Tensor, tokens: int) -> Tensor:
         """[own tokens, h] -> [tokens, h], for work that every rank repeats and so has the whole gradient of."""
         if self.group.size == 1 or not self.sequence_parallel:
             return hidden
-        return self.edge(hidden, lambda x: self._gather(x, tokens), lambda g: g[self.own_tokens(tokens)])
+        return _Edge.apply(hidden, lambda x: self._gather(x, tokens), lambda g: g[self.own_tokens(tokens)])
 
     def _gather(self, own: Tensor, tokens: int) -> Tensor:
         if not self.sequence_parallel:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from anyshard.config.fields import Section, flag
+from anyshard.config.fields import Section, dashed, flag
 from anyshard.errors import InputError
 
 
@@ -84,9 +84,27 @@ class PrecisionConfig(Section):
     min_loss_scale: float = flag(1.0, "Floor of the dynamic loss scale.", aliases=("min_scale",), low=1e-30)
     loss_scale_window: int = flag(1000, "Good steps in a row before the scale doubles.", low=1)
     hysteresis: int = flag(2, "Overflows before the scale halves.", low=1)
+    fp8: bool = flag(False, "Multiply in FP8 in the blocks' linear layers; emulated on a device without it.")
+    fp8_format: Literal["hybrid", "e4m3"] | None = flag(
+        None, "Implies --fp8. hybrid, the default, has gradients in e5m2 and the rest in e4m3."
+    )
+    no_fp8_wgrad: bool = flag(False, "Under --fp8, compute weight gradients in the run's own precision.")
+    first_last_layers_bf16: bool = flag(False, "Under --fp8, leave the first and last blocks in the run's precision.")
+    num_layers_at_start_in_bf16: int = flag(1, "How many at the start.", low=0)
+    num_layers_at_end_in_bf16: int = flag(1, "How many at the end.", low=0)
 
     def check(self) -> None:
         self.at_most_one("bf16", "fp16")
+        for name in ("no_fp8_wgrad", "first_last_layers_bf16"):
+            if getattr(self, name) and not self.uses_fp8:
+                raise InputError(f"{dashed(name)} has no meaning without --fp8; add that, or drop it.")
+        for name in ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16"):
+            if getattr(self, name) != 1 and not self.first_last_layers_bf16:
+                raise InputError(f"{dashed(name)} needs --first-last-layers-bf16; add that, or drop it.")
+
+    @property
+    def uses_fp8(self) -> bool:
+        return self.fp8 or self.fp8_format is not None
 
     @property
     def dtype_name(self) -> str:

@@ -40,8 +40,11 @@ class ParallelConfig(Section):
     distributed_backend: Literal["nccl", "gloo"] | None = flag(None, "Default: NCCL if each rank has its own GPU.")
     distributed_timeout_minutes: float = flag(10.0, "Longest wait for another rank.", low=0.01)
     threads: int | None = flag(None, "CPU threads per process. Default: the cores, shared out.", low=1)
-    compile: bool = flag(False, "Run each block through torch.compile.")
-    deterministic_mode: bool = flag(False, "On GPUs, use repeatable kernels and layout-independent attention dropout.")
+    compile: bool = flag(False, "Fuse what lies between the products with torch.compile, where no Triton kernel does.")
+    deterministic_mode: bool = flag(False, "On GPUs, use only kernels that repeat their results exactly.")
+    kernels: Literal["auto", "reference", "triton"] = flag(
+        "auto", "auto takes the device's fastest, reference is plain PyTorch, and triton forces the Triton kernels."
+    )
 
     def check(self) -> None:
         self.at_most_one("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")

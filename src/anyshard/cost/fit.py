@@ -58,9 +58,11 @@ def virtual_stages(config: ParallelConfig, layers: int) -> int:
     return virtual
 
 
-def preferred_micro_batch_size(seq_length: int, on_cpu: bool, pp: int, samples_per_replica: int) -> int:
+def preferred_micro_batch_size(seq_length: int, width: int, on_cpu: bool, pp: int, samples_per_replica: int) -> int:
     """Return the fastest size if memory allows: enough tokens for the multiplies, few enough to fill a pipeline."""
-    size = max(1, (1024 if on_cpu else 16384) // seq_length)
+    # A GPU would finish a narrow model's kernels faster than the host can launch them.
+    tokens = 1024 if on_cpu else 16384 * min(max(2048 // width, 1), 4)
+    size = max(1, tokens // seq_length)
     if pp > 1:
         size = min(size, max(1, samples_per_replica // (4 * pp)))
     return min(size, samples_per_replica)

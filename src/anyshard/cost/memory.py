@@ -43,10 +43,11 @@ def rank_memory(
         own = stages[rank :: layout.pp]
         parameters, trainable = rank_elements(chain, own, layout.pp)
         activations = _activation_bytes(own, holdings)
+        copies = sum(layout.layer_split[rank :: layout.pp]) * chain.layers[0].parameters * chain.copy_bytes
         early, late = _gloo_buffers(chain, choice, own, rank, trainable) if on_cpu else (0.0, 0.0)
         ranks.append(
             Memory(
-                weights=parameters * chain.weight_bytes,
+                weights=parameters * chain.weight_bytes + copies,
                 gradients=trainable * 4,
                 optimizer=trainable * chain.optimizer_bytes / (layout.dp if choice.shared_optimizer else 1),
                 activations=activations,

@@ -76,6 +76,8 @@ class Chain:
     recomputes: bool = True
     """Whether the model follows --recompute-granularity."""
     weight_bytes: int = 4
+    copy_bytes: int = 0
+    """Per element of the layers: its FP8 copies."""
     optimizer_bytes: int = 8
     """Per trainable element: the optimizer's state, and the master weight if there is one."""
     update_seconds: float = 0.0

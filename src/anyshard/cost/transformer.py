@@ -8,6 +8,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.cost.flops import head_flops, seen_positions
 from anyshard.cost.machine import Speeds
 from anyshard.cost.sections import Chain, Pass, Section
+from anyshard.kernels.logit_blocks import CACHED, IN_PLACE
 from anyshard.layout.tensors import (
     STATE_KINDS,
     TensorSpec,
@@ -19,7 +20,6 @@ from anyshard.layout.tensors import (
     unit_span,
 )
 
-_CPU_CHUNK_TOKENS, _GPU_CHUNK_LOGITS = 512, 1 << 28
 _ATTENTION_EFFICIENCY = 0.5
 """Attention's rate of arithmetic, as a share of a large matrix product's."""
 
@@ -33,11 +33,12 @@ class Workload:
     dtype: str = "float32"
     optimizer: str = "adam"
     deterministic: bool = False
+    fp8: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig, architecture: Architecture, seq_length: int) -> "Workload":
         dtype, deterministic = config.precision.dtype_name, config.parallel.deterministic_mode
-        return cls(architecture, seq_length, dtype, config.optimizer.name, deterministic)
+        return cls(architecture, seq_length, dtype, config.optimizer.name, deterministic, config.precision.uses_fp8)
 
     @property
     def element_bytes(self) -> int:
@@ -75,6 +76,8 @@ def estimate_chain(
         sequence_parallel=estimator.sequence_parallel,
         weight_bytes=workload.element_bytes,
         optimizer_bytes=optimizer_bytes,
+        # A matrix and its transpose. A CPU emulates FP8 in float32.
+        copy_bytes=(8 if on_cpu else 2) if workload.fp8 else 0,
         update_seconds=passes * (4 + 2 * (optimizer_bytes + workload.element_bytes)) / speeds.memory_bandwidth,
         norm_seconds=4 / speeds.memory_bandwidth,
     )
@@ -119,13 +122,16 @@ class _Estimator:
 
         def cost(tokens: int) -> Pass:
             whole = tokens * a.hidden_size * element
-            most = _CPU_CHUNK_TOKENS if self.on_cpu else max(1, _GPU_CHUNK_LOGITS // max(rows, 1))
-            chunks = -(-tokens // most)
-            moved = 32 * tokens * rows + chunks * rows * a.hidden_size * (2 * element + 12) + 8 * whole
+            chunks = len((CACHED if self.on_cpu else IN_PLACE).chunks(tokens, rows, element))
+            # A CPU works on float32 logits in many passes. A GPU reads them twice and writes them once, as they are.
+            logit_bytes, passes = (4, 8) if self.on_cpu else (element, 3)
+            moved = (
+                passes * logit_bytes * tokens * rows + chunks * rows * a.hidden_size * (2 * element + 12) + 8 * whole
+            )
             flops = tokens * head_flops(a) * rows / a.vocab_size
             # The cross-entropy takes its own gradient in the forward pass.
             forward = self._seconds(products * flops, moved, 40 * chunks)
-            logits = 4 * -(-tokens // chunks) * rows * (1 if self.on_cpu else 1 + element / 4)
+            logits = logit_bytes * -(-tokens // chunks) * rows
             backward = self._seconds(0, 8 * whole, 10)
             return Pass(forward, backward, forward, kept=whole, working=logits + 3 * whole, summed=whole)
 
@@ -141,8 +147,8 @@ class _Estimator:
         product = self._seconds(2 * tokens * matrices, matrices * element + 4 * whole + inputs + outputs, 4)
         weights = 0.0 if a.lora else product + self._seconds(0, 8 * matrices, 4)
 
-        # Dropout that no layout changes needs attention from plain products, whose scores pass through memory.
-        unfused = bool(a.attention_dropout) and (self.on_cpu or self.workload.deterministic)
+        # On a CPU, dropout needs attention from plain products, whose scores pass through memory.
+        unfused = bool(a.attention_dropout) and self.on_cpu
         heads, seen = queries // a.head_dim, seen_positions(a.causal, window, length)
         scores = tokens * heads * seen * element * unfused
         attention = self._seconds(4 * tokens * seen * queries / _ATTENTION_EFFICIENCY, 4 * scores, 8)

@@ -15,6 +15,9 @@ from torch import Tensor
 
 from anyshard.data.sample import Row, Sample
 
+VISIBLE_UNTIL = "visible_until"
+"""The extra that makes segments trees: for each token, the place in its segment from which later ones do not see it."""
+
 
 class Segments(NamedTuple):
     """Consecutive segments of one shape, which attention takes as a batch."""
@@ -36,6 +39,8 @@ class MicroBatch:
     segments: tuple[Segments, ...]
     segment_bounds: Tensor
     """[segments + 1], int32"""
+    segment_spans: Tensor
+    """[tokens, 3], int32: where the token's segment starts, where its prefix stops, and where it stops."""
     scored: Tensor
     """[scored]: the indices of the tokens that have a loss weight."""
     labels: Tensor
@@ -55,8 +60,6 @@ class MicroBatch:
     rows_per_sample: tuple[int, ...]
     real_tokens: int
     weight_sum: float
-    seed: int
-    """For kernels that draw their own dropout mask."""
 
     def to(self, device: torch.device) -> "MicroBatch":
         def move(tensor: Tensor) -> Tensor:
@@ -86,6 +89,7 @@ def collate(samples: Sequence[Sample], numbers: Sequence[int], seed: int = 0, st
     bounds = np.concatenate([[0], changes, row_ends[-1:]])
     prefixes = np.add.reduceat(join([row.prefix for row in rows]), bounds[:-1])
     shapes = itertools.groupby(zip(np.diff(bounds).tolist(), prefixes.tolist()))
+    spans = np.stack([bounds[:-1], bounds[:-1] + prefixes, bounds[1:]], axis=1).astype(np.int32)
     weights = join([row.loss_weights for row in rows], np.float32) * (segment_ids != 0)
     scored = np.flatnonzero(weights)
     identities = [(number, index) for number, sample in zip(numbers, samples) for index in range(len(sample.rows))]
@@ -96,6 +100,7 @@ def collate(samples: Sequence[Sample], numbers: Sequence[int], seed: int = 0, st
         dropout_keys=torch.from_numpy(keys),
         segments=tuple(Segments(len(list(run)), length, prefix) for (length, prefix), run in shapes),
         segment_bounds=torch.from_numpy(bounds.astype(np.int32)),
+        segment_spans=torch.from_numpy(np.repeat(spans, np.diff(bounds), axis=0)),
         scored=torch.from_numpy(scored),
         labels=torch.from_numpy(join([row.labels for row in rows])[scored]),
         weights=torch.from_numpy(weights[scored]),
@@ -107,7 +112,6 @@ def collate(samples: Sequence[Sample], numbers: Sequence[int], seed: int = 0, st
         rows_per_sample=tuple(len(sample.rows) for sample in samples),
         real_tokens=int(np.count_nonzero(segment_ids)),
         weight_sum=float(weights.sum(dtype=np.float64)),
-        seed=int(keys[0]),
     )
 
 

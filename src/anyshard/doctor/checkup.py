@@ -16,6 +16,7 @@ from anyshard.doctor.machines import check_devices, check_links
 from anyshard.doctor.rehearsal import check_layout
 from anyshard.layout.boxes import share
 from anyshard.training.execution import Hardware
+from anyshard.training.kernel_choice import with_kernels
 from anyshard.training.origin import candidate_origins
 from anyshard.training.plan import RunPlan, plan_run
 from anyshard.training.start import hardware_of
@@ -44,11 +45,13 @@ def _findings(config: TrainConfig, world: World) -> Iterator[Finding]:
         check_exports(plan := plan_run(config, next(candidate_origins(config, warnings.append)), hardware))
         return plan
 
-    plan = world.host.together(planned)
+    plan = with_kernels(world.host.together(planned), world.device, world.host)
     yield from (Finding("start", "warning", text) for text in warnings)
     yield from check_saves(plan, world.host)
     yield _start(plan)
     yield from (Finding("start", "ok", note) for note in plan.notes)
+    yield Finding("kernels", "ok", plan.kernels.describe())
+    yield from (Finding("kernels", "warning", text) for text in plan.kernels.warnings)
     yield from _check_data(plan, world.host)
     yield _check_memory(plan, hardware)
     yield from check_links(world, plan.execution.layout)

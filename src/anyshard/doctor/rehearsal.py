@@ -1,4 +1,4 @@
-"""A few steps of a shrunken copy of the model, under the run's layout and in one process."""
+"""A few steps of a shrunken copy of the model, under the run's layout and kernels, and plainly in one process."""
 
 import contextlib
 import dataclasses
@@ -15,11 +15,15 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.sample import Row, Sample
 from anyshard.doctor.finding import Finding
+from anyshard.kernels.choice import choose_kernels
+from anyshard.kernels.interface import Kernels
+from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.grid import Layout
 from anyshard.model.placement import tied_ranks
 from anyshard.model.transformer import Transformer
 from anyshard.optim.rules import Rates
 from anyshard.training.engine import Engine
+from anyshard.training.kernel_choice import demands_of
 from anyshard.training.loader import micro_batches
 from anyshard.training.objectives import CrossEntropy
 from anyshard.training.plan import RunPlan
@@ -42,13 +46,18 @@ def shrunken(architecture: Architecture, tp: int) -> Architecture:
 
 def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
     layout, architecture = plan.execution.layout, shrunken(plan.architecture, plan.execution.layout.tp)
-    # Fused attention kernels draw their own dropout masks, and compiling would take longer than all the rest.
-    parallel = dataclasses.replace(plan.config.parallel, deterministic_mode=True, compile=False, ddp_bucket_size=5000)
+    # Compiling would take longer than all the rest.
+    parallel = dataclasses.replace(plan.config.parallel, compile=False, ddp_bucket_size=5000)
+    # FP8's rounding would hide a fault of the layout.
+    demands = dataclasses.replace(
+        demands_of(plan), architecture=architecture, row_length=architecture.max_positions, precision=None
+    )
     size = min(plan.execution.micro_batch_size, 2)
     count = min(plan.batch_sizes.final, size * layout.dp * layout.pp + 1)
 
-    def steps(mesh: Mesh, config: ParallelConfig, dtype: torch.dtype, size: int) -> list[float]:
-        engine = Engine(Transformer(architecture, mesh, dtype, config), mesh, dtype, config, plan.config.optimizer)
+    def steps(mesh: Mesh, config: ParallelConfig, dtype: torch.dtype, size: int, kernels: Kernels) -> list[float]:
+        model = Transformer(architecture, mesh, dtype, config, kernels)
+        engine = Engine(model, mesh, dtype, config, plan.config.optimizer, kernels)
         engine.load(Initializer(0, 0.1).new_model(architecture))
         samples, figures = _Made(architecture), []
         for step in range(_STEPS):
@@ -59,11 +68,13 @@ def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
         return figures
 
     alone = Mesh(Layout(layer_split=(architecture.num_layers,)), world.device)
-    plain = ParallelConfig(deterministic_mode=True)
-    expected = world.host.broadcast_json(None if world.rank else steps(alone, plain, torch.float32, count), 0)
+    plainly = None if world.rank else steps(alone, ParallelConfig(), torch.float32, count, REFERENCE)
+    expected = world.host.broadcast_json(plainly, 0)
     with contextlib.closing(world.mesh(layout, [tied_ranks(architecture, layout.pp)])) as mesh:
         for dtype in dict.fromkeys((torch.float32, plan.dtype)):
-            gaps = [abs(value / wanted - 1) for value, wanted in zip(steps(mesh, parallel, dtype, size), expected)]
+            kernels = choose_kernels(dataclasses.replace(demands, dtype=dtype), world.device, parallel, world.host)
+            figures = steps(mesh, parallel, dtype, size, kernels)
+            gaps = [abs(value / wanted - 1) for value, wanted in zip(figures, expected)]
             gap = max(world.host.gather_json(max(gap if math.isfinite(gap) else math.inf for gap in gaps)))
             what = f"{_STEPS} steps of a shrunken copy under {layout} in {str(dtype).removeprefix('torch.')}"
             if gap <= _TOLERANCES[dtype]:

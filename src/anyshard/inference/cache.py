@@ -4,17 +4,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard.data.microbatch import MicroBatch
 from anyshard.inference.batching import Copy, Step
+from anyshard.kernels.eager.attention import dense_attention
+from anyshard.kernels.mask import evenly_shared
 from anyshard.model.context import HeadLayout
-from anyshard.model.segments import heads_for_kernel
 
 # Rows attend together, padded to the longest. One more call costs about as much as reading this many positions.
 _CALL_COST = {"cpu": 400, "cuda": 32768}
 _GROWTH = 64
+_MOST_QUERIES_WITH_BIAS = 256
 
 
 class KeyValueCache:
@@ -60,30 +61,42 @@ class CachedAttention:
         ids = [step.rows[slot].tokens[position] for slot, position in places]
         self._slots, self._positions, tokens_fed = torch.tensor([*zip(*places), ids]).to(device, non_blocking=True)
         self.batch = _bare_batch(tokens_fed, self._positions)
-        self._biases: dict[int | None, list[tuple[int, Tensor | None]]] = {}
+        self._biases: dict[tuple[int | None, int], tuple[int, Tensor | None]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
         """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d]."""
-        key, value = layout.evenly_shared(key), layout.evenly_shared(value)
+        key, value = evenly_shared(key, layout.kv_of_head), evenly_shared(value, layout.kv_of_head)
         stored = self._cache.of_layer(layout.layer, key, self._longest)
         _copy(stored, self._step.moves)
         keys, values = stored.unbind()
         keys[self._slots, :, self._positions], values[self._slots, :, self._positions] = key, value
         _copy(stored, self._step.shares)
-        if layout.window not in self._biases:
-            self._biases[layout.window] = [self._bias(call, layout, key) for call in self._calls]
         mixed = []
-        for call, (start, bias) in zip(self._calls, self._biases[layout.window]):
+        for call, (start, bias) in self._calls_with_biases(layout, key):
             k, v = keys[call.slots, :, start : call.stop], values[call.slots, :, start : call.stop]
             mixed.append(_attend(query[call.tokens], k, v, bias))
         return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+
+    def _calls_with_biases(self, layout: HeadLayout, key: Tensor) -> Iterator[tuple[_Call, tuple[int, Tensor | None]]]:
+        """Small biases serve all layers. A long prompt's is made a block of queries at a time, and is not kept."""
+        for index, call in enumerate(self._calls):
+            count, one_row = call.tokens.stop - call.tokens.start, call.slots.stop - call.slots.start == 1
+            if one_row and count > _MOST_QUERIES_WITH_BIAS and _needs_bias(call, layout):
+                for done in range(0, count, _MOST_QUERIES_WITH_BIAS):
+                    size = min(_MOST_QUERIES_WITH_BIAS, count - done)
+                    first, earliest = call.tokens.start + done, call.earliest + done
+                    block = _Call(slice(first, first + size), call.slots, earliest, earliest + size)
+                    yield block, self._bias(block, layout, key)
+                continue
+            if (layout.window, index) not in self._biases:
+                self._biases[layout.window, index] = self._bias(call, layout, key)
+            yield call, self._biases[layout.window, index]
 
     def _bias(self, call: _Call, layout: HeadLayout, key: Tensor) -> tuple[int, Tensor | None]:
         """Return the first position that the call reads, and what is added to its scores; see `_attend`."""
         start = max(0, call.earliest + 1 - layout.window) if layout.window else 0
         rows = call.slots.stop - call.slots.start
-        triangle = rows == 1 and call.earliest == 0 and call.stop <= (layout.window or call.stop)
-        if (triangle or call.earliest + 1 == call.stop) and layout.slopes is None:
+        if not _needs_bias(call, layout):
             return start, None
         back = self._positions[call.tokens].view(rows, 1, -1, 1) - torch.arange(start, call.stop, device=key.device)
         hidden = (back < 0) | (back >= layout.window) if layout.window else back < 0
@@ -91,6 +104,12 @@ class CachedAttention:
         bias = bias.to(key.dtype).masked_fill(hidden, -torch.inf)
         by_kv_head = layout.slopes is not None and bias.shape[2] == 1
         return start, bias.view(rows, key.shape[1], -1, bias.shape[3]) if by_kv_head else bias
+
+
+def _needs_bias(call: _Call, layout: HeadLayout) -> bool:
+    one_row = call.slots.stop - call.slots.start == 1
+    triangle = one_row and call.earliest == 0 and call.stop <= (layout.window or call.stop)
+    return layout.slopes is not None or not (triangle or call.earliest + 1 == call.stop)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
@@ -101,12 +120,8 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) ->
     if len(query) == len(keys):
         # The heads that share a key-value head go as its queries, so that it is read once.
         grouped = query.unflatten(1, (keys.shape[1], -1))
-        return F.scaled_dot_product_attention(grouped, keys, values, bias).flatten(1, 2)
-    query = query.transpose(0, 1)[None]
-    keys, values = heads_for_kernel(query, keys, values, biased=bias is not None)
-    shared = query.shape[1] != keys.shape[1]
-    mixed = F.scaled_dot_product_attention(query, keys, values, bias, is_causal=bias is None, enable_gqa=shared)
-    return mixed[0].transpose(0, 1)
+        return dense_attention(grouped, keys, values, bias, causal=False).flatten(1, 2)
+    return dense_attention(query.transpose(0, 1)[None], keys, values, bias, causal=bias is None)[0].transpose(0, 1)
 
 
 def _runs(lengths: Sequence[int], call_cost: int) -> Iterator[_Call]:
@@ -126,9 +141,10 @@ def _copy(stored: Tensor, copies: Sequence[Copy]) -> None:
 
 def _bare_batch(tokens: Tensor, positions: Tensor) -> MicroBatch:
     """Return what a stage needs when it drops nothing, scores nothing and is handed its attention."""
-    unused = ("segment_bounds", "scored", "labels", "weights", "scored_rows", "first_tokens", "last_tokens")
+    unused: tuple[str, ...] = ("segment_bounds", "segment_spans", "scored", "labels", "weights", "scored_rows")
+    unused += ("first_tokens", "last_tokens")
     return MicroBatch(
         tokens=tokens, positions=positions, dropout_keys=torch.zeros_like(tokens, dtype=torch.int32), segments=(),
-        extras={}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0, seed=0,
+        extras={}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0,
         **dict.fromkeys(unused, tokens[:0]),
     )  # fmt: skip

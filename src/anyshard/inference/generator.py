@@ -5,7 +5,8 @@ import dataclasses
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -25,9 +26,10 @@ from anyshard.inference.batching import Row
 from anyshard.inference.decoding import Decoder, OnToken
 from anyshard.inference.loading import open_model
 from anyshard.inference.requests import Completion, Request, Sampling, check_generates, final_lengths
+from anyshard.kernels.choice import choose_kernels
+from anyshard.kernels.demands import Demands
 from anyshard.layout.boxes import share
 from anyshard.model.linear import Linear
-from anyshard.model.matmul import can_pack, packed
 from anyshard.model.transformer import Transformer
 from anyshard.state.flat import FlatWeights
 from anyshard.state.shard import Held
@@ -59,11 +61,14 @@ class Generator:
         check_generates(architecture)
         self.architecture, self.mesh, self.dtype = architecture, mesh, dtype
         self._capacity = CapacityConfig(max_batch_size=max_batch_size, cache_gib=cache_gib)
-        # A pass changes its shape at every token, which would have a compiled block compiled again.
+        # A pass changes its shape at every token, which would have compiled kernels compiled again.
         config = dataclasses.replace(
             config, compile=False, sequence_parallel=False, recompute_granularity=None, recompute_activations=False
         )
-        self._model = Transformer(architecture, mesh, dtype, config)
+        kernels = choose_kernels(Demands(architecture, dtype), mesh.device, config, mesh.host)
+        for warning in kernels.warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        self._model, self._pack_matrix = Transformer(architecture, mesh, dtype, config, kernels), kernels.pack
         self._flat = FlatWeights(self._model.shards, dtype, mesh.device, trainable=False)
         for stage in self._model.stages.values():
             stage.eval()
@@ -191,19 +196,19 @@ class Generator:
         slots, before = self._slots(rows), self._passes
         new_tokens = [row.final_length - len(row.tokens) for row in rows]
         self._passes += max(*new_tokens, sum(new_tokens) // slots)
-        if before < _PASSES_WORTH_PACKING <= self._passes and can_pack(self.dtype, self.mesh.device):
-            self._pack()
+        if before < _PASSES_WORTH_PACKING <= self._passes and self._pack_matrix:
+            self._pack(self._pack_matrix)
         prompt_tokens = _PROMPT_TOKENS_PER_PASS[self.mesh.device.type]
         Decoder(self._model, self.mesh, sampling, on_token).run(rows, slots, prompt_tokens)
 
-    def _pack(self) -> None:
+    def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
         held = sum(bucket.weights.nbytes for bucket in self._flat.buckets) * self.mesh.layout.world_size
         if held < _PACKED_SHARE_OF_MEMORY * physical_memory():
             for stage in self._model.stages.values():
                 for module in stage.modules():
                     if isinstance(module, Linear):
-                        module.pack()
+                        module.pack(packed)
                 if stage.heads and stage.heads.vocabulary:
                     stage.heads.vocabulary.weight.packed = packed(stage.heads.vocabulary.weight.parameter)
 

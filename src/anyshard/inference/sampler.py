@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyshard.comm.group import Group
 from anyshard.inference.requests import Sampling
-from anyshard.model.dropout import mix
+from anyshard.kernels.hashing import mix
 
 _BLOCK = 256
 

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from anyshard.kernels.hashing import site_key
+from anyshard.kernels.interface import Rotation
+from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout
+
 Attend = Callable[[Tensor, Tensor, Tensor, "HeadLayout"], Tensor]
 """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d]."""
 
@@ -23,9 +27,11 @@ class HeadLayout:
     causal: bool
     dropout: float
 
-    def evenly_shared(self, x: Tensor) -> Tensor:
-        """Repeat keys or values: [..., kv heads, d] for each query head, if those share them unevenly."""
-        return x if self.kv_of_head is None else x.index_select(-2, self.kv_of_head)
+    def mask(self, packing: Packing, dropout_keys: Tensor, training: bool) -> AttentionMask:
+        dropout = None
+        if self.dropout and training:
+            dropout = ScoreDropout(self.dropout, dropout_keys, site_key(f"layers.{self.layer}.attention"), self.heads)
+        return AttentionMask(packing, self.causal, self.window, self.slopes, dropout, self.kv_of_head)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,6 @@ class Pass:
     training: bool
     dropout_keys: Tensor
     """[tokens]"""
-    rotation: tuple[Tensor, Tensor] | None
-    """Cosines and sines; see `positions.rotate`."""
+    rotation: Rotation | None
     attend: Attend
     adapters: bool = True

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.data.microbatch import MicroBatch
+from anyshard.kernels.hashing import site_key
 from anyshard.layout.tensors import EMBEDDING
-from anyshard.model.dropout import dropout, site_key
 from anyshard.model.norm import optional_norm
 from anyshard.model.placement import Placement
 from anyshard.state.shard import Shard
@@ -46,7 +46,7 @@ class Embedding(nn.Module):
         self._types = placement.optional(["token_type_embedding.weight"], partial=self._tp.sequence_parallel)
         self.norm = optional_norm(placement, "embedding_norm")
         self.shards = placement.shards[first_shard:]
-        self._dropout = placement.architecture.embedding_dropout
+        self._probability, self._dropout = placement.architecture.embedding_dropout, placement.kernels.dropout
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """-> [own tokens, h]."""
@@ -56,4 +56,8 @@ class Embedding(nn.Module):
             x = x + _look_up(self._types, batch.extras.get("token_types", torch.zeros_like(batch.tokens))[own])
         if self._positions:
             x = x + _look_up(self._positions, batch.positions[own])
-        return dropout(self.norm(x), self._dropout * self.training, batch.dropout_keys[own], site_key("embedding"))
+        if self.norm:
+            x = self.norm(x)
+        if self._probability and self.training:
+            x = self._dropout(x, self._probability, batch.dropout_keys[own], site_key("embedding"), 0)
+        return x

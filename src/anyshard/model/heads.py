@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from anyshard.kernels.hashing import site_key
 from anyshard.layout.tensors import EMBEDDING
-from anyshard.model.activations import ACTIVATIONS
-from anyshard.model.dropout import dropout, site_key
 from anyshard.model.linear import Linear
 from anyshard.model.norm import optional_norm
 from anyshard.model.placement import Placement
@@ -20,13 +19,15 @@ class Heads(nn.Module):
     def __init__(self, placement: Placement) -> None:
         super().__init__()
         a, first_shard = placement.architecture, len(placement.shards)
-        self.architecture = a
+        self.architecture, self.kernels = a, placement.kernels
         self.final_norm = optional_norm(placement, "final_norm")
         self.head_norm = optional_norm(placement, "head_norm", partial=False)
         names = ("head_transform", "pooler", "sentence_head", "classifier", "score_hidden", "score")
         self.dense = nn.ModuleDict({n: Linear(placement, [n]) for n in names if f"{n}.weight" in placement.specs})
         matrix = placement.optional([EMBEDDING if a.tied else "head.weight"]) if a.lm_head else None
-        self.vocabulary = Vocabulary(matrix, placement.optional(["head.bias"]), placement.mesh.tp) if matrix else None
+        self.vocabulary = None
+        if matrix:
+            self.vocabulary = Vocabulary(matrix, placement.optional(["head.bias"]), placement.mesh.tp, self.kernels)
         self.shards = placement.shards[first_shard:]
 
 
@@ -46,9 +47,10 @@ class Output:
 
     def features(self, at: Tensor) -> Tensor:
         """-> [n, h]: what the output matrix multiplies."""
-        hidden, activation = self.hidden.index_select(0, at), self.heads.architecture.head_transform
-        if activation:
-            hidden = self.heads.head_norm(ACTIVATIONS[activation](self.heads.dense["head_transform"](hidden)))
+        hidden, heads = self.hidden.index_select(0, at), self.heads
+        if heads.head_norm and (activation := heads.architecture.head_transform):
+            transformed = heads.dense["head_transform"](hidden)
+            hidden = heads.head_norm(heads.kernels.activate(transformed, None, activation, False))
         return hidden
 
     def log_probs(self, at: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
@@ -65,6 +67,6 @@ class Output:
     def pooled_logits(self, at: Tensor, head: str) -> Tensor:
         """-> [n, classes], float32, from the "sentence_head" or the "classifier" on the pooler."""
         pooled = torch.tanh(self.heads.dense["pooler"](self.hidden.index_select(0, at)))
-        if head == "classifier" and self.heads.training:
-            pooled = dropout(pooled, self.heads.architecture.hidden_dropout, self.dropout_keys[at], site_key(head))
+        if head == "classifier" and self.heads.training and (probability := self.heads.architecture.hidden_dropout):
+            pooled = self.heads.kernels.dropout(pooled, probability, self.dropout_keys[at], site_key(head), 0)
         return self.heads.dense[head](pooled).float()

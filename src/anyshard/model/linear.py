@@ -1,109 +1,118 @@
 """Linear layers, whose weight gradient goes straight into the flat buffer and can be put off."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anyshard.kernels.fp8 import Fp8, Quantized, wide_type
 from anyshard.model.context import Pass
-from anyshard.model.dropout import dropout, site_key
-from anyshard.model.matmul import add_outer, multiply, packed
+from anyshard.model.lora import Adapters
 from anyshard.model.placement import Placement
-from anyshard.state.shard import Shard, WeightGradients
 
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shard: Shard, queue: WeightGradients, later: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Linear") -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.shard, ctx.queue, ctx.later = shard, queue, later
-        return multiply(x, weight, bias)
+        ctx.layer = layer
+        return layer.products.multiply(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (x, weight), shard = ctx.saved_tensors, ctx.shard
-        x_gradient = multiply(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        (x, weight), layer, (of_x, of_weight, of_bias, _) = ctx.saved_tensors, ctx.layer, ctx.needs_input_grad
+        x_gradient = layer.products.multiply(gradient, weight.T) if of_x else None
+        if of_weight:
+            layer.submit(lambda: layer.add_weight_gradient(gradient, x))
+        return x_gradient, None, gradient.sum(0) if of_bias else None, None
 
-        def add_weight_gradient() -> None:
-            add_outer(shard.gradient, gradient, x, overwrite=not shard.written)
-            shard.gradient_added()
 
-        if ctx.needs_input_grad[1]:
-            ctx.queue.submit(add_weight_gradient, ctx.later)
-        return x_gradient, None, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
+class _Fp8Multiply(torch.autograd.Function):
+    """Keeps its input in FP8, transposed as the weight gradient's product wants it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, _: Tensor, bias: Tensor | None, layer: "Linear", fp8: Fp8, learns: bool) -> Tensor:
+        narrow, turned = fp8.quantize(x, transpose=learns and fp8.weight_gradients)
+        ctx.save_for_backward(turned.values if turned else x if learns else None, narrow.scale)
+        ctx.layer, ctx.fp8, ctx.width = layer, fp8, x.shape[1]
+        return fp8.multiply(narrow, layer.fp8_weight(fp8)[0], bias, x.dtype, True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (kept, scale), layer, fp8, dtype = ctx.saved_tensors, ctx.layer, ctx.fp8, gradient.dtype
+        of_x, of_weight, of_bias = ctx.needs_input_grad[:3]
+        narrow, turned = fp8.quantize(gradient, transpose=of_weight and fp8.weight_gradients, gradient=True)
+        x_gradient = fp8.multiply(narrow, layer.fp8_weight(fp8)[1], None, dtype, False) if of_x else None
+        if turned:
+            x = Quantized(kept, scale, ctx.width)
+            layer.submit(lambda: layer.shard.add_gradient(fp8.multiply(turned, x, None, wide_type(dtype), False)))
+        elif of_weight:
+            layer.submit(lambda: layer.add_weight_gradient(gradient, kept))
+        return x_gradient, None, gradient.sum(0) if of_bias else None, None, None, None
 
 
 class Linear(nn.Module):
     """This rank's part of one logical projection, or of several that read the same input and are multiplied as one."""
 
-    def __init__(self, placement: Placement, names: Sequence[str]) -> None:
+    def __init__(self, placement: Placement, names: Sequence[str], layer: int | None = None) -> None:
+        """layer: the block that it is part of, if any."""
         super().__init__()
-        spec = placement.specs[f"{names[0]}.weight"]
-        self._row_parallel = spec.axis == 1
+        specs = [placement.specs[f"{name}.weight"] for name in names]
+        self._row_parallel, self._tp = specs[0].axis == 1, placement.tp
         self._queue = placement.weight_gradients
-        self._beside_communication = placement.overlap and spec.unit is not None and not self._row_parallel
-        self._shard = placement.shard([f"{name}.weight" for name in names])
-        bias = placement.optional(
+        self._beside_communication = placement.overlap and specs[0].unit is not None and not self._row_parallel
+        self.shard = placement.shard([spec.name for spec in specs])
+        self._bias = placement.optional(
             [f"{name}.bias" for name in names], partial=self._row_parallel and placement.tp.sequence_parallel
         )
-        self.weight, self.bias = self._shard.parameter, bias.parameter if bias else None
-        self._tp = placement.tp
-        self.widths = [slot.box.size[0] for slot in self._shard.slots]
-        self.adapters = nn.ModuleList(
-            Adapter(placement, name, first_output=sum(self.widths[:index]))
-            for index, name in enumerate(names)
-            if f"{name}.lora_a" in placement.specs
-        )
+        self.widths = [slot.box.size[0] for slot in self.shard.slots]
+        adapted = any(f"{name}.lora_a" in placement.specs for name in names)
+        self._adapters = Adapters(placement, names, self.widths) if adapted else None
+        self.products, fp8 = placement.kernels.products, placement.kernels.fp8
+        shape = sum(spec.shape[0] for spec in specs), specs[0].shape[1]
+        covered = fp8 and layer is not None and fp8.covers(layer, placement.architecture.num_layers, shape)
+        self._fp8 = fp8 if covered else None
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._bias.parameter if self._bias else None
 
     def forward(self, x: Tensor, context: Pass | None = None) -> Tensor:
         """[tokens, in] -> [tokens, out]. A row-parallel layer ends its region, and returns [own tokens, out]."""
-        reduces = self._row_parallel and self._tp.group.size > 1
-        bias = None if reduces else self.bias
-        fixed = None if torch.compiler.is_compiling() else self._shard.packed
-        if fixed is not None:
-            y = multiply(x, fixed, bias)
-        elif torch.compiler.is_compiling():
-            y = F.linear(x, self.weight, bias)
-        else:
-            y = _Multiply.apply(x, self.weight, bias, self._shard, self._queue, self._beside_communication)
-        for adapter in self.adapters if fixed is None and context and context.adapters else ():
-            y = adapter(x, y, context)
-        if not reduces:
-            return y
-        y = self._tp.leave(y)
+        if not (self._row_parallel and self._tp.group.size > 1):
+            return self.product(x, self.bias, context)
+        y = self._tp.leave(self.product(x, None, context))
         return y if self.bias is None else y + self.bias
 
-    def pack(self) -> None:
+    def product(self, x: Tensor, bias: Tensor | None, context: Pass | None) -> Tensor:
+        """Return this rank's own product, with its adapters' terms."""
+        if self.shard.packed is not None:
+            return self.products.multiply(x, self.shard.packed, bias)
+        weight = self.shard.parameter
+        if self._fp8 and x.shape[0]:
+            y = _Fp8Multiply.apply(x, weight, bias, self, self._fp8, weight.requires_grad and torch.is_grad_enabled())
+        else:
+            y = _Multiply.apply(x, weight, bias, self)
+        return self._adapters.add(x, y, context) if self._adapters and context and context.adapters else y
+
+    def submit(self, weight_gradient: Callable[[], None]) -> None:
+        self._queue.submit(weight_gradient, self._beside_communication)
+
+    def add_weight_gradient(self, gradient: Tensor, x: Tensor) -> None:
+        assert self.shard.gradient is not None
+        self.products.add_weight_gradient(self.shard.gradient, gradient, x, overwrite=not self.shard.written)
+        self.shard.gradient_added()
+
+    def fp8_weight(self, fp8: Fp8) -> tuple[Quantized, Quantized]:
+        """Return the weight and its transpose in FP8. They are cast at the first use after an update."""
+        if self.shard.quantized is None:
+            self.shard.quantized = fp8.quantize(self.shard.parameter.detach(), transpose=True)
+        return self.shard.quantized
+
+    def pack(self, packed: Callable[[Tensor], Tensor]) -> None:
         """Multiply by a packed copy from now on, with the adapters merged in. For inference."""
-        weight = self.weight.clone() if self.adapters else self.weight
-        for adapter in cast(Sequence[Adapter], self.adapters):
-            adapter.merge_into(weight)
-        self._shard.packed = packed(weight)
-
-
-class Adapter(nn.Module):
-    """LoRA's low-rank term for one projection."""
-
-    def __init__(self, placement: Placement, name: str, first_output: int) -> None:
-        super().__init__()
-        lora = placement.architecture.lora
-        assert lora is not None
-        down, up = (placement.shard([f"{name}.lora_{half}"], partial=True) for half in "ab")
-        self.down, self.up = down.parameter, up.parameter
-        self._scale, self._dropout, self._site = lora.alpha / lora.rank, lora.dropout, site_key(f"{name}.lora")
-        self._first_input = down.slots[0].box.offset[1]
-        self._outputs = slice(first_output, first_output + up.shape[0])
-
-    def forward(self, x: Tensor, y: Tensor, context: Pass) -> Tensor:
-        """Add the term for x: [tokens, in] to its columns of y: [tokens, out], in place."""
-        x = dropout(x, self._dropout * context.training, context.dropout_keys, self._site, self._first_input)
-        y[:, self._outputs].add_(F.linear(F.linear(x, self.down), self.up), alpha=self._scale)
-        return y
-
-    def merge_into(self, weight: Tensor) -> None:
-        """Add the term to its rows of weight: [out, in]."""
-        weight[self._outputs].addmm_(self.up, self.down, alpha=self._scale)
+        weight: Tensor = self.shard.parameter
+        if self._adapters:
+            self._adapters.merge_into(weight := weight.clone())
+        self.shard.packed = packed(weight)

@@ -10,6 +10,7 @@ from anyshard.comm.collectives import TensorParallel
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
+from anyshard.kernels.interface import Kernels
 from anyshard.layout.boxes import Box
 from anyshard.layout.tensors import EMBEDDING, TensorSpec, pipeline_rank_tensors, tensor_box
 from anyshard.state.shard import Shard, Slot, WeightGradients
@@ -23,10 +24,9 @@ def tied_ranks(architecture: Architecture, pp: int) -> tuple[int, ...]:
 class Placement:
     """What every layer of one model on one rank shares while it is built and run."""
 
-    def __init__(self, architecture: Architecture, mesh: Mesh, config: ParallelConfig) -> None:
-        self.architecture, self.mesh = architecture, mesh
-        tp = TensorParallel(mesh.tp, config.sequence_parallel and mesh.tp.size > 1)
-        self.tp = tp.hidden_from_compiler() if config.compile else tp
+    def __init__(self, architecture: Architecture, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> None:
+        self.architecture, self.mesh, self.kernels = architecture, mesh, kernels
+        self.tp = TensorParallel(mesh.tp, config.sequence_parallel and mesh.tp.size > 1)
         self.overlap = config.tp_comm_overlap and mesh.tp.size > 1
         self.weight_gradients = WeightGradients()
         self.specs = pipeline_rank_tensors(architecture, mesh.layout, mesh.at.pp)

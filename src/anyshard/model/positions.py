@@ -1,12 +1,12 @@
 """Rotary positions with their scaling variants, and ALiBi's slopes."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyshard.config.architecture import Architecture, RopeScaling
+from anyshard.kernels.interface import Rotation
 
 
 class Rotary:
@@ -22,11 +22,12 @@ class Rotary:
                 self._magnitude = scaling.attention_factor or 0.1 * math.log(max(scaling.factor, 1.0)) + 1
         self._frequencies = frequencies.to(device)
 
-    def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """positions: [tokens] -> cos: [tokens, 1, head_dim] (1 where unrotated), sin: [tokens, 1, rotary_dim / 2]."""
+    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        """positions: [tokens]"""
         angles = positions[:, None, None].float() * self._frequencies
         cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
-        return torch.cat([cos, cos, cos.new_ones(len(cos), 1, self._unrotated)], dim=-1).to(dtype), sin.to(dtype)
+        cos = torch.cat([cos, cos, cos.new_ones(len(cos), 1, self._unrotated)], dim=-1)
+        return Rotation(cos.to(dtype), sin.to(dtype))
 
 
 def _share_kept(scaling: RopeScaling, frequencies: Tensor, base: float) -> Tensor:
@@ -44,33 +45,6 @@ def _share_kept(scaling: RopeScaling, frequencies: Tensor, base: float) -> Tenso
     first = max(math.floor(pair_that_turns(scaling.beta_fast)), 0)
     last = min(math.ceil(pair_that_turns(scaling.beta_slow)), 2 * pairs - 1)
     return 1 - ((torch.arange(pairs, device="cpu") - first) / ((last - first) or 0.001)).clamp(0, 1)
-
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    half = sin.shape[-1]
-    turned = x * cos
-    turned[..., :half].addcmul_(x[..., half : 2 * half], sin, value=-sign)
-    turned[..., half : 2 * half].addcmul_(x[..., :half], sin, value=sign)
-    return turned
-
-
-class _Rotate(torch.autograd.Function):
-    """The gradient of a rotation is the opposite rotation, so no activation needs to be kept."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        cos, sin = ctx.saved_tensors
-        return _turn(gradient, cos, sin, -1), None, None
-
-
-def rotate(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-    """x: [tokens, heads, head_dim]. Channel j turns with channel j + rotary_dim / 2."""
-    return _turn(x, *rotation, 1) if torch.compiler.is_compiling() else _Rotate.apply(x, *rotation)
 
 
 def alibi_slopes(heads: int) -> list[float]:

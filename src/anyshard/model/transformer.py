@@ -10,15 +10,15 @@ from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import MicroBatch
+from anyshard.kernels.interface import Kernels
+from anyshard.kernels.mask import Packing
 from anyshard.model.block import Block
-from anyshard.model.branches import VISIBLE_UNTIL, BranchAttention
 from anyshard.model.context import Attend, HeadLayout, Pass
 from anyshard.model.embedding import Embedding
 from anyshard.model.heads import Heads, Output
 from anyshard.model.placement import Placement
 from anyshard.model.positions import Rotary
 from anyshard.model.recompute import recomputed
-from anyshard.model.segments import SegmentAttention
 from anyshard.state.shard import await_weights
 
 
@@ -35,15 +35,8 @@ class TransformerStage(nn.Module):
         self.adapters = True
         """Turned off, a LoRA model is its frozen base."""
         self._rotary = Rotary(a, device) if a.positions == "rope" else None
-        self._tp, self._width, self._dtype, self._device, self._config = (
-            placement.tp,
-            a.hidden_size,
-            dtype,
-            device,
-            config,
-        )
-        for block in self.blocks if config.compile else ():
-            block.compile()
+        self._tp, self._kernels, self._config = placement.tp, placement.kernels, config
+        self._width, self._dtype, self._device = a.hidden_size, dtype, device
 
     def forward(self, hidden: Tensor | None, batch: MicroBatch, attend: Attend | None = None) -> Tensor | Output:
         """hidden: [own tokens, h], or None on the first stage. `attend` replaces attention within segments."""
@@ -54,13 +47,17 @@ class TransformerStage(nn.Module):
         rotation = self._rotary.at(batch.positions, self._dtype) if self._rotary else None
         attend = attend or self._attention(batch)
         context = Pass(len(batch.tokens), self.training, batch.dropout_keys, rotation, attend, self.adapters)
+        branch = None
         for blocks, recompute in self._groups():
-            run = partial(_run_blocks, blocks, context)
-            hidden = recomputed(run, hidden) if recompute else run(hidden)
+            if recompute:
+                hidden, branch = recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
+            else:
+                hidden, branch = _run_blocks(blocks, context, hidden, branch)
         if not self.heads:
-            return hidden
+            return _added(hidden, branch)
         await_weights(self.heads.shards)
-        return Output(self._tp.replicate(self.heads.final_norm(hidden), context.tokens), self.heads, batch.dropout_keys)
+        hidden = self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)
+        return Output(self._tp.replicate(hidden, context.tokens), self.heads, batch.dropout_keys)
 
     def empty_input(self, batch: MicroBatch) -> Tensor:
         own = self._tp.own_tokens(len(batch.tokens))
@@ -69,17 +66,15 @@ class TransformerStage(nn.Module):
     empty_output = empty_input
 
     def _attention(self, batch: MicroBatch) -> Attend:
-        fused = self._device.type != "cpu" and not self._config.deterministic_mode
-        as_trees = VISIBLE_UNTIL in batch.extras
-        within_segments = BranchAttention(batch) if as_trees else SegmentAttention(batch, self.training, fused)
+        packing, training = Packing.of(batch), self.training
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
+            mask = layout.mask(packing, batch.dropout_keys, training)
             if self._config.recompute == "selective":
-                return recomputed(partial(within_segments, layout=layout), query, key, value)
-            return within_segments(query, key, value, layout)
+                return recomputed(partial(self._kernels.attention, mask=mask), query, key, value)
+            return self._kernels.attention(query, key, value, mask)
 
-        # Segment lengths change with every batch, and would have the block compiled anew each time.
-        return torch.compiler.disable(attend) if self._config.compile else attend
+        return attend
 
     def _groups(self) -> list[tuple[Sequence[Block], bool]]:
         """Return the blocks in groups, each with whether it is computed again in the backward pass."""
@@ -91,18 +86,30 @@ class TransformerStage(nn.Module):
         return [(self.blocks[start : start + size], True) for start in range(0, len(self.blocks), size)]
 
 
-def _run_blocks(blocks: Sequence[Block], context: Pass, hidden: Tensor) -> Tensor:
+def _run_blocks(
+    blocks: Sequence[Block], context: Pass, hidden: Tensor, branch: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     for block in blocks:
         await_weights(block.shards)
-        hidden = block(hidden, context)
-    return hidden
+        hidden, branch = block(hidden, branch, context)
+    return hidden, branch
+
+
+def _run_and_add(blocks: Sequence[Block], context: Pass, hidden: Tensor) -> Tensor:
+    return _added(*_run_blocks(blocks, context, hidden, None))
+
+
+def _added(hidden: Tensor, branch: Tensor | None) -> Tensor:
+    return hidden if branch is None else hidden + branch
 
 
 class Transformer:
     """This rank's part of a model. Its parameters have no memory until a `FlatWeights` is made from `shards`."""
 
-    def __init__(self, architecture: Architecture, mesh: Mesh, dtype: torch.dtype, config: ParallelConfig) -> None:
-        placement = Placement(architecture, mesh, config)
+    def __init__(
+        self, architecture: Architecture, mesh: Mesh, dtype: torch.dtype, config: ParallelConfig, kernels: Kernels
+    ) -> None:
+        placement = Placement(architecture, mesh, config, kernels)
         self.architecture = architecture
         self.stages = {s: TransformerStage(placement, s, dtype, config) for s in mesh.layout.stages_of(mesh.at.pp)}
         self.shards, self.weight_gradients = placement.shards, placement.weight_gradients

@@ -1,7 +1,5 @@
 """Log-probabilities over a vocabulary that is split across ranks, in chunks, so that full logits never exist."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +7,8 @@ import torch
 from torch import Tensor
 
 from anyshard.comm.group import Group
-from anyshard.model.matmul import add_outer, multiply
+from anyshard.kernels.interface import Kernels, Softmax
 from anyshard.state.shard import Shard
-
-# On a CPU a block of logits should stay in the cache from its product to its exponential.
-_CPU_CHUNK_TOKENS, _CPU_BLOCK_ROWS = 512, 2048
-_GPU_CHUNK_LOGITS = 1 << 28
-_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -25,17 +18,23 @@ class Vocabulary:
     weight: Shard
     bias: Shard | None
     group: Group
+    kernels: Kernels
 
     @property
     def rows(self) -> range:
         return self.weight.slots[0].box.along(0)
 
-    def logits(self, hidden: Tensor, rows: slice = slice(None)) -> Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
         """hidden: [n, h] -> [n, this rank's rows], float32, without a gradient."""
+        if self.weight.packed is None:
+            return self.block_of_logits(hidden, slice(None)).float()
+        bias = self.bias.parameter.detach() if self.bias else None
+        return self.kernels.products.multiply(hidden.detach(), self.weight.packed, bias)
+
+    def block_of_logits(self, hidden: Tensor, rows: slice) -> Tensor:
+        """-> [n, rows], in the precision of `hidden`."""
         bias = self.bias.parameter.detach()[rows] if self.bias else None
-        if self.weight.packed is not None and rows == slice(None):
-            return multiply(hidden.detach(), self.weight.packed, bias)
-        return multiply(hidden.detach(), self.weight.parameter.detach()[rows], bias).float()
+        return self.kernels.products.multiply(hidden.detach(), self.weight.parameter.detach()[rows], bias)
 
     def log_probs(self, hidden: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
         """hidden: [n, h], labels: [n] -> [n], differentiable. The backward pass computes the logits again."""
@@ -55,65 +54,57 @@ class Vocabulary:
         """hidden: [n, h] -> [n]: the ids with the largest logits."""
         best = []
         for tokens in self.chunks(hidden):
-            value, row = self.logits(hidden[tokens]).max(dim=1)
-            values, ids = self.group.stack(value), self.group.stack(row + self.rows.start)
+            value, row = self.block_of_logits(hidden[tokens], slice(None)).max(dim=1)
+            values, ids = self.group.stack(value.float()), self.group.stack(row + self.rows.start)
             best.append(ids.gather(0, values.argmax(dim=0, keepdim=True))[0])
         return torch.cat(best) if best else hidden.new_zeros(0, dtype=torch.long)
 
-    def chunks(self, hidden: Tensor) -> Iterator[slice]:
+    def chunks(self, hidden: Tensor) -> list[slice]:
         """Cut the tokens evenly, and alike on every rank."""
-        most = _CPU_CHUNK_TOKENS if hidden.is_cpu else max(1, _GPU_CHUNK_LOGITS * self.group.size // self.size)
-        count = -(-len(hidden) // most)
-        return (slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count))
+        return self.kernels.logit_blocks.chunks(len(hidden), -(-self.size // self.group.size), hidden.element_size())
 
     @property
     def size(self) -> int:
         return self.weight.slots[0].shape[0]
 
 
-class _Softmax:
-    """The softmax of one chunk of tokens, held as exponentials in blocks of the vocabulary."""
+class _Chunk:
+    """The softmax of one chunk of tokens, held in blocks of the vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary, hidden: Tensor, labels: Tensor, temperature: float, keep: bool) -> None:
-        self._vocabulary, self._hidden, self._temperature = vocabulary, hidden, temperature
-        self._blocks: list[tuple[slice, Tensor, Tensor, Tensor, Tensor]] = []
-        held = len(vocabulary.rows)
-        step = _CPU_BLOCK_ROWS if hidden.is_cpu else held
-        log_sums, label_logit = [], hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
-        for start in range(0, held, step):
-            rows = slice(start, start + step)
-            logits = vocabulary.logits(hidden, rows)
-            if temperature != 1:
-                logits.div_(temperature)
-            column = labels[:, None] - (vocabulary.rows.start + start)
-            inside = column.clamp(0, logits.shape[1] - 1)
-            has_label = column == inside
-            label_logit += logits.gather(1, inside) * has_label
-            peak = logits.amax(dim=1, keepdim=True)
-            # exp2 is PyTorch's own vector code; exp goes to MKL, which is three times slower on AMD processors.
-            torch.add(peak * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_()
-            log_sums.append(logits.sum(dim=1, keepdim=True).log_().add_(peak))
+        self._vocabulary, self._hidden, kernels = vocabulary, hidden, vocabulary.kernels
+        self._blocks: list[tuple[slice, Softmax]] = []
+        sums = []
+        for rows in kernels.logit_blocks.blocks(len(vocabulary.rows)):
+            first_id = vocabulary.rows.start + rows.start
+            softmax = kernels.softmax(vocabulary.block_of_logits(hidden, rows), labels, first_id, temperature)
+            sums.append(softmax.sums)
             if keep:
-                self._blocks.append((rows, logits, peak, inside, has_label))
-        by_rank = vocabulary.group.stack(torch.stack([torch.stack(log_sums).logsumexp(dim=0), label_logit]))
-        self._log_sum = by_rank[:, 0].logsumexp(dim=0)
-        self.log_probs = (by_rank[:, 1].sum(dim=0) - self._log_sum)[:, 0]
+                self._blocks.append((rows, softmax))
+        self._log_sums, label_logits = _joined(vocabulary.group.stack(_joined(torch.stack(sums))))
+        self.log_probs = label_logits - self._log_sums
 
     def backpropagate(self, weights: Tensor) -> Tensor:
         """Take the gradient of the sum of weights: [n] times cross-entropies. Returns this rank's part: [n, h]."""
-        weight, bias, hidden = self._vocabulary.weight, self._vocabulary.bias, self._hidden
-        weights, hidden_gradient = weights[:, None] / self._temperature, torch.zeros_like(hidden, dtype=torch.float32)
+        weight, bias, products = self._vocabulary.weight, self._vocabulary.bias, self._vocabulary.kernels.products
+        total = None
         while self._blocks:
-            rows, exponentials, peak, inside, has_label = self._blocks.pop()
-            exponentials.mul_((peak - self._log_sum).exp_().mul_(weights)).scatter_add_(1, inside, -weights * has_label)
-            gradient = exponentials.to(hidden.dtype)
-            hidden_gradient += multiply(gradient, weight.parameter.detach()[rows].T)
+            rows, softmax = self._blocks.pop()
+            gradient = softmax.gradient(self._log_sums, weights)
+            part = products.multiply(gradient, weight.parameter.detach()[rows].T)
+            total = part if total is None else total.float().add_(part)
             if weight.gradient is not None:
-                add_outer(weight.gradient[rows], gradient, hidden, overwrite=not weight.written)
+                products.add_weight_gradient(weight.gradient[rows], gradient, self._hidden, not weight.written)
             if bias and bias.gradient is not None:
-                bias.zeroed_gradient()[rows] += exponentials.sum(dim=0)
+                bias.zeroed_gradient()[rows] += gradient.sum(dim=0, dtype=torch.float32)
         weight.written = True
-        return hidden_gradient
+        assert total is not None
+        return total
+
+
+def _joined(sums: Tensor) -> Tensor:
+    """[parts of the vocabulary, 2, n] -> [2, n]; see `Softmax.sums`."""
+    return sums[0] if len(sums) == 1 else torch.stack([sums[:, 0].logsumexp(dim=0), sums[:, 1].sum(dim=0)])
 
 
 def _backpropagate(
@@ -122,8 +113,8 @@ def _backpropagate(
     """Return the log-probabilities: [n] and the gradient of `hidden`, having added the output matrix's own."""
     log_probs, hidden_gradient = torch.empty_like(weights), torch.empty_like(hidden)
     for tokens in vocabulary.chunks(hidden):
-        softmax = _Softmax(vocabulary, hidden[tokens], labels[tokens], temperature, keep=True)
-        log_probs[tokens], hidden_gradient[tokens] = softmax.log_probs, softmax.backpropagate(weights[tokens])
+        chunk = _Chunk(vocabulary, hidden[tokens], labels[tokens], temperature, keep=True)
+        log_probs[tokens], hidden_gradient[tokens] = chunk.log_probs, chunk.backpropagate(weights[tokens])
     if vocabulary.weight.gradient is not None:
         vocabulary.weight.zeroed_gradient()
         vocabulary.weight.gradient_added()
@@ -139,7 +130,7 @@ class _LogProbs(torch.autograd.Function):
         ctx.temperature, ctx.vocabulary = temperature, vocabulary
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         for tokens in vocabulary.chunks(hidden):
-            log_probs[tokens] = _Softmax(vocabulary, hidden[tokens], labels[tokens], temperature, keep=False).log_probs
+            log_probs[tokens] = _Chunk(vocabulary, hidden[tokens], labels[tokens], temperature, keep=False).log_probs
         return log_probs
 
     @staticmethod

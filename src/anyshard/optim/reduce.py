@@ -97,8 +97,8 @@ class WeightGatherer:
 
     def start(self) -> None:
         for bucket in reversed(self._flat.trainable):
-            if bucket.has_master:
-                bucket.weights[bucket.updated.start : bucket.updated.stop].copy_(bucket.master)
+            for shard in bucket.shards:
+                shard.quantized = None
             if self._flat.replicas.share_state:
                 self._pending[bucket] = self._mesh.dp.start_all_gather(bucket.weights)
         if not self._overlap:
@@ -120,5 +120,6 @@ def sum_of_squares(runs: Iterable[Tensor], device: torch.device) -> Tensor:
         # One float32 sum over millions of elements would round differently under each layout, by more than 1e-4.
         rows = len(run) // 1024
         norms.append(torch.linalg.vector_norm(run[: rows * 1024].view(rows, 1024), dim=1, dtype=torch.float32))
-        norms.append(torch.linalg.vector_norm(run[rows * 1024 :], dim=0, keepdim=True, dtype=torch.float32))
+        if len(run) % 1024:
+            norms.append(torch.linalg.vector_norm(run[rows * 1024 :], dim=0, keepdim=True, dtype=torch.float32))
     return torch.cat(norms).double().square().sum()

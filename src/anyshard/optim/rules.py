@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyshard.comm.mesh import Mesh
 from anyshard.config.optimizer import OptimizerConfig
+from anyshard.kernels.interface import AdamStep, Kernels
 from anyshard.layout.tensors import STATE_KINDS
 from anyshard.state.flat import Bucket, overlap
 
@@ -38,34 +39,21 @@ class Update:
 
 
 class Rule(Protocol):
-    def __call__(self, buckets: Sequence[Bucket], update: Update) -> None: ...
+    def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
+        """Update the master weights, and the 16-bit weights that they stand behind."""
 
 
 @dataclass(frozen=True)
 class AdamW:
     config: OptimizerConfig
+    kernels: Kernels
 
     def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
-        step = torch.full_like(update.divisor, update.number)
+        settings = self.config.adam_beta1, self.config.adam_beta2, self.config.adam_eps
         for bucket in buckets:
-            lr, weight_decay = update.rates.of(bucket)
-            torch._fused_adamw_(
-                [bucket.master],
-                [bucket.own_gradients],
-                [bucket.state["exp_avg"]],
-                [bucket.state["exp_avg_sq"]],
-                [],
-                [step],
-                lr=lr,
-                beta1=self.config.adam_beta1,
-                beta2=self.config.adam_beta2,
-                weight_decay=weight_decay,
-                eps=self.config.adam_eps,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=update.divisor,
-                found_inf=update.skip,
-            )
+            step = AdamStep(update.number, *update.rates.of(bucket), *settings, update.divisor, update.skip)
+            mean, square = bucket.state["exp_avg"], bucket.state["exp_avg_sq"]
+            self.kernels.adamw(bucket.master, bucket.own_gradients, mean, square, bucket.own_weights, step)
 
 
 @dataclass(frozen=True)
@@ -89,6 +77,7 @@ class Sgd:
                 grad_scale=update.divisor,
                 found_inf=update.skip,
             )
+            bucket.round_weights()
 
 
 class Lamb:
@@ -118,6 +107,7 @@ class Lamb:
                 span = _local(bucket, overlap(range(slot.box.numel), bucket.updated, offset), offset)
                 direction[span] *= trust[self._index[slot.name]]
             bucket.master.sub_(direction.mul_(go * lr))
+            bucket.round_weights()
 
     def _direction(self, bucket: Bucket, update: Update, go: Tensor) -> Tensor:
         """Update the moments, and overwrite the gradients with the direction of the step."""
@@ -135,10 +125,10 @@ def _local(bucket: Bucket, elements: range, offset: int) -> slice:
     return slice(start, start + len(elements))
 
 
-def make_rule(config: OptimizerConfig, mesh: Mesh, buckets: Sequence[Bucket]) -> Rule:
+def make_rule(config: OptimizerConfig, mesh: Mesh, buckets: Sequence[Bucket], kernels: Kernels) -> Rule:
     """Give the buckets the rule's state, all zeros, and return the rule."""
     for bucket in buckets:
         bucket.state = {kind: torch.zeros_like(bucket.master) for kind in STATE_KINDS[config.name]}
     if config.name == "lamb":
         return Lamb(config, mesh, buckets)
-    return Sgd(config) if config.name == "sgd" else AdamW(config)
+    return Sgd(config) if config.name == "sgd" else AdamW(config, kernels)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anyshard.model.dropout import dropout_factors, mix
+from anyshard.kernels.hashing import dropout_factors, mix
 from anyshard.own.batches import Batch, seed_of
 
 Site = tuple[int, int]

@@ -14,9 +14,10 @@ from anyshard.comm.mesh import Mesh
 from anyshard.config.environment import silence_tracer
 from anyshard.config.optimizer import OptimizerConfig
 from anyshard.cost.sections import Pass
+from anyshard.kernels.interface import Kernels
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
-from anyshard.optim.reduce import WeightGatherer, sum_of_squares
+from anyshard.optim.reduce import sum_of_squares
 from anyshard.optim.rules import Rates, Update, make_rule
 from anyshard.state.flat import FlatWeights
 from anyshard.state.shard import Shard, Slot, WeightGradients
@@ -83,22 +84,20 @@ class Bench:
                 break
         return passes, None
 
-    def optimizer(self, config: OptimizerConfig, dtype: torch.dtype, elements: int) -> tuple[float, float]:
+    def optimizer(
+        self, config: OptimizerConfig, dtype: torch.dtype, elements: int, kernels: Kernels
+    ) -> tuple[float, float]:
         """Return the seconds per element of the update and of the gradient norm, for a model of that many."""
         shape = (max(1, min(elements, _OPTIMIZER_ELEMENTS) // 64), 64)
         slot = Slot("weight", shape, Box.whole(shape), range(shape[0] * shape[1]))
         flat = FlatWeights([Shard(nn.Parameter(torch.empty(0, device=self._device)), (slot,))], dtype, self._device)
         mesh, gradients = Mesh(Layout(), self._device), flat.trainable[0].gradients.fill_(1e-3)
-        rule, gatherer = make_rule(config, mesh, flat.trainable), WeightGatherer(flat, mesh, overlap=False)
+        rule = make_rule(config, mesh, flat.trainable, kernels)
         update = Update(1, Rates(1e-4, 1e-4, 0.01), *torch.tensor([1.0, 0.0], device=self._device))
-
-        def apply() -> None:
-            rule(flat.trainable, update)
-            gatherer.start()
 
         def step() -> list[float]:
             norm = self._timed(lambda: sum_of_squares([gradients], self._device))[1]
-            return [self._timed(apply)[1], norm]
+            return [self._timed(lambda: rule(flat.trainable, update))[1], norm]
 
         with torch.no_grad():
             step()

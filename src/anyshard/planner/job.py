@@ -50,9 +50,8 @@ class Job:
         plain = Workload(workload.architecture, workload.seq_length)
         # What the flags ask for and the profile lacks is refused later, not ignored.
         asked = {name: getattr(given, name) for name in _RUN_SETTINGS if getattr(given, name) != getattr(plain, name)}
-        return cls(
-            config, dataclasses.replace(workload, **asked), config.run.global_batch_size or profile.global_batch_size
-        )
+        workload = dataclasses.replace(workload, **asked, fp8=given.fp8)
+        return cls(config, workload, config.run.global_batch_size or profile.global_batch_size)
 
     @property
     def name(self) -> str:

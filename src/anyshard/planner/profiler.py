@@ -17,6 +17,9 @@ from anyshard.cost.sections import Chain, Section
 from anyshard.cost.transformer import Workload, block_name, estimate_chain
 from anyshard.data.microbatch import MicroBatch, collate
 from anyshard.data.sample import Row, Sample
+from anyshard.kernels.choice import choose_kernels
+from anyshard.kernels.demands import Demands
+from anyshard.kernels.interface import Kernels
 from anyshard.layout.grid import Layout
 from anyshard.layout.tensors import count_parameters
 from anyshard.model.heads import Output
@@ -37,13 +40,18 @@ def profile_transformer(job: Job, world: World, seconds: float, say: Callable[[s
     """All ranks call this together; rank 0 gets the whole profile. seconds: how long to repeat each timing for."""
     config, workload = job.config, job.workload
     machine = this_machine(config.parallel, workload.dtype).limited_to(config.planner.memory_gib)
+    dtype, adamw = getattr(torch, workload.dtype), workload.optimizer == "adam"
+    demands = Demands(workload.architecture, dtype, workload.seq_length, adamw=adamw, precision=config.precision)
+    kernels = choose_kernels(demands, world.device, config.parallel, world.host)
+    for warning in kernels.warnings:
+        say(f"warning: {warning}")
     threads, measurements = torch.get_num_threads(), []
     for ranks, tp in world.host.broadcast_json(list(teams(machine, world.seat.local_size, workload.largest_tp)), 0):
         torch.set_num_threads(machine.threads(ranks) if machine.on_cpu else threads)
         layout = Layout(tp=tp, dp=ranks // tp, layer_split=_ONE_SECTION_EACH)
         with contextlib.closing(world.mesh(layout)) as mesh:
             if mesh.member:
-                measurements.append(_Profiler(job, machine, mesh, seconds).measure(say))
+                measurements.append(_Profiler(job, machine, mesh, seconds, kernels).measure(say))
                 release_memory(world.device)
             world.host.all_reduce(torch.zeros(1))
     torch.set_num_threads(threads)
@@ -69,6 +77,7 @@ class _Profiler:
     machine: Machine
     mesh: Mesh
     seconds: float
+    kernels: Kernels
 
     def measure(self, say: Callable[[str], None]) -> Measurement:
         ranks, tp, threads = self.mesh.layout.world_size, self.mesh.layout.tp, torch.get_num_threads()
@@ -82,7 +91,7 @@ class _Profiler:
             where = f"TP {tp}" if tp > 1 else f"{ranks} at once" if ranks > 1 else "alone"
             where += f", {threads} thread{'s' * (threads > 1)}" * self.machine.on_cpu
             say(f"{section.name} ({where}): {describe_section(section, too_large)}")
-        rates = bench.optimizer(self.job.config.optimizer, getattr(torch, workload.dtype), parameters)
+        rates = bench.optimizer(self.job.config.optimizer, getattr(torch, workload.dtype), parameters, self.kernels)
         shortened = workload.seq_length if workload != self.job.workload else None
         return Measurement(ranks, threads, tp, tuple(sections), out_of_memory, *rates, shortened)
 
@@ -117,11 +126,8 @@ class _Profiler:
         one_layer = dataclasses.replace(
             a, sliding_window=windows.get(name), full_attention_layers=(), lima_dropout=False
         )
-        given = self.job.config.parallel
-        plain = ParallelConfig(
-            compile=given.compile, deterministic_mode=given.deterministic_mode, tp_comm_overlap=given.tp_comm_overlap
-        )
-        placement = Placement(one_layer, self.mesh, plain)
+        plain = ParallelConfig(tp_comm_overlap=self.job.config.parallel.tp_comm_overlap)
+        placement = Placement(one_layer, self.mesh, plain, self.kernels)
         stage = TransformerStage(placement, {"embedding": 0, "head": 2}.get(name, 1), dtype, plain)
         for bucket in FlatWeights(placement.shards, dtype, device).buckets:
             _fill(bucket.weights, 0.02)

@@ -12,6 +12,8 @@ from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.cost.machine import Machine
 from anyshard.cost.sections import Section
+from anyshard.kernels.choice import choose_kernels
+from anyshard.kernels.demands import Demands
 from anyshard.layout.grid import Layout
 from anyshard.own.batches import Batch, Examples
 from anyshard.own.model import OwnModel
@@ -61,7 +63,9 @@ def _measure(
         del subject
         # A parameter and the hook that collects its gradient refer to each other.
         gc.collect()
-    rates = bench.optimizer(job.config.optimizer, torch.float32, parameters)
+    demands = Demands(None, torch.float32, adamw=job.config.optimizer.name == "adam")
+    kernels = choose_kernels(demands, team.device, job.config.parallel, team.host)
+    rates = bench.optimizer(job.config.optimizer, torch.float32, parameters, kernels)
     return Measurement(ranks, torch.get_num_threads(), 1, tuple(sections), out_of_memory, *rates)
 
 

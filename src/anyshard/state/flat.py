@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anyshard.layout.boxes import share
+from anyshard.layout.boxes import Box, share
 from anyshard.layout.tensors import state_name
 from anyshard.state.shard import Held, Shard, Slot
 
@@ -79,6 +79,15 @@ class Bucket:
     def own_gradients(self) -> Tensor:
         return self.gradients[self.updated.start : self.updated.stop]
 
+    @property
+    def own_weights(self) -> Tensor | None:
+        """The 16-bit weights that `master` stands behind; None if it is the weights."""
+        return self.weights[self.updated.start : self.updated.stop] if self.has_master else None
+
+    def round_weights(self) -> None:
+        if self.own_weights is not None:
+            self.own_weights.copy_(self.master)
+
     def slots(self) -> Iterator[tuple[Slot, int]]:
         for shard, offset in zip(self.shards, self.offsets):
             yield from shard.slot_offsets(offset)
@@ -148,6 +157,22 @@ class FlatWeights:
         """Return all that a load must fill: weights, master weights and, if asked for, optimizer state."""
         masters = [held for b in self.buckets if b.has_master for held in b.cut(b.master, b.updated)]
         return self.weights() + masters + (self._state(counted_only=False) if optimizer else [])
+
+    def fill(self, read: Callable[[str, Box, Tensor], None], optimizer: bool) -> None:
+        """Have `read` fill `everything`. Weights whose masters this rank holds in full are rounded from those."""
+        for bucket in self.buckets:
+            if bucket.has_master:
+                for held in bucket.cut(bucket.master, bucket.updated):
+                    read(*held)
+            if bucket.has_master and len(bucket.updated) == len(bucket.weights):
+                bucket.round_weights()
+            else:
+                for held in bucket.cut(bucket.weights, range(len(bucket.weights))):
+                    read(*held)
+        for held in self._state(counted_only=False) if optimizer else []:
+            read(*held)
+        for shard in self.shards:
+            shard.quantized = None
 
     def owned(self, optimizer: bool = True) -> list[Held]:
         """Return this rank's part of the state, at full precision. Over all ranks, each element comes once."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,8 @@ class Shard:
     """Told each time that one use of the parameter has added its gradient."""
     packed: Tensor | None = None
     """A copy for products without a gradient, adapters included. Whoever changes the parameter must drop it."""
+    quantized: Any = None
+    """Its FP8 copies, which must be dropped likewise."""
     before_use: Callable[[], None] | None = None
     """Waits for updated values that are still on their way from other replicas."""
 

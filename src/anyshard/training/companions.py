@@ -92,5 +92,5 @@ def empty_model(
     layout = resolve_layout(parallel, architecture, plan.progress.seq_length or 1, world.size)
     mesh = world.mesh(layout, [tied_ranks(architecture, layout.pp)])
     resources.callback(mesh.close)
-    model = Transformer(architecture, mesh, plan.dtype, parallel)
-    return Engine(model, mesh, plan.dtype, parallel, plan.config.optimizer if trains else None)
+    model = Transformer(architecture, mesh, plan.dtype, parallel, plan.kernels)
+    return Engine(model, mesh, plan.dtype, parallel, plan.config.optimizer if trains else None, plan.kernels)

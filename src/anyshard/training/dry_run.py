@@ -10,6 +10,7 @@ from anyshard.comm.world import choose_device
 from anyshard.config.environment import Seat
 from anyshard.config.train import TrainConfig
 from anyshard.training.execution import Hardware, device_memory
+from anyshard.training.kernel_choice import with_kernels
 from anyshard.training.origin import Origin, candidate_origins
 from anyshard.training.plan import RunPlan, plan_run
 from anyshard.training.report.console import say
@@ -24,9 +25,9 @@ def dry_run(
     flags = config.checkpoint
     if flags.save:
         check_destination(Path(flags.save) / "a-new-checkpoint")
-    device, _ = choose_device(config.parallel, seat)
+    device, backend = choose_device(config.parallel, seat)
     hardware = Hardware(seat.size, device.type, device_memory(device, seat.local_size))
-    plan = planner(config, next(candidate_origins(config, say)), hardware)
+    plan = with_kernels(planner(config, next(candidate_origins(config, say)), hardware), device)
     check_export_folders(flags)
     check_exports(plan)
     progress, defaults = plan.progress, type(config)().to_dict()
@@ -35,5 +36,6 @@ def dry_run(
     settings |= {name: getattr(progress, name) for name in ("seed", "seq_length", "global_batch_size", "data_order")}
     if plan.data.objective != "rl":
         settings |= {"objective": plan.data.objective, "micro_batch_size": plan.execution.micro_batch_size}
-    comments = [f"# {line}\n" for line in [*summarize(plan, device.type), *(f"note: {note}" for note in plan.notes)]]
+    lines = [*summarize(plan, device.type, backend), *(f"note: {note}" for note in plan.notes)]
+    comments = [f"# {line}\n" for line in lines]
     return "".join(comments) + yaml.safe_dump({name.replace("_", "-"): value for name, value in settings.items()})

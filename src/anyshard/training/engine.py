@@ -11,9 +11,11 @@ from torch.profiler import record_function
 
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.mesh import Mesh
+from anyshard.comm.readback import Readback
 from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import OptimizerConfig
 from anyshard.config.parallel import ParallelConfig
+from anyshard.kernels.interface import Kernels
 from anyshard.optim.reduce import GradientReducer, WeightGatherer, sum_of_squares
 from anyshard.optim.rules import Rates, Update, make_rule
 from anyshard.pipeline.executor import Executor
@@ -59,6 +61,7 @@ class Engine:
         dtype: torch.dtype,
         config: ParallelConfig,
         optimizer: OptimizerConfig | None,
+        kernels: Kernels,
     ) -> None:
         """Without `optimizer` the model is frozen."""
         self.model, self.mesh, self.config = model, mesh, config
@@ -70,7 +73,7 @@ class Engine:
         )
         self._reducer = GradientReducer(self.flat, mesh, config.overlap_grad_reduce)
         self._gatherer = WeightGatherer(self.flat, mesh, config.overlap_param_gather)
-        self._rule = make_rule(optimizer, mesh, self.flat.trainable) if optimizer else None
+        self._rule = make_rule(optimizer, mesh, self.flat.trainable, kernels) if optimizer else None
         self._clip = optimizer.clip_grad if optimizer else 0.0
         self._counted = [bucket.gradients[run] for bucket in self.flat.trainable for run in bucket.counted_runs()]
         # Results are the same on a replica's tensor-parallel ranks, so one of them speaks for all.
@@ -90,7 +93,7 @@ class Engine:
 
     def launch_step(
         self, batches: Sequence[Any], objective: Objective, rates: Rates, number: int, loss_scale: float
-    ) -> Tensor:
+    ) -> Readback:
         """Run the step without waiting for the device. Returns the metrics, the tokens and the gradient norm."""
         assert self._rule is not None, "the model is frozen"
         batches = objective.prepare(batches) if isinstance(objective, Preparing) else batches
@@ -115,9 +118,11 @@ class Engine:
             loss = torch.stack([summary[objective.metrics.index(name)] for name in objective.losses]).sum()
             clipping = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else torch.ones_like(norm)
             skip = (~(norm + loss).isfinite()).float()
+            # The host gets the figures while the update runs, and has the next step queued before that ends.
+            figures = Readback(summary)
             self._rule(self.flat.trainable, Update(number, rates, (clipping * loss_scale).float(), skip))
             self._gatherer.start()
-        return summary
+        return figures
 
     def evaluate(self, rounds: Iterable[Sequence[Any]], objective: Objective) -> dict[str, float]:
         """Return the objective's metrics over all the rounds of micro-batches, and the scored "tokens"."""
@@ -145,8 +150,7 @@ class Engine:
     def load(self, source: Checkpoint, optimizer: bool = False) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
         self.settle()
-        for name, box, tensor in self.flat.everything(optimizer):
-            source.read_into(name, box, tensor)
+        self.flat.fill(source.read_into, optimizer)
 
     def weights(self) -> list[Held]:
         self.settle()

@@ -61,7 +61,7 @@ def plan_execution(
     def memory(size: int) -> int:
         return estimate_memory(workload, Choice.of(config.parallel, layout, size), global_batch_size, on_cpu)
 
-    preferred = preferred_micro_batch_size(seq_length, on_cpu, layout.pp, samples)
+    preferred = preferred_micro_batch_size(seq_length, architecture.hidden_size, on_cpu, layout.pp, samples)
     size = config.parallel.micro_batch_size or largest_that_fits(preferred, memory, hardware)
     return Execution(layout, size, memory(size))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ from anyshard.cost.flops import training_flops
 from anyshard.data.dataset import DataRequest, TrainingData, open_data
 from anyshard.data.tokenizer import Tokenizer
 from anyshard.errors import InputError
+from anyshard.kernels.choice import check_flag
+from anyshard.kernels.interface import Kernels
+from anyshard.kernels.reference import REFERENCE
 from anyshard.planner.choose import choose_layout
 from anyshard.training.class_names import with_class_names, with_stored_classes
 from anyshard.training.encoder_objectives import as_new_encoder
@@ -51,6 +54,8 @@ class RunPlan:
     last_iteration: int
     execution: Execution
     notes: tuple[str, ...]
+    kernels: Kernels = field(default=REFERENCE, kw_only=True)
+    """Choosing takes the devices themselves, so it is left to `with_kernels`."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,6 +83,7 @@ def plan_run(
     config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool = False, opener: DataOpener = open_data
 ) -> RunPlan:
     """whole: only evaluate, on all of the data."""
+    check_flag(hardware.device_type, config.parallel)
     config = with_stored_classes(completed(config, origin), origin)
     notes, trains = list(config.notes), not (whole or config.run.skip_train)
     progress = starting_progress(config, origin, replica_count(config.parallel, hardware.world_size), notes)

@@ -1,7 +1,8 @@
 """--profile: a Chrome trace per rank, and a table of where a step's time went."""
 
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from anyshard.comm.world import World
 from anyshard.config.environment import silence_tracer
 from anyshard.config.run import LogConfig
+from anyshard.training.gpu_timeline import STEP, gpu_seconds
 
 PARTS = ("compute", "communication", "bubble", "optimizer", "data", "other")
-_STEP = "anyshard.other"
+_KERNELS_SHOWN = 15
 
 
 class StepProfiler:
@@ -33,7 +35,7 @@ class StepProfiler:
             on_gpu = [ProfilerActivity.CUDA] if self._world.device.type == "cuda" else []
             self._profile = profile(activities=[ProfilerActivity.CPU, *on_gpu], acc_events=True)
             self._profile.start()
-        with record_function(_STEP):
+        with record_function(STEP):
             yield
         self._steps += 1
         if iteration == config.profile_step_end:
@@ -44,16 +46,27 @@ class StepProfiler:
         recorded, self._profile = self._profile, None
         if recorded is None:
             return
+        on_gpu = self._world.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.synchronize(self._world.device)
         recorded.stop()
         folder = Path(self._config.profile_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        recorded.export_chrome_trace(str(folder / f"rank-{self._world.rank:05d}.json"))
-        by_rank = self._world.host.gather_json(seconds_by_part(recorded.events()), to=0)
+        recorded.export_chrome_trace(str(trace := folder / f"rank-{self._world.rank:05d}.json"))
+        if on_gpu:
+            by_part, by_kernel = gpu_seconds(json.loads(trace.read_text(errors="replace"))["traceEvents"])
+        else:
+            by_part, by_kernel = seconds_by_part(recorded.events()), {}
+        by_rank = self._world.host.gather_json({part: by_part[part] for part in PARTS}, to=0)
         if self._world.rank == 0:
             lines = [f"Milliseconds per step, over {self._steps} steps; traces are in {folder}"]
             lines.append("rank" + "".join(f"{part:>15}" for part in PARTS))
             for rank, seconds in enumerate(by_rank):
                 lines.append(f"{rank:>4}" + "".join(f"{1e3 * seconds[part] / self._steps:>15.1f}" for part in PARTS))
+            if by_kernel:
+                lines.append("The longest kernels of rank 0:")
+            for name, total in sorted(by_kernel.items(), key=lambda item: -item[1])[:_KERNELS_SHOWN]:
+                lines.append(f"{1e3 * total / self._steps:>9.1f}  {name.removeprefix('void '):.110}")
             print(*lines, sep="\n", file=sys.stderr)
 
     def close(self) -> None:
@@ -61,18 +74,10 @@ class StepProfiler:
             self._profile.stop()
 
 
-def seconds_by_part(events: Any) -> dict[str, float]:
-    """Charge each moment to the innermost marked range around it. Waiting for a pipeline's neighbour is the bubble.
-
-    On a GPU the host only queues work, so the ranges that the profiler mirrors on the device count instead.
-    """
+def seconds_by_part(events: Any) -> Mapping[str, float]:
+    """Charge each moment to the innermost marked range around it. Waiting for a pipeline's neighbour is the bubble."""
     marked = [event for event in events if event.name.startswith("anyshard.")]
-    on_device = [event for event in marked if event.device_type == torch.autograd.DeviceType.CUDA]
-    host_only = [event for event in marked if event.name in (_STEP, "anyshard.data") and event not in on_device]
-    ranges = [
-        (e.time_range.start, -e.time_range.end, e.name.split(".")[1])
-        for e in (on_device + host_only if on_device else marked)
-    ]
+    ranges = [(e.time_range.start, -e.time_range.end, e.name.split(".")[1]) for e in marked]
     seconds = dict.fromkeys(PARTS, 0.0)
     enclosing: list[tuple[float, str]] = []
     for start, negated_end, part in sorted(ranges):

@@ -17,6 +17,7 @@ from anyshard.state.flat import FlatWeights
 from anyshard.state.shard import Held
 from anyshard.training.companions import empty_model
 from anyshard.training.engine import Engine
+from anyshard.training.kernel_choice import with_kernels
 from anyshard.training.plan import RunPlan
 from anyshard.training.reference import Reference
 from anyshard.training.start import hardware_of
@@ -45,6 +46,9 @@ def plan_relayout(plan: RunPlan, world: World, flags: Mapping[str, Any]) -> RunP
     own = repr(changed.config.parallel)
     if world.host.all_reduce(torch.tensor([int(world.host.broadcast_json(own, 0) != own)])).item():
         raise InputError("the ranks asked for different layouts; call relayout with the same flags on all.")
+    before, after = plan.config.parallel, changed.config.parallel
+    if (before.kernels, before.compile) != (after.kernels, after.compile):
+        return with_kernels(changed, world.device, world.host)
     return changed
 
 
@@ -61,7 +65,7 @@ def release(engine: Engine) -> None:
     engine.mesh.close()
     for bucket in engine.flat.buckets:
         for shard in bucket.shards:
-            shard.parameter.data, shard.gradient = shard.parameter.new_empty(0), None
+            shard.parameter.data, shard.gradient, shard.quantized = shard.parameter.new_empty(0), None, None
         vars(bucket).clear()
     vars(engine).clear()
 

@@ -10,6 +10,7 @@ from anyshard.model.placement import tied_ranks
 from anyshard.model.transformer import Transformer
 from anyshard.training.engine import Engine
 from anyshard.training.execution import Hardware, device_memory
+from anyshard.training.kernel_choice import with_kernels
 from anyshard.training.origin import Origin, candidate_origins, first_usable
 from anyshard.training.plan import RunPlan, plan_run
 from anyshard.training.task_plan import TaskPlan
@@ -26,8 +27,8 @@ def build_engine(plan: RunPlan, world: World) -> Engine:
         return plan.build_engine(world)
     layout, parallel = plan.execution.layout, plan.config.parallel
     mesh = world.mesh(layout, [tied_ranks(plan.architecture, layout.pp)])
-    model = Transformer(plan.architecture, mesh, plan.dtype, parallel)
-    return Engine(model, mesh, plan.dtype, parallel, plan.config.optimizer if plan.trains else None)
+    model = Transformer(plan.architecture, mesh, plan.dtype, parallel, plan.kernels)
+    return Engine(model, mesh, plan.dtype, parallel, plan.config.optimizer if plan.trains else None, plan.kernels)
 
 
 def start_run(
@@ -48,7 +49,10 @@ def start_run(
 
     def load(origin: Origin) -> tuple[RunPlan, Engine]:
         plan = world.host.together(lambda: planner(config, origin, hardware, whole))
+        plan = with_kernels(plan, world.device, world.host)
         world.host.together(lambda: announce(plan))
+        for warning in plan.kernels.warnings:
+            warn(warning)
         engine = build_engine(plan, world)
         try:
             world.host.together(lambda: engine.load(plan.source, plan.load_optimizer))

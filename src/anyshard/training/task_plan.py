@@ -14,6 +14,7 @@ from anyshard.config.fields import dashed, flatten
 from anyshard.config.train import TrainConfig
 from anyshard.cost.fit import replica_count
 from anyshard.errors import InputError
+from anyshard.kernels.choice import check_flag
 from anyshard.optim.rules import Rates
 from anyshard.own.batches import Examples
 from anyshard.own.model import OwnModel
@@ -38,6 +39,8 @@ _ONLY_FOR_TRANSFORMERS = {
     "hf_model": "load it in the function that builds the model",
     "decoupled_lr": "drop it",
     "data_order": "drop it",
+    "fp8": "drop it",
+    "fp8_format": "drop it",
 }
 
 
@@ -102,7 +105,8 @@ class TaskPlan(RunPlan):
         layout, parallel = self.execution.layout, self.config.parallel
         mesh = world.mesh(layout, tied_ranks(self.model.anatomy, layout))
         stages = OwnStages(self.model, mesh, self.dtype, parallel)
-        engine = TaskEngine(stages, mesh, torch.float32, parallel, self.config.optimizer if self.trains else None)
+        optimizer = self.config.optimizer if self.trains else None
+        engine = TaskEngine(stages, mesh, torch.float32, parallel, optimizer, self.kernels)
         stages.occupy_module()
         return engine
 
@@ -124,6 +128,7 @@ def check_task_flags(config: TrainConfig) -> None:
 
 def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardware, model: OwnModel | None) -> TaskPlan:
     """model: the task's, if an earlier plan has built it already."""
+    check_flag(hardware.device_type, config.parallel)
     config = completed(config, origin)
     notes = [*config.notes, *_unused_flags(config)]
     progress = starting_progress(config, origin, replica_count(config.parallel, hardware.world_size), notes)

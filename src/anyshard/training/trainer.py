@@ -180,6 +180,8 @@ class Trainer:
         """Go on under other layout flags, such as `tp=2, pp=1`. The state moves from rank to rank, in memory."""
         started, old = time.perf_counter(), self._engine
         plan = plan_relayout(self._plan, self._world, layout_flags)
+        for warning in set(plan.kernels.warnings) - set(self._plan.kernels.warnings):
+            self._reporter.warn(warning)
         engine = moved(old, build_engine(plan, self._world), self._world)
         self._move_others(plan, engine)
         if self._prefetcher:

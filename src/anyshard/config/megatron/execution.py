@@ -11,7 +11,7 @@ SWITCHES = frozenset(
 
     apply_query_key_layer_scaling no_query_key_layer_scaling attention_softmax_in_fp32 grad_reduce_in_bf16
     accumulate_allreduce_grads_in_fp32 fp32_residual_connection fp16_lm_cross_entropy fp32_allreduce
-    disable_bf16_reduced_precision_matmul use_precision_aware_optimizer data_parallel_random_init
+    disable_bf16_reduced_precision_matmul use_precision_aware_optimizer data_parallel_random_init fp8_param_gather
 
     no_scatter_gather_tensors_in_pipeline no_async_tensor_model_parallel_allreduce use_ring_exchange_p2p
     use_contiguous_buffers_in_ddp no_contiguous_buffers_in_local_ddp ddp_average_in_collective use_tp_pp_dp_mapping
@@ -78,7 +78,11 @@ ALWAYS_ON = {
 }
 """Switches that ask for what anyshard does anyway."""
 
+_PRESENT_SCALES = "each tensor's FP8 scale comes from its present values, as in the tensorwise recipe"
 REMARKED = {
+    **dict.fromkeys(
+        ("fp8_recipe", "fp8_margin", "fp8_interval", "fp8_amax_history_len", "fp8_amax_compute_algo"), _PRESENT_SCALES
+    ),
     "ckpt_format": "saves are in anyshard's format; `anyshard checkpoint convert` writes Megatron's",
     "metrics": "validation reports the loss and perplexity; `anyshard eval` adds accuracy",
     "train_tokens": "the run's length comes from --train-iters or --train-samples, as in BigScience's fork",

@@ -61,6 +61,8 @@ SPELLINGS = {
     "encoder_num_layers": _same_as("num_layers", low=1),
     "encoder_seq_length": _same_as("seq_length", low=1),
     "no_overlap_p2p_communication": _switch(overlap_p2p_communication="false"),
+    "fp8_e4m3": _switch(fp8_format="e4m3"),
+    "fp8_hybrid": _switch(fp8_format="hybrid"),
     "checkpoint_activations": _switch(**_RECOMPUTE_ALL),
     "checkpoint_num_layers": _same_as("recompute_num_layers", low=1),
     "activations_checkpoint_num_layers": _same_as("recompute_num_layers", low=1),

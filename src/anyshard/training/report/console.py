@@ -16,7 +16,7 @@ from anyshard.optim.schedule import rates_at
 from anyshard.training.plan import RunPlan
 
 # Dense 16-bit peaks from NVIDIA's data sheets. The first name found in the device's counts.
-_PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
+PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
 _OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,7 +33,7 @@ class Console:
         self._consumed, self._first = plan.progress.consumed_samples, True
         self._show_speed = self._log.log_throughput or device.type == "cuda"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" and plan.dtype != torch.float32 else ""
-        self._peak = self._log.peak_tflops or next((peak for gpu, peak in _PEAK_TFLOPS.items() if gpu in name), None)
+        self._peak = self._log.peak_tflops or next((peak for gpu, peak in PEAK_TFLOPS.items() if gpu in name), None)
         self._bar: Bar | None = None
 
     def report(self, record: dict[str, Any], progress: Progress) -> None:

@@ -28,7 +28,7 @@ class Reporter:
 
     def announce(self, plan: RunPlan) -> None:
         if self._world.rank == 0:
-            summary = [] if self._config.quiet else summarize(plan, self._world.device.type)
+            summary = [] if self._config.quiet else summarize(plan, self._world.device.type, self._world.backend)
             for line in [*summary, *(f"note: {note}" for note in plan.notes)]:
                 say(line)
 

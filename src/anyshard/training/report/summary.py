@@ -7,7 +7,7 @@ from anyshard.training.plan import RunPlan
 from anyshard.training.task_plan import TaskPlan
 
 
-def summarize(plan: RunPlan, device_type: str) -> list[str]:
+def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
     execution, parallel, progress = plan.execution, plan.config.parallel, plan.progress
     layout, stored = execution.layout, plan.origin.checkpoint
     start = "new weights"
@@ -18,7 +18,9 @@ def summarize(plan: RunPlan, device_type: str) -> list[str]:
         start = f"weights of {name or stored.path}"
         if plan.origin.progress and plan.trains:
             start = f"resuming {stored.path} ({stored.format}, {stored.layout}) after step {progress.iteration}"
-    ways = [f"{layout} on {device_type}", plan.config.precision.dtype_name, f"micro-batch {execution.micro_batch_size}"]
+    where = f"{device_type} over {backend}" if layout.world_size > 1 else device_type
+    precision = plan.config.precision.dtype_name + (" with FP8" if plan.config.precision.uses_fp8 else "")
+    ways = [f"{layout} on {where}", precision, f"micro-batch {execution.micro_batch_size}"]
     if layout.num_stages > 1:
         schedule = parallel.pipeline_schedule or ("interleaved" if layout.virtual > 1 else "1f1b")
         parts = "sections" if isinstance(plan, TaskPlan) else "layers"
@@ -30,6 +32,7 @@ def summarize(plan: RunPlan, device_type: str) -> list[str]:
         ("model", _model(plan)),
         ("start", start),
         ("layout", ", ".join(ways)),
+        ("kernels", plan.kernels.describe()),
     ]
     if plan.trains:
         rows.append(("memory", f"about {execution.memory_bytes / 2**30:.2f} GiB per process"))

@@ -1,4 +1,4 @@
-"""Every large matrix product of the model, by the fastest route for the processor.
+"""Matrix products on a CPU, by the fastest route for the processor.
 
 The route follows from the hardware and never from a timing, so that runs repeat exactly.
 """
@@ -51,36 +51,31 @@ def fast_products() -> Iterator[None]:
         yield
 
 
-def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a: [m, k], b: [n, k], bias: [n] -> a @ b.T + bias: [m, n]. Either matrix may be a transposed view."""
-    if _is_widened(a):
-        return multiply(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
-    return _onednn(a, b, bias) if b.is_mkldnn or _goes_to_onednn(a, b) else F.linear(a, b, bias)
+class CpuProducts:
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        if _is_widened(a):
+            return self.multiply(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+        return _onednn(a, b, bias) if b.is_mkldnn or _goes_to_onednn(a, b) else F.linear(a, b, bias)
+
+    def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
+        if _is_widened(x):
+            gradient, x = gradient.float(), x.float()
+        onednn = _goes_to_onednn(gradient.T, x.T)
+        if out.dtype == x.dtype and (not onednn or _onednn_stays_exact()):
+            with fast_products() if onednn else nullcontext():
+                out.addmm_(gradient.T, x, beta=0 if overwrite else 1)
+        else:
+            (out.copy_ if overwrite else out.add_)(self.multiply(gradient.T, x.T))
 
 
-def can_pack(dtype: torch.dtype, device: torch.device) -> bool:
+def can_pack(dtype: torch.dtype) -> bool:
     """Packed weights beat MKL's products of a few rows also on those AMD processors where larger ones do not."""
-    onednn = dtype == torch.float32 and device.type == "cpu" and _has_onednn_on_amd()
+    onednn = dtype == torch.float32 and _has_onednn_on_amd()
     return onednn and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 
 
 def packed(weight: Tensor) -> Tensor:
-    """Return an opaque copy of weight: [n, k] that `multiply` takes as `b`, and reads faster for a few rows."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _ROWS_PACKED_FOR)
-
-
-def add_outer(out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
-    """Add a weight's gradient to `out`: [n, k], float32. gradient: [m, n], x: [m, k]."""
-    if _is_widened(x):
-        gradient, x = gradient.float(), x.float()
-    beta, onednn = 0 if overwrite else 1, _goes_to_onednn(gradient.T, x.T)
-    if out.dtype == x.dtype and (not onednn or _onednn_stays_exact()):
-        with fast_products() if onednn else nullcontext():
-            out.addmm_(gradient.T, x, beta=beta)
-    elif out.is_cuda:
-        torch.addmm(out, gradient.T, x, out_dtype=out.dtype, beta=beta, out=out)
-    else:
-        (out.copy_ if overwrite else out.add_)(multiply(gradient.T, x.T))
 
 
 @contextmanager
@@ -105,12 +100,12 @@ def _onednn_stays_exact() -> bool:
 
 def _is_widened(a: Tensor) -> bool:
     """For a very few rows, converting the other factor would cost more than it saves."""
-    return a.is_cpu and len(a) >= _FEWEST_ROWS_TO_WIDEN and cpu_lacks(a.dtype)
+    return len(a) >= _FEWEST_ROWS_TO_WIDEN and cpu_lacks(a.dtype)
 
 
 def _goes_to_onednn(a: Tensor, b: Tensor) -> bool:
     large = a.numel() * len(b) >= _SMALLEST_FOR_ONEDNN
-    return large and a.is_cpu and a.dtype == torch.float32 and prefers_onednn()
+    return large and a.dtype == torch.float32 and prefers_onednn()
 
 
 def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The custom forward and backward passes, each against autograd on the plain formula in float64."""
+"""The CPU's products, the chunked loss and the dropout hash, each against the plain formula in float64."""
 
 import itertools
 
@@ -10,16 +10,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyshard.comm.group import Group
-from anyshard.data.microbatch import Segments, collate
+from anyshard.config.parallel import ParallelConfig
+from anyshard.data.microbatch import collate
 from anyshard.data.sample import Row, Sample
+from anyshard.kernels.choice import choose_kernels
+from anyshard.kernels.demands import Demands
+from anyshard.kernels.eager import products
+from anyshard.kernels.eager.pointwise import dropout
+from anyshard.kernels.hashing import site_key
+from anyshard.kernels.logit_blocks import LogitBlocks
 from anyshard.layout.boxes import Box
-from anyshard.model import matmul
-from anyshard.model.blocked import blocked_attention
-from anyshard.model.context import HeadLayout
-from anyshard.model.dropout import dropout, dropout_factors, mix, site_key
-from anyshard.model.matmul import add_outer, multiply
 from anyshard.model.vocabulary import Vocabulary
 from anyshard.state.shard import Shard, Slot
+from tests.support.kernels import LLAMA
+
+multiply, add_weight_gradient = products.CpuProducts().multiply, products.CpuProducts().add_weight_gradient
 
 
 def normal(*shape, seed=0):
@@ -34,8 +39,8 @@ def close(got, expected, tolerance=2e-5):
 def test_products_keep_float32_precision_on_every_route(m, k, n):
     x, weight, gradient, out = normal(m, k), normal(n, k, seed=1), normal(m, n, seed=2), torch.full((n, k), torch.nan)
     close(multiply(x, weight), x.double() @ weight.double().T, 1e-4 if m * n < 9 else 5e-6)
-    add_outer(out, gradient, x, overwrite=True)
-    add_outer(out, gradient, x, overwrite=False)
+    add_weight_gradient(out, gradient, x, overwrite=True)
+    add_weight_gradient(out, gradient, x, overwrite=False)
     close(out, 2 * gradient.double().T @ x.double(), 1e-4 if k * n < 9 else 5e-6)
     assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
 
@@ -43,58 +48,37 @@ def test_products_keep_float32_precision_on_every_route(m, k, n):
 @pytest.mark.parametrize("lacking", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_products_are_rounded_once_with_or_without_the_processors_help(monkeypatch, dtype, lacking):
-    monkeypatch.setattr(matmul, "cpu_lacks", lambda asked: lacking and asked == dtype)
+    monkeypatch.setattr(products, "cpu_lacks", lambda asked: lacking and asked == dtype)
     x, weight, bias, gradient = (normal(*shape).to(dtype) for shape in ((33, 70), (41, 70), (41,), (33, 41)))
     product, out, rounding = multiply(x, weight, bias), torch.full((41, 70), torch.nan), torch.finfo(dtype).eps
     assert product.dtype == dtype
     close(product, x.double() @ weight.double().T + bias.double(), rounding)
-    add_outer(out, gradient, x, overwrite=True)
+    add_weight_gradient(out, gradient, x, overwrite=True)
     close(out, gradient.double().T @ x.double(), 5e-6 if lacking else rounding)
 
 
-@pytest.mark.parametrize(
-    ("prefix", "window", "alibi", "causal", "probability"),
-    [
-        (0, None, False, True, 0),
-        (0, None, False, True, 0.3),
-        (100, None, False, True, 0),
-        (0, 40, True, True, 0.1),
-        (0, None, False, False, 0),
-        (150, None, False, True, 0),
-        (0, 70, False, True, 0),
-    ],
-)
-def test_blocked_attention_is_attention(prefix, window, alibi, causal, probability):
-    segments, length, heads = 6, 150, 6
-    inputs = [normal(segments, length, count, 16, seed=seed).requires_grad_() for seed, count in enumerate((6, 2, 2))]
-    slopes = torch.linspace(0.01, 0.3, heads) if alibi else None
-    keys = mix(torch.arange(segments * length * heads, dtype=torch.int32)).view(segments, length, heads)
-    layout = HeadLayout(0, range(heads), None, window, slopes, causal, probability)
-    got = blocked_attention(
-        *inputs, Segments(segments, length, prefix), layout, keys if probability else None, probability
-    )
-
-    q, k, v = (x.double().repeat_interleave(heads // x.shape[2], dim=2) for x in inputs)
-    scores = torch.einsum("sqhd,skhd->sqhk", q, k) / 4
-    i, j = torch.arange(length)[:, None, None], torch.arange(length)
-    scores = scores + slopes[:, None] * (j - i) if alibi else scores
-    seen = ((j <= i) | (j < prefix) | (not causal)) & (i - j < (window or length))
-    weights = scores.masked_fill(~seen, -torch.inf).softmax(-1) * dropout_factors(keys, range(length), probability)
-    expected, upstream = torch.einsum("sqhk,skhd->sqhd", weights, v), normal(*got.shape, seed=9)
-    close(got, expected)
-    for ours, theirs in zip(*(torch.autograd.grad((y * upstream).sum(), inputs) for y in (got, expected))):
-        close(ours, theirs.double())
+@given(st.integers(0, 5000), st.integers(1, 5000), st.integers(1, 10**6), st.integers(1, 300), st.sampled_from([1, 16]))
+def test_logit_blocks_cover_everything_once_within_their_limits(tokens, rows, most_bytes, sixteens, alignment):
+    blocks = LogitBlocks(most_bytes, most_rows=16 * sixteens, alignment=alignment)
+    chunks = [range(tokens)[chunk] for chunk in blocks.chunks(tokens, rows, 2)]
+    assert [token for chunk in chunks for token in chunk] == list(range(tokens))
+    assert all(len(chunk) == 1 or 0 < 2 * rows * len(chunk) <= most_bytes for chunk in chunks)
+    parts = [range(rows)[part] for part in blocks.blocks(rows)]
+    assert [row for part in parts for row in part] == list(range(rows))
+    assert all(0 < len(part) <= 16 * sixteens and (len(part) % alignment == 0 or len(part) < 16) for part in parts)
 
 
+@pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
 @pytest.mark.parametrize("fused", [True, False])
-def test_the_chunked_loss_is_cross_entropy(fused):
+def test_the_chunked_loss_is_cross_entropy(fused, kernels):
     tokens, rows, temperature = 1100, 4500, 1.0 if fused else 0.7
     hidden, labels, weights = normal(tokens, 8).requires_grad_(), torch.arange(tokens) * 37 % rows, normal(tokens)
     shards = []
     for values in (normal(rows, 8), normal(rows)):
         slot = Slot("w", values.shape, Box.whole(values.shape), range(values.numel()))
         shards.append(Shard(torch.nn.Parameter(values), (slot,), gradient=torch.full_like(values, torch.nan)))
-    vocabulary = Vocabulary(*shards, Group())
+    chosen = choose_kernels(Demands(LLAMA, torch.float32, 8), torch.device("cpu"), ParallelConfig(kernels=kernels))
+    vocabulary = Vocabulary(*shards, Group(), chosen)
     if fused:
         got = vocabulary.cross_entropy(hidden, labels, weights, loss_scale=4.0)
     else:
@@ -119,7 +103,7 @@ def keys_of(numbers, seed=1, step=0, length=500):
 def test_dropout_masks_look_like_independent_coins(probability):
     ones = torch.ones(500, 500)
     variants = [([0], 1, 0, "a"), ([1], 1, 0, "a"), ([0], 2, 0, "a"), ([0], 1, 1, "a"), ([0], 1, 0, "b")]
-    masks = [dropout(ones, probability, keys_of(n, seed, step), site_key(site)) for n, seed, step, site in variants]
+    masks = [dropout(ones, probability, keys_of(n, seed, step), site_key(site), 0) for n, seed, step, site in variants]
     assert masks[0].unique().tolist() == pytest.approx([0, 1 / (1 - probability)])
     centred = [((mask == 0).float() - probability) / (probability * (1 - probability)) ** 0.5 for mask in masks]
     # Each mean below has a standard deviation of 1 / 500 for true coins.

@@ -1,0 +1,127 @@
+"""Compile every Triton kernel for NVIDIA cards, with no card: python -m drills.compile_kernels [--all] 80 90 100.
+
+Steps of several models run on `meta` tensors, so the kernels get the very arguments that a run gives them. Compiling
+finds the type errors that the interpreter forgives, and tiles that need more shared memory than a card has.
+"""
+
+import argparse
+import dataclasses
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from anyshard.config.architecture import Architecture, Lora
+from anyshard.config.parallel import ParallelConfig
+from anyshard.data.microbatch import VISIBLE_UNTIL
+from anyshard.kernels.reference import ACTIVATIONS
+from benchmarks.meta_step import meta_batch, meta_engine, step, training
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+"""The most shared memory that one program can have, by compute capability."""
+_NO_BIASES = {"qkv_bias": False, "attention_output_bias": False, "mlp_bias": False}
+_QWEN = Architecture(
+    1, 4096, 12288, 32, 8, 128, 151936, 512, norm="rmsnorm", activation="silu", gated=True, positions="rope",
+    qk_norm=True, final_norm=False, **_NO_BIASES,
+)  # fmt: skip
+_GPT2 = Architecture(1, 768, 3072, 12, 12, 64, 50257, 512, attention_dropout=0.1, hidden_dropout=0.1, positions="alibi")
+_AWKWARD = Architecture(
+    1, 50, 37, 6, 2, 13, 131, 512, activation="gelu", positions="rope", rotary_fraction=0.5, qk_norm=True
+)
+
+
+class Run(NamedTuple):
+    architecture: Architecture
+    dtype: torch.dtype = torch.bfloat16
+    fp8: bool = False
+    trees: bool = False
+
+
+def runs(everything: bool) -> Iterator[Run]:
+    yield Run(_QWEN, fp8=True)
+    yield Run(_GPT2, torch.float16)
+    if everything:
+        yield Run(_AWKWARD, torch.float32, fp8=True, trees=True)
+        yield Run(dataclasses.replace(_GPT2, positions="learned", causal=False), torch.float32)
+        yield Run(dataclasses.replace(_QWEN, qk_norm=False, lora=Lora(8, 16, 0.1), head_dim=64), trees=True)
+        yield Run(dataclasses.replace(_QWEN, head_dim=256, num_heads=16, attention_dropout=0.1))
+        yield Run(dataclasses.replace(_QWEN, head_dim=80, hidden_size=14336, attention_dropout=0.1))
+        yield Run(_QWEN, torch.float32)
+        yield from (Run(dataclasses.replace(_GPT2, activation=name, gated=True), torch.float16) for name in ACTIVATIONS)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbsentCard:
+    """Triton's driver, as far as compiling needs one."""
+
+    capability: int
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> int:
+        return self.capability
+
+    def get_current_stream(self, device: int) -> None:
+        return None
+
+
+def compile_for(capability: int, everything: bool) -> list[dict[str, Any]]:
+    """Return a record for each kernel that was built."""
+    triton.runtime.driver.set_active(_AbsentCard(capability))
+    built, launch = dict[str, Any](), JITFunction.run
+
+    def build(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+        compiled = launch(kernel, *arguments, **options | {"warmup": True})
+        built[compiled.hash] = compiled
+
+    with mock.patch.object(JITFunction, "run", build):
+        for run in runs(everything):
+            demands = training(run.architecture, run.dtype, 512, run.fp8, trees=run.trees)
+            engine = meta_engine(demands, ParallelConfig(kernels="triton"), divmod(capability, 10))
+            extras = {VISIBLE_UNTIL: np.ones(509, dtype=int)} if run.trees else {}
+            step(engine, [meta_batch(2, [200, 309], **extras)])
+    return [_describe(compiled, capability) for compiled in built.values()]
+
+
+def _describe(compiled: Any, capability: int) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    shared = compiled.metadata.shared
+    return {
+        "kernel": compiled.name,
+        "card": capability,
+        "registers": registers,
+        "spilled_bytes": spilled,
+        "shared_bytes": shared,
+        "vector_loads": bool(re.search(r"ld\.global\S*\.v[48]|cp\.async", compiled.asm["ptx"])),
+        "fits": shared <= SHARED_KIB[capability] * 1024,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cards", nargs="+", type=int, choices=SHARED_KIB, help="Compute capabilities.")
+    parser.add_argument("--all", action="store_true", help="Also float32, trees, LoRA, more widths and activations.")
+    options, fits = parser.parse_args(), True
+    for card in options.cards:
+        for record in compile_for(card, options.all):
+            print(json.dumps(record), flush=True)
+            fits &= record["fits"]
+    return not fits
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,221 @@
+"""Trying a kernel against its plain twin, on the run's device, at the model's widths and on a few tokens."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.config.architecture import Architecture
+from anyshard.data.microbatch import Segments
+from anyshard.kernels import fp8, reference
+from anyshard.kernels.demands import Demands
+from anyshard.kernels.interface import AdamStep, Attention, NormWeights, Products, Rotation, Softmax
+from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout, Tree
+
+WHOLE_ROW = 128
+"""The length that stands in for the run's own."""
+_TOKENS = 37
+_MOST_LOGITS = 20_000
+# Float32's bound leaves room for a user who has allowed TF32. A fault in a kernel is far larger.
+_TIGHTEST_TOLERANCE = 2e-3
+
+
+class _Inputs:
+    """The same values for a kernel, in the run's precision, and for its twin, in float32."""
+
+    def __init__(self, demands: Demands, device: torch.device, twin: bool) -> None:
+        self.device, self.rounding, self.dtype = device, demands.dtype, torch.float32 if twin else demands.dtype
+        self._architecture, self._leaves = demands.architecture, list[Tensor]()
+        self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def model(self) -> Architecture:
+        assert self._architecture is not None
+        return self._architecture
+
+    def values(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.rounding).to(self.device, self.dtype)
+
+    def integers(self, count: int, stop: int, dtype: torch.dtype) -> Tensor:
+        return torch.randint(stop, (count,), generator=self._generator, dtype=dtype).to(self.device)
+
+    def leaf(self, *shape: int) -> Tensor:
+        """Return a tensor that may be overwritten, and whose gradient is compared too."""
+        self._leaves.append(self.values(*shape).requires_grad_())
+        return self._leaves[-1].clone()
+
+    def norm(self, width: int) -> NormWeights:
+        return NormWeights(self.leaf(width), self.leaf(width) if self.model.norm == "layernorm" else None, 1e-5)
+
+    def with_gradients(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        leaves, self._leaves = self._leaves, []
+        return [*outputs, *torch.autograd.grad(outputs, leaves, [self.values(*each.shape) for each in outputs])]
+
+
+def _products(kernel: Products, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for n, k in ((264, 272), (259, 261)):
+        x, weight, gradient = inputs.values(257, k), inputs.values(n, k), inputs.values(257, n)
+        total = x.new_full((n, k), torch.nan, dtype=torch.float32)
+        kernel.add_weight_gradient(total, gradient, x, overwrite=True)
+        kernel.add_weight_gradient(total, gradient, x, overwrite=False)
+        results += [
+            kernel.multiply(x, weight, inputs.values(n)),
+            kernel.multiply(gradient, weight.T),
+            total.to(x.dtype),
+        ]
+    return results
+
+
+def _add_norm(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    width = inputs.model.hidden_size
+    total, normed = kernel(inputs.leaf(_TOKENS, width), None, inputs.norm(width))
+    return inputs.with_gradients([normed, *kernel(total, inputs.leaf(_TOKENS, width), inputs.norm(width))])
+
+
+def _split_heads(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    a, rotation = inputs.model, None
+    counts = [a.num_heads, a.num_kv_heads, a.num_kv_heads]
+    if a.positions == "rope":
+        cos, sin = inputs.values(2, _TOKENS, 1, a.rotary_dim // 2)
+        rotation = Rotation(torch.cat([cos, cos, cos.new_ones(_TOKENS, 1, a.head_dim - a.rotary_dim)], -1), sin)
+    norms = [inputs.norm(a.head_dim) if a.qk_norm else None for _ in range(2)]
+    return inputs.with_gradients(kernel(inputs.leaf(_TOKENS, sum(counts), a.head_dim), counts, rotation, *norms))
+
+
+def _activate(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    a = inputs.model
+    width = a.ffn_hidden_size * (1 + a.gated)
+    bias = inputs.leaf(width) if a.mlp_bias else None
+    return inputs.with_gradients([kernel(inputs.leaf(_TOKENS, width), bias, a.activation, a.gated)])
+
+
+def _dropout(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    keys = inputs.integers(_TOKENS, 2**31, torch.int32)
+    return inputs.with_gradients([kernel(inputs.leaf(_TOKENS, inputs.model.hidden_size), 0.25, keys, -12345, 3)])
+
+
+def _softmax(kernel: Callable[..., Softmax], inputs: _Inputs) -> list[Tensor]:
+    rows = min(inputs.model.vocab_size, _MOST_LOGITS)
+    softmax = kernel(inputs.values(_TOKENS, rows), inputs.integers(_TOKENS, 2 * rows, torch.int64), rows // 2, 0.5)
+    return [*softmax.sums, softmax.gradient(softmax.sums[0] + 0.5, inputs.values(_TOKENS).float())]
+
+
+def _adamw(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    master, mean, square = (inputs.values(4160).float().abs() for _ in range(3))
+    weights = None if inputs.rounding == torch.float32 else master.to(inputs.dtype, copy=True)
+    for number, skip in ((1, 0.0), (2, 1.0), (2, 0.0)):
+        step = AdamStep(number, 0.5, 0.1, 0.9, 0.95, 0.1, master.new_full((), 2.0), master.new_full((), skip))
+        kernel(master, inputs.values(4160).float(), mean, square, weights, step)
+    return [master, mean, square, master if weights is None else weights]
+
+
+def _attention(masks: Sequence[AttentionMask], kernel: Attention, inputs: _Inputs) -> list[Tensor]:
+    a, results = inputs.model, []
+    for mask in masks:
+        fused = inputs.leaf(len(mask.packing.spans), a.num_heads + 2 * a.num_kv_heads, a.head_dim)
+        query, key, value = fused.split([a.num_heads, a.num_kv_heads, a.num_kv_heads], dim=1)
+        results += inputs.with_gradients([kernel(query, key, value, mask)])
+    return results
+
+
+def _fp8(kernel: fp8.Fp8, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for n, k in ((256, 144), (131, 70)):
+        x, x_turned = kernel.quantize(inputs.values(150, k), transpose=True)
+        weight, weight_turned = kernel.quantize(inputs.values(n, k), transpose=True)
+        gradient, gradient_turned = kernel.quantize(inputs.values(150, n), transpose=True, gradient=True)
+        assert x_turned and weight_turned and gradient_turned
+        results.append(kernel.multiply(x, weight, inputs.values(n), inputs.dtype, True))
+        results.append(kernel.multiply(gradient, weight_turned, None, inputs.dtype, False))
+        results.append(kernel.multiply(gradient_turned, x_turned, None, fp8.wide_type(inputs.dtype), False))
+    # A card sums FP8 products more coarsely than float32 would.
+    return [result.bfloat16() for result in results]
+
+
+_TRIALS: dict[str, Callable[[Any, _Inputs], list[Tensor]]] = {
+    "products": _products,
+    "add_norm": _add_norm,
+    "split_heads": _split_heads,
+    "activate": _activate,
+    "dropout": _dropout,
+    "softmax": _softmax,
+    "adamw": _adamw,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Checker:
+    """Each method returns what is wrong with a kernel, or None."""
+
+    demands: Demands
+    device: torch.device
+
+    def operation(self, name: str, kernel: Any) -> str | None:
+        return self._compare(_TRIALS[name], kernel, getattr(reference.REFERENCE, name))
+
+    def attention(self, kernel: Attention, masks: Sequence[AttentionMask]) -> str | None:
+        return self._compare(partial(_attention, masks), kernel, reference.attention)
+
+    def fp8(self, kernel: fp8.Fp8) -> str | None:
+        twin = dataclasses.replace(kernel, cast=fp8.cast, multiply=fp8.emulated_multiply, storage=torch.float32)
+        return self._compare(_fp8, kernel, twin)
+
+    def _compare(self, trial: Callable[[Any, _Inputs], list[Tensor]], kernel: Any, twin: Any) -> str | None:
+        if self.device.type == "meta":
+            return None
+        with torch.inference_mode(False), torch.enable_grad():
+            expected = trial(twin, _Inputs(self.demands, self.device, twin=True))
+            try:
+                return _disagreement(trial(kernel, _Inputs(self.demands, self.device, twin=False)), expected)
+            except Exception as error:
+                last_line = str(error).strip().rpartition("\n")[2]
+                return f"fails with {type(error).__name__}: {last_line:.200}"
+
+
+@torch.no_grad()
+def _disagreement(results: Iterable[Tensor], expected: Iterable[Tensor]) -> str | None:
+    for result, wanted in zip(results, expected, strict=True):
+        error = float((result.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-3))
+        if not error <= max(2 * torch.finfo(result.dtype).eps, _TIGHTEST_TOLERANCE):
+            return f"differs from plain PyTorch by {error:.2g}"
+    return None
+
+
+def trial_masks(demands: Demands, device: torch.device) -> dict[str, AttentionMask]:
+    """Return a small mask of each kind that the run can meet, by a name for people."""
+    a = demands.architecture
+    assert a is not None
+    packings = {
+        "whole rows": packing_of([Segments(2, WHOLE_ROW, 0)], device),
+        "packed rows": packing_of([Segments(1, 3, 0), Segments(1, 203, 0), Segments(2, 21, 0)], device),
+    }
+    if demands.prefixes:
+        packings["prefixes"] = packing_of([Segments(1, 170, 90), Segments(1, 40, 9)], device)
+    if demands.trees:
+        # A prompt of 60 tokens with two completions of 50.
+        depths = torch.tensor([*range(110), *range(60, 110)], dtype=torch.int32, device=device)
+        seen_until = torch.tensor([160] * 60 + [110] * 50 + [160] * 50, dtype=torch.int32, device=device)
+        packings["trees"] = packing_of([Segments(1, 160, 0)], device)._replace(tree=Tree(depths, seen_until))
+    slopes = torch.linspace(0.01, 0.5, a.num_heads, device=device) if a.positions == "alibi" else None
+    masks = {name: AttentionMask(packing, a.causal, None, slopes) for name, packing in packings.items()}
+    if a.sliding_window and a.sliding_window < (demands.row_length or 0):
+        masks["windows"] = AttentionMask(packings["packed rows"], a.causal, 33, slopes)
+    if a.attention_dropout and not demands.trees:
+        packing = packings["packed rows"]
+        keys = torch.arange(len(packing.spans), dtype=torch.int32, device=device)
+        dropout = ScoreDropout(0.25, keys, -12345, range(a.num_heads))
+        masks["dropout"] = AttentionMask(packing, a.causal, None, slopes, dropout)
+    return masks
+
+
+def packing_of(runs: Sequence[Segments], device: torch.device) -> Packing:
+    shapes = [(run.length, run.prefix) for run in runs for _ in range(run.number)]
+    bounds = [0, *itertools.accumulate(length for length, _ in shapes)]
+    spans = [[start, start + prefix, start + n] for start, (n, prefix) in zip(bounds, shapes) for _ in range(n)]
+    on_device = partial(torch.tensor, dtype=torch.int32, device=device)
+    return Packing.from_runs(tuple(runs), on_device(bounds), on_device(spans))

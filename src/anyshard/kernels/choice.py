@@ -1,0 +1,230 @@
+"""Choosing a run's kernels. One that is particular to the device must first match its plain twin there, on all ranks.
+
+The choice follows from the hardware and the flags, never from a timing, so that runs repeat exactly.
+"""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
+
+from anyshard.comm.group import Group
+from anyshard.config.optimizer import PrecisionConfig
+from anyshard.config.parallel import ParallelConfig
+from anyshard.errors import InputError
+from anyshard.kernels import compiled, fp8, logit_blocks
+from anyshard.kernels.checks import WHOLE_ROW, Checker, trial_masks
+from anyshard.kernels.cuda.attention import cudnn_route, flash_route, newer_flash
+from anyshard.kernels.cuda.products import CudaProducts, fp8_multiply
+from anyshard.kernels.demands import Demands
+from anyshard.kernels.eager import adamw, attention, pointwise, softmax
+from anyshard.kernels.eager.products import CpuProducts, can_pack, packed
+from anyshard.kernels.interface import TITLES, AttentionRoute, Kernels, suits_everything
+from anyshard.kernels.mask import AttentionMask
+from anyshard.kernels.reference import REFERENCE
+
+TRITON, EAGER, EMULATED = "Triton", "PyTorch", "emulation"
+_CUDNN_WINS_ON = (9, 10)
+"""Major versions of cards. On an A100 the flash kernel is the faster."""
+_FIRST_WITH_FP8 = (8, 9)
+_NARROWEST_FOR_FP8 = 1024
+
+
+def choose_kernels(
+    demands: Demands, device: torch.device, config: ParallelConfig, ranks: Group | None = None
+) -> Kernels:
+    """All of `ranks` call this together. Without them nothing is tried: that tells what a run would choose."""
+    chooser = _Chooser(demands, device, config, ranks)
+    kernels = chooser.with_fp8(chooser.with_attention(chooser.with_operations(chooser.plainest())))
+    return dataclasses.replace(kernels, warnings=tuple(chooser.warnings))
+
+
+def check_flag(device_type: str, config: ParallelConfig) -> None:
+    """Refuse --kernels triton where it cannot run."""
+    if config.kernels != "triton":
+        return
+    if importlib.util.find_spec("triton") is None:
+        raise InputError("--kernels triton needs Triton; run `pip install triton`, or drop the flag.")
+    if device_type == "cpu" and not _triton_interprets():
+        raise InputError(
+            "--kernels triton needs a GPU. To run those kernels on a CPU, slowly, start with TRITON_INTERPRET=1."
+        )
+
+
+def card_capability(device: torch.device) -> tuple[int, int]:
+    """Return an NVIDIA card's compute capability, and zeros for any other device."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else (0, 0)
+
+
+def _triton_interprets() -> bool:
+    from anyshard.kernels.triton.tiles import INTERPRETED
+
+    return bool(INTERPRETED)
+
+
+def _triton_operations() -> dict[str, Any]:
+    from anyshard.kernels.triton import activation, adamw, dropout, norm, rotation, softmax
+
+    return {
+        "add_norm": norm.add_norm,
+        "split_heads": rotation.split_heads,
+        "activate": activation.activate,
+        "dropout": dropout.dropout,
+        "softmax": softmax.Softmax,
+        "adamw": adamw.adamw,
+    }
+
+
+class _Chooser:
+    def __init__(self, demands: Demands, device: torch.device, config: ParallelConfig, ranks: Group | None) -> None:
+        check_flag(device.type, config)
+        self._demands, self._device, self._config, self._ranks = demands, device, config, ranks
+        self._checker, self._capability = Checker(demands, device), card_capability(device)
+        self._newer_flash = newer_flash(self._capability[0])
+        if ranks and device.type == "cuda" and ranks.size > 1:
+            # Hosts may differ, and all ranks must try the same kernels in the same order.
+            seen = ranks.gather_json([self._capability, self._newer_flash])
+            self._capability = min(tuple(capability) for capability, _ in seen)
+            self._newer_flash = self._newer_flash if all(name == self._newer_flash for _, name in seen) else None
+        self.warnings: list[str] = []
+        self._triton = config.kernels == "triton"
+        if config.kernels == "auto" and device.type != "cpu":
+            missing = None if importlib.util.find_spec("triton") else "is not installed"
+            self._triton = self._passes("Triton", lambda: missing) and not missing
+
+    def plainest(self) -> Kernels:
+        """Return kernels that need no check."""
+        on_cpu, reference = self._device.type == "cpu", self._config.kernels == "reference"
+        names = dict.fromkeys(self._demands.operations, "reference" if reference else EAGER)
+        if reference:
+            return dataclasses.replace(REFERENCE, names=names)
+        return Kernels(
+            products=CpuProducts() if on_cpu else REFERENCE.products,
+            add_norm=pointwise.add_norm,
+            split_heads=pointwise.split_heads,
+            activate=pointwise.activate,
+            dropout=pointwise.dropout,
+            softmax=softmax.Softmax,
+            logit_blocks=logit_blocks.CACHED if on_cpu else logit_blocks.COPIED,
+            adamw=adamw.adamw,
+            attention_routes=(AttentionRoute(EAGER, suits_everything, attention.attention),),
+            pack=packed if on_cpu and can_pack(self._demands.dtype) else None,
+            names=names,
+        )
+
+    def with_operations(self, kernels: Kernels) -> Kernels:
+        names, changes = dict(kernels.names), dict[str, Any]()
+        for operation, name, kernel in self._candidates():
+            check = partial(self._checker.operation, operation, kernel)
+            if operation in names and self._passes(f"the {name} kernel for {TITLES[operation]}", check):
+                names[operation], changes[operation] = name, kernel
+        if "softmax" in changes:
+            changes["logit_blocks"] = logit_blocks.IN_PLACE
+        if self._config.compile:
+            for operation in compiled.OPERATIONS:
+                if operation in names and operation not in changes:
+                    names[operation], changes[operation] = "torch.compile", compiled.compiled(operation)
+        return dataclasses.replace(kernels, names=names, **changes)
+
+    def with_attention(self, kernels: Kernels) -> Kernels:
+        """Take the routes that some mask of the run would reach. The last resort takes what they leave."""
+        a, row_length = self._demands.architecture, self._demands.row_length
+        if not (a and row_length):
+            return kernels
+        query = torch.empty(0, a.num_heads, a.head_dim, dtype=self._demands.dtype, device="meta")
+        masks = trial_masks(self._demands, self._device if self._ranks else query.device)
+        routes, names = [], dict.fromkeys(masks, kernels.attention_routes[-1].name)
+        for route, on_trial in zip(self._routes(row_length), self._routes(WHOLE_ROW)):
+            reached = {kind: mask for kind, mask in masks.items() if on_trial.suits(query, mask)}
+            if reached and (name := self._try_route(on_trial, list(reached.values()))):
+                routes.append(route._replace(name=name))
+                names |= dict.fromkeys(reached, name)
+                masks = {kind: mask for kind, mask in masks.items() if kind not in reached}
+        return dataclasses.replace(
+            kernels, attention_routes=(*routes, *kernels.attention_routes), attention_names=names
+        )
+
+    def with_fp8(self, kernels: Kernels) -> Kernels:
+        precision = self._demands.precision
+        if not (precision and precision.uses_fp8):
+            return kernels
+        plain = _emulated_fp8(precision, torch.float32 if self._device.type == "cpu" else self._demands.dtype)
+        chosen, names = plain, {"fp8": EMULATED}
+        if self._capability >= _FIRST_WITH_FP8 and self._config.kernels != "reference":
+            native = dataclasses.replace(plain, multiply=fp8_multiply, storage=None, narrowest=_NARROWEST_FOR_FP8)
+            if self._passes("the cuBLAS kernel for FP8 products", lambda: self._checker.fp8(native)):
+                chosen, names = native, {"fp8": "cuBLAS"}
+        if self._triton:
+            from anyshard.kernels.triton.fp8 import cast
+
+            fused = dataclasses.replace(chosen, cast=cast)
+            if self._passes("the Triton kernel for FP8 casts", lambda: self._checker.fp8(fused)):
+                chosen, names = fused, names | {"fp8_cast": TRITON}
+        return dataclasses.replace(kernels, fp8=chosen, names={**kernels.names, **names})
+
+    def _candidates(self) -> Iterator[tuple[str, str, Any]]:
+        if self._device.type != "cpu" and self._config.kernels != "reference":
+            yield "products", "cuBLAS", CudaProducts()
+        if self._triton:
+            yield from ((operation, TRITON, kernel) for operation, kernel in _triton_operations().items())
+
+    def _routes(self, row_length: int) -> Iterator[AttentionRoute]:
+        major = self._capability[0]
+        # The libraries' backward passes add with atomics, in no fixed order.
+        if self._config.kernels == "auto" and major >= 8 and not self._config.deterministic_mode:
+            if major in _CUDNN_WINS_ON:
+                yield cudnn_route(row_length)
+            yield flash_route()
+        if self._triton:
+            from anyshard.kernels.triton.attention import triton_route
+
+            yield triton_route(major)
+
+    def _try_route(self, route: AttentionRoute, masks: list[AttentionMask]) -> str | None:
+        """Return the name of the kernel behind the route, if it passes."""
+
+        def check() -> str | None:
+            return self._checker.attention(route.attend, masks)
+
+        if route.name == "flash" and (newer := self._newer_flash):
+            if self._passes(f"the {newer} kernel for attention", lambda: _activate(newer) or check()):
+                return newer
+            restore_flash_attention_impl(False)
+        return route.name if self._passes(f"the {route.name} kernel for attention", check) else None
+
+    def _passes(self, what: str, check: Callable[[], str | None]) -> bool:
+        """Ranks must agree: they cut logits alike, and replicas' weights stay equal only under the same rounding."""
+        if self._ranks is None:
+            return True
+        problem = check()
+        if not self._ranks.all_reduce(torch.tensor([int(problem is not None)])).item():
+            return True
+        rank, problem = next((rank, text) for rank, text in enumerate(self._ranks.gather_json(problem)) if text)
+        where = f" on rank {self._ranks.ranks[rank]}" if self._ranks.size > 1 else ""
+        self.warnings.append(f"{what}{where} {problem.rstrip('.')}; a slower kernel takes its place.")
+        return False
+
+
+def _activate(flash: str) -> str | None:
+    try:
+        activate_flash_attention_impl(flash)
+    except Exception as error:
+        return f"cannot be loaded: {error}"
+    return None
+
+
+def _emulated_fp8(precision: PrecisionConfig, dtype: torch.dtype) -> fp8.Fp8:
+    kept = precision.first_last_layers_bf16
+    return fp8.Fp8(
+        fp8.cast,
+        fp8.emulated_multiply,
+        storage=fp8.wide_type(dtype),
+        gradient_format=fp8.E4M3 if precision.fp8_format == "e4m3" else fp8.E5M2,
+        weight_gradients=not precision.no_fp8_wgrad,
+        first_layers_kept=precision.num_layers_at_start_in_bf16 if kept else 0,
+        last_layers_kept=precision.num_layers_at_end_in_bf16 if kept else 0,
+    )

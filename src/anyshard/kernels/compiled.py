@@ -1,0 +1,20 @@
+"""--compile: torch.compile fuses what lies between the products.
+
+The products, attention and communication stay outside it, so weight gradients can still be put off and overlapped.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anyshard.kernels.reference import REFERENCE
+
+OPERATIONS = ("add_norm", "split_heads", "activate", "dropout")
+# One function serves every layer and model, with and without gradients, and each of those uses is a graph.
+_MOST_GRAPHS = 256
+
+
+def compiled(operation: str) -> Callable[..., Any]:
+    function = torch.compile(getattr(REFERENCE, operation), fullgraph=True)
+    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(function)

@@ -1,0 +1,63 @@
+"""The attention kernels of PyTorch's CUDA build, each with the masks that it suits."""
+
+import importlib.util
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from anyshard.kernels.eager.attention import suits_flash
+from anyshard.kernels.interface import AttentionRoute
+from anyshard.kernels.mask import AttentionMask, evenly_shared
+
+_LARGEST_CUDNN_HEAD = 128
+_NEWER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute")}
+"""By the card's major version: PyTorch's name for the kernel, and the module that brings it."""
+
+
+def cudnn_route(row_length: int) -> AttentionRoute:
+    """cuDNN builds a plan for each new shape, so it takes only rows that are one segment of the run's full length."""
+
+    def suits(query: Tensor, mask: AttentionMask) -> bool:
+        runs = mask.packing.segments
+        whole_rows = len(runs) == 1 and runs[0].length == row_length
+        small = query.shape[-1] <= _LARGEST_CUDNN_HEAD
+        return whole_rows and small and mask.is_banded and not mask.is_windowed and suits_flash(query)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+        key, value = evenly_shared(key, mask.kv_of_head), evenly_shared(value, mask.kv_of_head)
+        q, k, v = (x.unflatten(0, (-1, row_length)).transpose(1, 2) for x in (query, key, value))
+        # A shape that cuDNN turns down goes to the flash kernel.
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=mask.causal, enable_gqa=q.shape[1] != k.shape[1])
+        return mixed.transpose(1, 2).flatten(0, 1)
+
+    return AttentionRoute("cuDNN", suits, attend)
+
+
+def flash_route() -> AttentionRoute:
+    """The variable-length kernel. PyTorch builds it without ALiBi, and its dropout would depend on the layout."""
+
+    def suits(query: Tensor, mask: AttentionMask) -> bool:
+        return mask.is_banded and (mask.causal or not mask.is_windowed) and suits_flash(query)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+        key, value = evenly_shared(key, mask.kv_of_head), evenly_shared(value, mask.kv_of_head)
+        bounds, longest = mask.packing.bounds, mask.packing.longest
+        window = {}
+        if mask.window and mask.is_windowed:
+            window = {"window_size_left": mask.window - 1, "window_size_right": 0}
+        # `varlen_attn` ends in this operator, but before torch 2.13 it refuses shared key-value heads.
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, bounds, bounds, longest, longest, 0.0, mask.causal, False, **window
+        )[0]
+
+    return AttentionRoute("flash", suits, attend)
+
+
+def newer_flash(major: int) -> str | None:
+    """Return the name to give `activate_flash_attention_impl`, if the card's own FlashAttention is installed."""
+    name, module = _NEWER_FLASH.get(major, (None, ""))
+    found = name and importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)
+    return name if found else None

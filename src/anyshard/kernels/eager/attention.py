@@ -1,0 +1,50 @@
+"""Attention a run of equal segments at a time, through `scaled_dot_product_attention` or in blocks."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from anyshard.kernels.eager.blockwise_attention import RunMask, blockwise_attention
+from anyshard.kernels.eager.products import prefers_onednn
+from anyshard.kernels.mask import AttentionMask, evenly_shared
+
+# PyTorch's CPU kernel multiplies through MKL. Where oneDNN is faster, its products win once they are this large.
+_BLOCKWISE_FROM_TOKENS_PER_THREAD = 256
+# cuDNN is left out: it builds a plan for each new length, which takes longer than a step.
+_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+    runs = RunMask.split(mask)
+    if len(runs) == 1:
+        return _attend(runs[0], query, key, value)
+    sizes = [run.number * run.length for run in runs]
+    return torch.cat([_attend(*each) for each in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes))])
+
+
+def _attend(run: RunMask, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    large = len(query) >= _BLOCKWISE_FROM_TOKENS_PER_THREAD * torch.get_num_threads()
+    query, key, value = (x.unflatten(0, (run.number, run.length)) for x in (query, key, value))
+    if run.needs_bias or run.mask.dropout or (large and query.is_cpu and prefers_onednn()):
+        return blockwise_attention(query, key, value, run).flatten(0, 1)
+    key, value = (evenly_shared(x, run.mask.kv_of_head) for x in (key, value))
+    mixed = dense_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, run.is_causal)
+    return mixed.transpose(1, 2).flatten(0, 1)
+
+
+def dense_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
+    """query: [rows, heads, queries, d], key and value: [rows, kv heads, keys, d] -> like query. For any lengths."""
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not query.is_cpu and not (bias is None and suits_flash(query)):
+        # On a GPU only the flash kernel shares heads; they would fall to the one that keeps all scores in memory.
+        key, value, group = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1), 1
+    with nullcontext() if query.is_cpu else sdpa_kernel(_FOR_ANY_LENGTH):
+        return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal, enable_gqa=group > 1)
+
+
+def suits_flash(query: Tensor) -> bool:
+    too_old = query.is_cuda and torch.cuda.get_device_capability(query.device)[0] < 8
+    return not (too_old or query.dtype == torch.float32 or query.shape[-1] % 8 or query.shape[-1] > 256)

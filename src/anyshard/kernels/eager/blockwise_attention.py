@@ -1,0 +1,156 @@
+"""Attention from plain batched products, a block of queries at a time, with dropout that no layout changes.
+
+Like a flash kernel it skips hidden keys and keeps no scores: the backward pass computes them again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.kernels.eager.products import fast_products
+from anyshard.kernels.hashing import dropout_factors
+from anyshard.kernels.mask import AttentionMask, Tree, evenly_shared
+
+
+@dataclass(frozen=True)
+class RunMask:
+    """The part of a mask that concerns a run of segments of one shape."""
+
+    mask: AttentionMask
+    number: int
+    length: int
+    prefix: int
+    tokens: slice
+    row_keys: Tensor | None
+    """[segments, length, heads], for dropout."""
+
+    @classmethod
+    def split(cls, mask: AttentionMask) -> list["RunMask"]:
+        runs, start, row_keys = [], 0, mask.dropout.row_keys() if mask.dropout else None
+        for number, length, prefix in mask.packing.segments:
+            tokens = slice(start, start := start + number * length)
+            own_keys = None if row_keys is None else row_keys[tokens].view(number, length, -1)
+            runs.append(cls(mask, number, length, prefix if mask.causal else length, tokens, own_keys))
+        return runs
+
+    @property
+    def is_causal(self) -> bool:
+        return self.prefix < self.length
+
+    @property
+    def needs_bias(self) -> bool:
+        """Whether attention is neither plainly causal nor plainly unrestricted."""
+        windowed = self.mask.window is not None and self.mask.window < self.length
+        has_prefix = self.is_causal and self.prefix > 1
+        return windowed or has_prefix or self.mask.slopes is not None or self.mask.packing.tree is not None
+
+    def visible_keys(self, queries: range) -> range:
+        """Return the keys that any of the queries sees."""
+        window = None if self.mask.packing.tree else self.mask.window
+        return range(max(0, queries.start - window + 1) if window else 0, max(queries.stop, self.prefix))
+
+    def score_bias(self, queries: range, keys: range, like: Tensor) -> Tensor:
+        """-> [segments or 1, heads or 1, queries, keys], -inf where a key is hidden."""
+        i = torch.arange(queries.start, queries.stop, device=like.device)[:, None]
+        j = torch.arange(keys.start, keys.stop, device=like.device)
+        back = (i - j)[None, None]
+        hidden = (back < 0) & (j >= self.prefix)
+        if self.mask.packing.tree:
+            depths, seen_until = self._own_part(self.mask.packing.tree)
+            back = depths[..., queries.start : queries.stop].mT - depths[..., keys.start : keys.stop]
+            hidden = hidden | (i >= seen_until[..., keys.start : keys.stop])
+        if self.mask.window:
+            hidden |= back >= self.mask.window
+        bias = torch.zeros_like(back) if self.mask.slopes is None else self.mask.slopes[:, None, None] * -back
+        return bias.to(like.dtype).masked_fill(hidden, -torch.inf)
+
+    def _own_part(self, tree: Tree) -> tuple[Tensor, Tensor]:
+        """Return the tree's tensors as [segments, 1, 1, length], counting from each segment's start."""
+        seen_until = tree.seen_until[self.tokens] - self.mask.packing.spans[self.tokens, 0]
+        return tree.depths[self.tokens].view(self.number, 1, 1, -1), seen_until.view(self.number, 1, 1, -1)
+
+
+def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, run: RunMask) -> Tensor:
+    """query: [segments, length, heads, d], key and value: with kv heads."""
+    kv_heads = key.shape[2] if run.mask.kv_of_head is None else query.shape[2]
+    return _Attention.apply(query, key, value, _Blocks(run, kv_heads))
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    run: RunMask
+    kv_heads: int
+
+    def grouped(self, x: Tensor, places: range) -> Tensor:
+        """[segments, length, heads, ...] -> a view [segments, kv heads, places, heads per kv head, ...]."""
+        return x[:, places.start : places.stop].unflatten(2, (self.kv_heads, -1)).transpose(1, 2)
+
+    def matrices(self, x: Tensor, places: range) -> Tensor:
+        """[segments, length, heads, ...] -> [segments x kv heads, places x heads per kv head, ...], contiguous."""
+        return self.grouped(x, places).contiguous().flatten(2, 3).flatten(0, 1)
+
+    def weights(
+        self, query: Tensor, key: Tensor
+    ) -> Iterator[tuple[range, range, Tensor, Tensor, Tensor, Tensor | None]]:
+        """Yield each block's queries and keys, their matrices, the softmax of their scores, and its dropout factors."""
+        run = self.run
+        # Smaller blocks skip more hidden keys; larger ones spend less on each call.
+        size = min(max(2304 // (run.number * query.shape[2]), 64), 256) if query.is_cpu else 512
+        triangle = None
+        if run.is_causal and not run.needs_bias:
+            triangle = query.new_full((size, size), -torch.inf).triu_(1)[:, None]
+        for start in range(0, run.length, size):
+            queries = range(start, min(start + size, run.length))
+            keys = run.visible_keys(queries)
+            q, k = self.matrices(query, queries), self.matrices(key, keys)
+            scores = torch.bmm(q * q.shape[-1] ** -0.5, k.mT)
+            by_head = scores.view(run.number, self.kv_heads, len(queries), -1, len(keys))
+            if triangle is not None:
+                by_head[..., start:].add_(triangle[: len(queries), :, : len(queries)])
+            elif run.needs_bias:
+                bias = run.score_bias(queries, keys, scores)
+                by_head.add_(bias.unflatten(1, (min(bias.shape[1], self.kv_heads), -1)).transpose(2, 3))
+            factors = None
+            if run.mask.dropout and run.row_keys is not None:
+                factors = dropout_factors(self.matrices(run.row_keys, queries), keys, run.mask.dropout.probability)
+            yield queries, keys, q, k, scores.softmax(dim=-1), factors
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: _Blocks) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.blocks, mixed = blocks, query.new_empty(query.shape)
+        key, value = (evenly_shared(x, blocks.run.mask.kv_of_head) for x in (key, value))
+        with fast_products():
+            for queries, keys, _, _, weights, factors in blocks.weights(query, key):
+                kept = weights if factors is None else weights.mul_(factors)
+                out = blocks.grouped(mixed, queries)
+                out.copy_(torch.bmm(kept, blocks.matrices(value, keys)).view(out.shape))
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (query, key, value), blocks = ctx.saved_tensors, ctx.blocks
+        held, scale = key.shape, query.shape[-1] ** -0.5
+        key, value = (evenly_shared(x, blocks.run.mask.kv_of_head) for x in (key, value))
+        query_gradient = query.new_empty(query.shape)
+        key_gradient, value_gradient = key.new_zeros((2, *key.shape))
+        with fast_products():
+            for queries, keys, q, k, weights, factors in blocks.weights(query, key):
+                upstream = blocks.matrices(gradient, queries)
+                of_weights, kept = torch.bmm(upstream, blocks.matrices(value, keys).mT), weights
+                if factors is not None:
+                    of_weights, kept = of_weights.mul_(factors), factors.mul_(weights).to(weights.dtype)
+                of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
+                of_query, of_key = blocks.grouped(query_gradient, queries), blocks.grouped(key_gradient, keys)
+                torch.mul(torch.bmm(of_scores, k).view(of_query.shape), scale, out=of_query)
+                of_key.add_(torch.bmm(of_scores.mT, q).view(of_key.shape), alpha=scale)
+                blocks.grouped(value_gradient, keys).add_(torch.bmm(kept.mT, upstream).view(of_key.shape))
+        if (kv_of_head := blocks.run.mask.kv_of_head) is not None:
+            key_gradient = key.new_zeros(held).index_add_(2, kv_of_head, key_gradient)
+            value_gradient = key.new_zeros(held).index_add_(2, kv_of_head, value_gradient)
+        return query_gradient, key_gradient, value_gradient, None

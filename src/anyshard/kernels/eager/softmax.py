@@ -1,0 +1,30 @@
+"""A block of the softmax, held as float32 exponentials in the memory of its logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_LOG2_E = math.log2(math.e)
+
+
+class Softmax:
+    def __init__(self, logits: Tensor, labels: Tensor, first_id: int, temperature: float) -> None:
+        self._dtype, self._temperature = logits.dtype, temperature
+        logits = logits.float()
+        if temperature != 1:
+            logits.div_(temperature)
+        column = labels[:, None] - first_id
+        self._column = column.clamp(0, logits.shape[1] - 1)
+        self._has_label = column == self._column
+        label_logit = logits.gather(1, self._column) * self._has_label
+        self._peak = logits.amax(dim=1, keepdim=True)
+        # exp2 is PyTorch's own vector code; exp goes to MKL, which is three times slower on AMD processors.
+        self._exponentials = torch.add(self._peak * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_()
+        log_sum = self._exponentials.sum(dim=1, keepdim=True).log_().add_(self._peak)
+        self.sums = torch.stack([log_sum, label_logit])[..., 0]
+
+    def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
+        weights = weights[:, None] / self._temperature
+        gradient = self._exponentials.mul_((self._peak - log_sums[:, None]).exp_().mul_(weights))
+        return gradient.scatter_add_(1, self._column, -weights * self._has_label).to(self._dtype)

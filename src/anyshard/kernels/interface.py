@@ -1,0 +1,139 @@
+"""What each operation takes and returns. `reference.py` says what it computes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from anyshard.kernels.fp8 import Fp8
+from anyshard.kernels.logit_blocks import LogitBlocks
+from anyshard.kernels.mask import AttentionMask
+
+
+class NormWeights(NamedTuple):
+    gain: Tensor
+    bias: Tensor | None
+    """With one it is LayerNorm, and without it RMSNorm."""
+    eps: float
+
+
+class Rotation(NamedTuple):
+    """Channel j of a head turns with channel j + rotary_dim / 2."""
+
+    cos: Tensor
+    """[tokens, 1, head_dim]; 1 where unrotated."""
+    sin: Tensor
+    """[tokens, 1, rotary_dim / 2]"""
+
+
+class AdamStep(NamedTuple):
+    number: int
+    """1 for the first update."""
+    lr: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    eps: float
+    divisor: Tensor
+    """A scalar that undoes the loss scale and clips."""
+    skip: Tensor
+    """A scalar: 1.0 to leave everything as it is."""
+
+
+class Products(Protocol):
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        """a: [m, k], b: [n, k], bias: [n] -> a @ b.T + bias: [m, n]. Either matrix may be a transposed view."""
+
+    def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
+        """Add gradient.T @ x to out: [n, k], float32. gradient: [m, n], x: [m, k]."""
+
+
+class Softmax(Protocol):
+    """A block of the vocabulary, for a chunk of n tokens."""
+
+    sums: Tensor
+    """[2, n], float32: the log of the sum of exponentials, and the label's logit (0 if in another block)."""
+
+    def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
+        """Return the logits' gradient for the sum of weights: [n] times cross-entropies. Call it once.
+
+        log_sums: [n], over the whole vocabulary.
+        """
+
+
+Heads = tuple[Tensor, Tensor, Tensor]
+Attention = Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]
+
+
+class AttentionRoute(NamedTuple):
+    name: str
+    suits: Callable[[Tensor, AttentionMask], bool]
+    """Asked with the queries."""
+    attend: Attention
+
+
+@dataclass(frozen=True)
+class Kernels:
+    products: Products
+    add_norm: Callable[[Tensor, Tensor | None, NormWeights], tuple[Tensor, Tensor]]
+    """x, branch: [tokens, h] -> their sum, and its norm."""
+    split_heads: Callable[[Tensor, list[int], Rotation | None, NormWeights | None, NormWeights | None], Heads]
+    """The fused product: [tokens, all heads, d], the three counts of heads, the rotation, and the norms of queries and
+    of keys -> queries, keys and values. May overwrite the product."""
+    activate: Callable[[Tensor, Tensor | None, str, bool], Tensor]
+    """x, bias, the function's name, gated -> [tokens, ffn]. A gated x is gate and up side by side. May overwrite x."""
+    dropout: Callable[[Tensor, float, Tensor, int, int], Tensor]
+    """x: [tokens, channels], the probability, token keys: [tokens], the site, and the number of x's first channel."""
+    softmax: Callable[[Tensor, Tensor, int, float], Softmax]
+    """Logits: [n, rows], labels: [n], the id of the first row, and the temperature. May overwrite the logits."""
+    logit_blocks: LogitBlocks
+    adamw: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, AdamStep], None]
+    """Flat master weights, their gradient, the two moments, and any 16-bit weights to write. May spoil the gradient."""
+    attention_routes: tuple[AttentionRoute, ...]
+    """In order of preference. The last suits everything."""
+    fp8: Fp8 | None = None
+    pack: Callable[[Tensor], Tensor] | None = None
+    """Returns an opaque copy of a matrix that `multiply` takes as `b`, and reads faster for a few rows."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The implementation of each operation that the run uses."""
+    attention_names: Mapping[str, str] = field(default_factory=dict)
+    """The route of each kind of mask that the run can meet."""
+    warnings: tuple[str, ...] = ()
+    """One for each kernel that failed its check."""
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+        """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d]."""
+        route = next(route for route in self.attention_routes if route.suits(query, mask))
+        return route.attend(query, key, value, mask)
+
+    def describe(self) -> str:
+        """Such as "cuBLAS for products; Triton for norms, loss; attention by cuDNN for whole rows"."""
+        operations = _grouped({TITLES[operation]: name for operation, name in self.names.items()})
+        attention = " and ".join(_grouped(self.attention_names))
+        return "; ".join([*operations, f"attention by {attention}"] if attention else operations) or "none"
+
+
+TITLES = {
+    "products": "products",
+    "add_norm": "norms",
+    "split_heads": "rotation",
+    "activate": "activations",
+    "dropout": "dropout",
+    "softmax": "loss",
+    "adamw": "AdamW",
+    "fp8": "FP8 products",
+    "fp8_cast": "FP8 casts",
+}
+"""What people call each operation."""
+
+
+def _grouped(names: Mapping[str, str]) -> list[str]:
+    uses: dict[str, list[str]] = {}
+    for use, name in names.items():
+        uses.setdefault(name, []).append(use)
+    return [f"{name} for {', '.join(own)}" for name, own in uses.items()]
+
+
+def suits_everything(query: Tensor, mask: AttentionMask) -> bool:
+    return True

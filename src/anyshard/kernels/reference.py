@@ -1,0 +1,155 @@
+"""The plain PyTorch twin of every operation: its definition, its test oracle, and `--kernels reference`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from anyshard.kernels.hashing import element_hashes, keep_threshold, mix
+from anyshard.kernels.interface import AdamStep, AttentionRoute, Heads, Kernels, NormWeights, Rotation, suits_everything
+from anyshard.kernels.logit_blocks import COPIED
+from anyshard.kernels.mask import AttentionMask, evenly_shared
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+    "identity": lambda x: x,
+}
+_QUERIES_AT_ONCE = 256
+
+
+class Products:
+    def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(a, b, bias)
+
+    def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
+        (out.copy_ if overwrite else out.add_)(gradient.T @ x)
+
+
+def norm(x: Tensor, weights: NormWeights) -> Tensor:
+    gain, bias, eps = weights
+    return F.rms_norm(x, gain.shape, gain, eps) if bias is None else F.layer_norm(x, gain.shape, gain, bias, eps)
+
+
+def add_norm(x: Tensor, branch: Tensor | None, weights: NormWeights) -> tuple[Tensor, Tensor]:
+    total = x if branch is None else x + branch
+    return total, norm(total, weights)
+
+
+def split_heads(
+    fused: Tensor,
+    counts: list[int],
+    rotation: Rotation | None,
+    query_norm: NormWeights | None,
+    key_norm: NormWeights | None,
+) -> Heads:
+    def prepared(x: Tensor, weights: NormWeights | None) -> Tensor:
+        x = x if weights is None else norm(x, weights)
+        if rotation is None:
+            return x
+        cos, sin = rotation
+        half = sin.shape[-1]
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        return x * cos + torch.cat([-second * sin, first * sin, torch.zeros_like(rest)], dim=-1)
+
+    query, key, value = fused.split(counts, dim=1)
+    return prepared(query, query_norm), prepared(key, key_norm), value
+
+
+def activate(x: Tensor, bias: Tensor | None, name: str, gated: bool) -> Tensor:
+    x = x if bias is None else x + bias
+    if not gated:
+        return ACTIVATIONS[name](x)
+    gate, up = x.chunk(2, dim=1)
+    return ACTIVATIONS[name](gate) * up
+
+
+def dropout(x: Tensor, probability: float, token_keys: Tensor, site: int, first_channel: int) -> Tensor:
+    channels = first_channel + torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
+    kept = element_hashes(mix(token_keys ^ site)[:, None], channels) >= keep_threshold(probability)
+    return x * kept * (1 / (1 - probability))
+
+
+class Softmax:
+    def __init__(self, logits: Tensor, labels: Tensor, first_id: int, temperature: float) -> None:
+        self._dtype, self._temperature = logits.dtype, temperature
+        self._logits = logits.float() / temperature
+        self._is_label = labels[:, None] == first_id + torch.arange(logits.shape[1], device=logits.device)
+        self.sums = torch.stack([self._logits.logsumexp(dim=1), self._logits.where(self._is_label, 0).sum(dim=1)])
+
+    def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
+        errors = (self._logits - log_sums[:, None]).exp() - self._is_label.float()
+        return (errors * (weights[:, None] / self._temperature)).to(self._dtype)
+
+
+def adamw(
+    master: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, weights: Tensor | None, step: AdamStep
+) -> None:
+    gradient = gradient / step.divisor
+    new_mean = step.beta1 * mean + (1 - step.beta1) * gradient
+    new_square = step.beta2 * square + (1 - step.beta2) * gradient.square()
+    root = new_square.sqrt() / math.sqrt(1 - step.beta2**step.number) + step.eps
+    direction = new_mean / (1 - step.beta1**step.number) / root
+    new_master = master * (1 - step.lr * step.weight_decay) - step.lr * direction
+    for old, new in ((mean, new_mean), (square, new_square), (master, new_master)):
+        old.copy_(old.where(step.skip != 0, new))
+    if weights is not None:
+        weights.copy_(master)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+    """Goes a block of queries at a time, and computes each again in the backward pass, so that no scores are kept."""
+    key, value = (evenly_shared(x, mask.kv_of_head) for x in (key, value))
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    tokens, reach = len(query), mask.packing.longest
+    if tokens <= _QUERIES_AT_ONCE:
+        return _attend(query, key, value, mask, slice(0, tokens), slice(0, tokens))
+    mixed = []
+    for start in range(0, tokens, _QUERIES_AT_ONCE):
+        queries = slice(start, min(start + _QUERIES_AT_ONCE, tokens))
+        keys = slice(max(start - reach, 0), min(queries.stop + reach, tokens))
+        inputs = query[queries], key[keys], value[keys], mask, queries, keys
+        mixed.append(checkpoint(_attend, *inputs, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(mixed)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, queries: slice, keys: slice) -> Tensor:
+    places = torch.arange(len(mask.packing.spans), dtype=torch.int32, device=query.device)
+    i, j, tree = places[queries, None], places[keys], mask.packing.tree
+    start, prefix_stop, stop = mask.packing.spans[queries].split(1, dim=1)
+    back = tree.depths[queries, None] - tree.depths[keys] if tree else i - j
+    seen = (start <= j) & (j < stop)
+    if mask.causal:
+        seen &= (j <= i) | (j < prefix_stop)
+    if mask.window:
+        seen &= back < mask.window
+    if tree:
+        seen &= i < tree.seen_until[keys]
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) / math.sqrt(query.shape[-1])
+    if mask.slopes is not None:
+        scores = scores - mask.slopes[:, None, None] * back
+    weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
+    if mask.dropout:
+        hashes = element_hashes(mask.dropout.row_keys()[queries].T[..., None], j - start)
+        weights = weights * (hashes >= keep_threshold(mask.dropout.probability)) / (1 - mask.dropout.probability)
+    return torch.einsum("hqk,khd->qhd", weights, value.float()).to(query.dtype).contiguous()
+
+
+REFERENCE = Kernels(
+    products=Products(),
+    add_norm=add_norm,
+    split_heads=split_heads,
+    activate=activate,
+    dropout=dropout,
+    softmax=Softmax,
+    logit_blocks=COPIED,
+    adamw=adamw,
+    attention_routes=(AttentionRoute("reference", suits_everything, attention),),
+)

@@ -1,0 +1,1 @@
+"""Triton kernels. They compile at their first launch, or run on a CPU under TRITON_INTERPRET=1."""

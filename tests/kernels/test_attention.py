@@ -1,0 +1,144 @@
+"""Every attention route against the twin, and the twin against a mask that is written out pair by pair."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from anyshard.data.microbatch import Segments
+from anyshard.kernels import reference
+from anyshard.kernels.checks import packing_of
+from anyshard.kernels.choice import card_capability
+from anyshard.kernels.cuda.attention import cudnn_route, flash_route
+from anyshard.kernels.eager import attention as eager
+from anyshard.kernels.hashing import dropout_factors
+from anyshard.kernels.mask import AttentionMask, ScoreDropout, Tree
+from tests.support.kernels import assert_twins
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+PACKED = [(1, 1, 0), (1, 131, 0), (3, 5, 0), (1, 20, 0)]
+# Name: runs of segments as (number, length, prefix), and what else differs from plain causal attention.
+CASES = {
+    "whole rows": ([(2, 70, 0)], {}),
+    "one token": ([(1, 1, 0)], {}),
+    "packed": (PACKED, {}),
+    "window": (PACKED, {"window": 70}),
+    "narrow window": (PACKED, {"window": 3, "alibi": True}),
+    "both ways": (PACKED, {"causal": False}),
+    "prefixes": ([(1, 100, 70), (2, 9, 9), (1, 30, 1)], {"alibi": True}),
+    "prefixes and a window": ([(1, 100, 70), (1, 30, 4)], {"window": 20}),
+    "dropout": (PACKED, {"dropout": 0.3}),
+    "uneven heads": ([(2, 20, 0)], {"kv_of_head": [0, 0, 0, 1], "dropout": 0.1}),
+    "trees": ([(2, 40, 0), (1, 75, 0)], {"tree": True}),
+    "trees, a window and ALiBi": ([(1, 9, 0), (1, 75, 0)], {"tree": True, "window": 6, "alibi": True}),
+}
+HEADS, KV_HEADS = 4, 2
+
+
+def random_parents(runs):
+    """Return each token's parent in random trees that are listed depth first, and -1 for a root."""
+    draw, parents = random.Random(0), []
+    for length in (length for number, length, _ in runs for _ in range(number)):
+        path = []
+        for _ in range(length):
+            path = path[: draw.randint(1, len(path))] if path and draw.random() < 0.1 else path
+            parents.append(path[-1] if path else -1)
+            path.append(len(parents) - 1)
+    return parents
+
+
+def ancestors(parents, token):
+    return [] if token < 0 else [*ancestors(parents, parents[token]), token]
+
+
+def make_mask(runs, device, causal=True, window=None, alibi=False, dropout=0, kv_of_head=None, tree=False):
+    packing = packing_of([Segments(*run) for run in runs], device)
+    tokens = len(packing.spans)
+    if tree:
+        parents = random_parents(runs)
+        paths = [ancestors(parents, token) for token in range(tokens)]
+        until = [1 + max(i for i, path in enumerate(paths) if j in path) for j in range(tokens)]
+        tensors = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([len(p) - 1 for p in paths], until))
+        packing = packing._replace(tree=Tree(*tensors))
+    keys = torch.arange(tokens, dtype=torch.int32, device=device) * 7919
+    return AttentionMask(
+        packing,
+        causal,
+        window,
+        torch.linspace(0.01, 0.1, HEADS, device=device) if alibi else None,
+        ScoreDropout(dropout, keys, 2**31 - 3, range(1, 1 + HEADS)) if dropout else None,
+        kv_of_head and torch.tensor(kv_of_head, device=device),
+    )
+
+
+def written_out(runs, mask, query, key, value):
+    tokens, parents = len(query), random_parents(runs) if mask.packing.tree else None
+    back, factors, start = torch.full((tokens, tokens), torch.inf), torch.ones(tokens, HEADS, tokens), 0
+    for length, prefix in ((length, prefix) for number, length, prefix in runs for _ in range(number)):
+        own = slice(start, start + length)
+        for i, j in itertools.product(range(length), repeat=2) if parents is None else ():
+            if j <= i or j < prefix or not mask.causal:
+                back[start + i, start + j] = i - j
+        if mask.dropout:
+            factors[own, :, own] = dropout_factors(
+                mask.dropout.row_keys()[own], range(length), mask.dropout.probability
+            )
+        start += length
+    for i in range(tokens) if parents else ():
+        for distance, j in enumerate(reversed(ancestors(parents, i))):
+            back[i, j] = distance
+    hidden = back >= (mask.window or torch.inf)
+    shared = torch.arange(HEADS) // (HEADS // KV_HEADS) if mask.kv_of_head is None else mask.kv_of_head
+    scores = torch.einsum("qhd,khd->qhk", query.double(), key.double()[:, shared]) / query.shape[-1] ** 0.5
+    if mask.slopes is not None:
+        scores = scores - mask.slopes[:, None] * back.masked_fill(hidden, 0)[:, None]
+    weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) * factors
+    return torch.einsum("qhk,khd->qhd", weights, value.double()[:, shared]).float()
+
+
+def compare(attend, twin, mask, dim, dtype, device):
+    """The three inputs are views of one product, as in the model."""
+    ours, theirs = (
+        lambda fused, function=function: function(*fused.split([HEADS, KV_HEADS, KV_HEADS], dim=1), mask)
+        for function in (attend, twin)
+    )
+    assert_twins(ours, theirs, [(len(mask.packing.spans), HEADS + 2 * KV_HEADS, dim)], dtype, device)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_twin_and_the_cpu_route_attend_as_the_mask_says(case, monkeypatch):
+    monkeypatch.setattr(reference, "_QUERIES_AT_ONCE", 50)
+    (runs, options), device = CASES[case], torch.device("cpu")
+    mask = make_mask(runs, device, **options)
+    compare(reference.attention, lambda *inputs: written_out(runs, mask, *inputs[:3]), mask, 12, F32, device)
+    compare(eager.attention, reference.attention, mask, 12, F32, device)
+
+
+def triton_attention(device, major=9):
+    from anyshard.kernels.triton.attention import triton_route
+
+    return triton_route(card_capability(device)[0] or major).attend
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_triton_attends_as_its_twin(case, device):
+    runs, options = CASES[case]
+    compare(triton_attention(device), reference.attention, make_mask(runs, device, **options), 12, F32, device)
+
+
+@pytest.mark.parametrize(("dim", "dtype", "major"), [(64, BF16, 9), (80, F16, 8), (136, BF16, 9)])
+def test_triton_attends_in_16_bits(device, dim, dtype, major):
+    mask = make_mask([(1, 3, 0), (1, 270 if dim < 128 else 70, 9)], device, dropout=0.1)
+    compare(triton_attention(device, major), reference.attention, mask, dim, dtype, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("route", [cudnn_route(70), flash_route()], ids=lambda route: route.name)
+def test_the_libraries_attend_as_the_twin_wherever_they_are_used(case, route):
+    (runs, options), device = CASES[case], torch.device("cuda")
+    mask = make_mask(runs, device, **options)
+    if not route.suits(torch.empty(1, HEADS, 64, dtype=BF16, device=device), mask):
+        pytest.skip("another route takes this mask")
+    compare(route.attend, reference.attention, mask, 64, BF16, device)
