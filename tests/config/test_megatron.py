@@ -45,7 +45,7 @@ def test_every_documented_flag_is_honoured_accepted_or_refused_by_name(shared):
         try:
             read(name)
         except InputError as error:
-            assert "unknown flag" not in str(error) and "is unsupported" not in str(error), name
+            assert "unknown flag" not in str(error) and f"{name} is unsupported" not in str(error), name
 
 
 def test_every_documented_execution_flag_leaves_the_maths_alone(shared):

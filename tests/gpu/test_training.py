@@ -156,4 +156,5 @@ def test_profile_shows_the_gpus_time(tmp_path, capfd):
     run(FUSED | GPU | flags)
     parts, kernels = capfd.readouterr().err.split("compute  communication")[1].split("The longest kernels")
     _, compute, communication, bubble, optimizer, _, _ = map(float, parts.splitlines()[1].split())
-    assert compute > optimizer >= 0 and communication == bubble == 0 and "add_norm_backward" in kernels
+    assert compute > optimizer >= 0 and communication == bubble == 0 and len(kernels.splitlines()) > 10
+    assert "add_norm_backward" in (tmp_path / "rank-00000.json").read_text(errors="replace")

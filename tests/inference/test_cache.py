@@ -12,18 +12,23 @@ from anyshard.inference.batching import Lane, Row
 from anyshard.inference.cache import CachedAttention, KeyValueCache, _runs
 from anyshard.inference.sampler import sample
 from anyshard.layout.grid import Layout
+from benchmarks.meta_step import triton_launches
 
 MODEL = Architecture(2, 24, 37, 6, 2, 4, 131, 64, sliding_window=3, full_attention_layers=(0,))
 
 
 @pytest.mark.parametrize("positions", ["rope", "alibi"])
 def test_a_pass_makes_no_tensor_on_the_wrong_device_and_reads_no_value(positions):
-    device = torch.device("meta")
+    device, devices = torch.device("meta"), set()
     mesh = Mesh(Layout(layer_split=(2,)), device)
     generator = Generator(dataclasses.replace(MODEL, positions=positions), mesh, torch.bfloat16, ParallelConfig())
     rows = deque(Row(0, 0, prompt, 9) for prompt in ([1, 2, 3], [1, 2, 4, 5, 6, 7]))
     attention = CachedAttention(KeyValueCache(2, 9), Lane(rows, 2, 8).next_step(), device)
-    output = generator._model.stages[0](None, attention.batch, attention)
+    with triton_launches(
+        lambda name, arguments: devices.update(x.device for x in arguments.values() if torch.is_tensor(x))
+    ):
+        output = generator._model.stages[0](None, attention.batch, attention)
+    assert devices == {device}
     keys = torch.arange(2, dtype=torch.int32, device=device)
     for sampling in (Sampling(top_k=4), Sampling(temperature=0)):
         assert sample(output.vocabulary.logits(output.features(keys)), keys, sampling).is_meta

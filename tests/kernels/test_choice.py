@@ -1,6 +1,7 @@
 """Which kernels a run gets, what it says about them, and what happens when one is broken."""
 
 import dataclasses
+import importlib
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from anyshard.comm.group import Group
 from anyshard.config.parallel import ParallelConfig
 from anyshard.kernels import choice, reference
 from anyshard.kernels.checks import Checker, trial_masks
+from anyshard.kernels.cuda.attention import newer_flash
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.eager import attention as eager_attention
 from benchmarks.meta_step import META, training
@@ -134,8 +136,24 @@ def test_triton_on_a_cpu_without_the_interpreter_is_refused_with_the_fix():
 
 
 def test_without_triton_a_gpu_warns_and_the_flag_is_refused(monkeypatch):
-    monkeypatch.setattr(choice.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "anyshard.kernels.triton", None)
     kernels = choice.choose_kernels(training(LLAMA, torch.bfloat16, 64), META, ParallelConfig(), Group())
-    assert "Triton" not in kernels.names.values() and kernels.warnings[0].startswith("Triton is not installed")
+    assert "Triton" not in kernels.names.values() and kernels.warnings[0].startswith("Triton cannot be loaded (Mod")
     with pytest.raises(anyshard.InputError, match="pip install triton"):
         anyshard.Trainer(SMALL | {"kernels": "triton"})
+
+
+def test_a_broken_flash_attention_install_is_found_without_importing_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn/__init__.py").write_text("raise ImportError('undefined symbol')")
+    assert newer_flash(10) is None and newer_flash(8) is None
+    (tmp_path / "flash_attn/cute.py").touch()
+    importlib.invalidate_caches()
+    assert newer_flash(10) == "FA4"
+    monkeypatch.setattr(choice, "card_capability", lambda device: (10, 0))
+    kernels = choice.choose_kernels(training(LLAMA, torch.bfloat16, 64), META, ParallelConfig(), Group())
+    assert kernels.attention_names["packed rows"] == "flash"
+    assert kernels.warnings == (
+        "the FA4 kernel for attention cannot be loaded: undefined symbol; a slower kernel takes its place.",
+    )

@@ -26,8 +26,8 @@ SHORT = AWKWARD | {"num_layers": 3, "train_iters": 2}
 def test_tritons_cast_has_the_bits_of_the_twin(device, format, storage, rows, width, dtype):
     from anyshard.kernels.triton.fp8 import cast
 
-    if storage is None and device.type == "cuda" and card_capability(device) < (9, 0):
-        pytest.skip("this card does not round to FP8 in one step")
+    if storage is None and device.type == "cuda" and card_capability(device) < (8, 9):
+        pytest.skip("this card has no FP8")
     # Magnitudes over many octaves reach the formats' subnormal values.
     x = (normal(rows, width) * 2 ** (4 * normal(rows, width, seed=1)).clamp(max=8)).to(device, dtype)
     for ours, twin in zip(cast(x, format, storage or format, True), fp8.cast(x, format, storage or format, True)):
@@ -58,7 +58,8 @@ def test_the_cards_product_is_the_emulated_one(device, m, n, k, dtype):
     x, weight, bias = (normal(*shape).to(device, dtype) for shape in ((m, k), (n, k), (n,)))
     narrow, wide = ([fp8.cast(y, fp8.E4M3, kind, False)[0] for y in (x, weight)] for kind in (fp8.E4M3, torch.float32))
     emulated = fp8.emulated_multiply(*wide, bias, torch.float32, False)
-    assert_close(fp8_multiply(*narrow, bias, dtype, True), emulated, 1e-2)
+    assert_close(product := fp8_multiply(*narrow, bias, dtype, True), emulated, 1e-2)
+    assert product._base is None and emulated._base is None
     exact = x.float() @ weight.float().T + bias
     assert 0.01 < (emulated - exact).norm() / exact.norm() < 0.06
 

@@ -179,7 +179,7 @@ def test_adamw_is_that_of_torch_optim(kernel, device, dtype, twin):
 def test_padded_products_are_the_plain_ones(device, m, n, k):
     x, weight, bias, gradient = (normal(*shape).to(device, F16) for shape in ((m, k), (n, k), (n,), (m, n)))
     product = CudaProducts().multiply(x, weight, bias)
-    assert product.is_contiguous()
+    assert product.is_contiguous() and product._base is None
     assert_close(product, x.float() @ weight.float().T + bias, TOLERANCES[F16])
     assert_close(CudaProducts().multiply(gradient, weight.T), gradient.float() @ weight.float(), TOLERANCES[F16])
     if device.type == "cuda":

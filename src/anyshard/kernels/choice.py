@@ -4,7 +4,6 @@ The choice follows from the hardware and the flags, never from a timing, so that
 """
 
 import dataclasses
-import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -47,8 +46,8 @@ def check_flag(device_type: str, config: ParallelConfig) -> None:
     """Refuse --kernels triton where it cannot run."""
     if config.kernels != "triton":
         return
-    if importlib.util.find_spec("triton") is None:
-        raise InputError("--kernels triton needs Triton; run `pip install triton`, or drop the flag.")
+    if problem := _triton_problem():
+        raise InputError(f"--kernels triton needs Triton, which {problem}. Run `pip install triton`, or drop the flag.")
     if device_type == "cpu" and not _triton_interprets():
         raise InputError(
             "--kernels triton needs a GPU. To run those kernels on a CPU, slowly, start with TRITON_INTERPRET=1."
@@ -58,6 +57,14 @@ def check_flag(device_type: str, config: ParallelConfig) -> None:
 def card_capability(device: torch.device) -> tuple[int, int]:
     """Return an NVIDIA card's compute capability, and zeros for any other device."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else (0, 0)
+
+
+def _triton_problem() -> str | None:
+    try:
+        _triton_operations()
+    except Exception as error:
+        return f"cannot be loaded ({type(error).__name__}: {error})"
+    return None
 
 
 def _triton_interprets() -> bool:
@@ -93,8 +100,8 @@ class _Chooser:
         self.warnings: list[str] = []
         self._triton = config.kernels == "triton"
         if config.kernels == "auto" and device.type != "cpu":
-            missing = None if importlib.util.find_spec("triton") else "is not installed"
-            self._triton = self._passes("Triton", lambda: missing) and not missing
+            problem = _triton_problem()
+            self._triton = self._passes("Triton", lambda: problem) and not problem
 
     def plainest(self) -> Kernels:
         """Return kernels that need no check."""
@@ -138,7 +145,7 @@ class _Chooser:
         query = torch.empty(0, a.num_heads, a.head_dim, dtype=self._demands.dtype, device="meta")
         masks = trial_masks(self._demands, self._device if self._ranks else query.device)
         routes, names = [], dict.fromkeys(masks, kernels.attention_routes[-1].name)
-        for route, on_trial in zip(self._routes(row_length), self._routes(WHOLE_ROW)):
+        for route, on_trial in zip(self._routes(row_length), self._routes(WHOLE_ROW, on_trial=True)):
             reached = {kind: mask for kind, mask in masks.items() if on_trial.suits(query, mask)}
             if reached and (name := self._try_route(on_trial, list(reached.values()))):
                 routes.append(route._replace(name=name))
@@ -172,12 +179,12 @@ class _Chooser:
         if self._triton:
             yield from ((operation, TRITON, kernel) for operation, kernel in _triton_operations().items())
 
-    def _routes(self, row_length: int) -> Iterator[AttentionRoute]:
+    def _routes(self, row_length: int, on_trial: bool = False) -> Iterator[AttentionRoute]:
         major = self._capability[0]
         # The libraries' backward passes add with atomics, in no fixed order.
         if self._config.kernels == "auto" and major >= 8 and not self._config.deterministic_mode:
             if major in _CUDNN_WINS_ON:
-                yield cudnn_route(row_length)
+                yield cudnn_route(row_length, or_flash=not on_trial)
             yield flash_route()
         if self._triton:
             from anyshard.kernels.triton.attention import triton_route

@@ -10,7 +10,8 @@ import torch
 
 from anyshard.kernels.reference import REFERENCE
 
-OPERATIONS = ("add_norm", "split_heads", "activate", "dropout")
+# Not dropout: its hash relies on 32-bit products that wrap, and the compiler may widen them.
+OPERATIONS = ("add_norm", "split_heads", "activate")
 # One function serves every layer and model, with and without gradients, and each of those uses is a graph.
 _MOST_GRAPHS = 256
 

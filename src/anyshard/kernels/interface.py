@@ -43,7 +43,10 @@ class AdamStep(NamedTuple):
 
 class Products(Protocol):
     def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-        """a: [m, k], b: [n, k], bias: [n] -> a @ b.T + bias: [m, n]. Either matrix may be a transposed view."""
+        """a: [m, k], b: [n, k], bias: [n] -> a @ b.T + bias: [m, n]. Either matrix may be a transposed view.
+
+        The result is no view, since autograd would refuse to have that changed in place.
+        """
 
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
         """Add gradient.T @ x to out: [n, k], float32. gradient: [m, n], x: [m, k]."""

@@ -7,7 +7,7 @@ UNSUPPORTED = {
         "moe_* num_experts* expert_* *_expert_* *_moe_* topk ep_world_size mlp_type use_tutel disable_moe_*"
     ),
     "this kind of 8-bit or 4-bit training is not supported; --fp8 or --bf16 trains the same model": (
-        "fp8_* fp4* use_bnb_optimizer"
+        "fp8_quantizer_factory fp8_*_attention fp4* use_bnb_optimizer"
     ),
     "latent attention is not supported": (
         "multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim mscale "

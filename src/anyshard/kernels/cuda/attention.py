@@ -1,6 +1,7 @@
 """The attention kernels of PyTorch's CUDA build, each with the masks that it suits."""
 
 import importlib.util
+from importlib.machinery import PathFinder
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,12 @@ _NEWER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute
 """By the card's major version: PyTorch's name for the kernel, and the module that brings it."""
 
 
-def cudnn_route(row_length: int) -> AttentionRoute:
-    """cuDNN builds a plan for each new shape, so it takes only rows that are one segment of the run's full length."""
+def cudnn_route(row_length: int, or_flash: bool = True) -> AttentionRoute:
+    """cuDNN builds a plan for each new shape, so it takes only rows that are one segment of the run's full length.
+
+    or_flash: whether a shape that cuDNN turns down goes to the flash kernel.
+    """
+    backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION] if or_flash else [SDPBackend.CUDNN_ATTENTION]
 
     def suits(query: Tensor, mask: AttentionMask) -> bool:
         runs = mask.packing.segments
@@ -28,8 +33,7 @@ def cudnn_route(row_length: int) -> AttentionRoute:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
         key, value = evenly_shared(key, mask.kv_of_head), evenly_shared(value, mask.kv_of_head)
         q, k, v = (x.unflatten(0, (-1, row_length)).transpose(1, 2) for x in (query, key, value))
-        # A shape that cuDNN turns down goes to the flash kernel.
-        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        with sdpa_kernel(backends, set_priority=True):
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=mask.causal, enable_gqa=q.shape[1] != k.shape[1])
         return mixed.transpose(1, 2).flatten(0, 1)
 
@@ -59,5 +63,9 @@ def flash_route() -> AttentionRoute:
 def newer_flash(major: int) -> str | None:
     """Return the name to give `activate_flash_attention_impl`, if the card's own FlashAttention is installed."""
     name, module = _NEWER_FLASH.get(major, (None, ""))
-    found = name and importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)
-    return name if found else None
+    # Asking for a submodule would import its package, which raises if that was built for another PyTorch.
+    package, _, submodule = module.partition(".")
+    spec = importlib.util.find_spec(package) if name else None
+    if spec and submodule:
+        spec = PathFinder.find_spec(submodule, spec.submodule_search_locations or [])
+    return name if spec else None

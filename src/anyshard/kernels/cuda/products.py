@@ -18,7 +18,8 @@ class CudaProducts:
             return F.linear(a, b, bias)
         more_n, more_k = -n % _ALIGNMENT, -k % _ALIGNMENT
         bias = None if bias is None else F.pad(bias, (0, more_n))
-        return F.linear(_widened(a), F.pad(b, (0, more_k, 0, more_n)), bias)[:, :n].contiguous()
+        product = F.linear(_widened(a), F.pad(b, (0, more_k, 0, more_n)), bias)
+        return product[:, :n].contiguous() if more_n else product
 
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
         (n, k), beta = out.shape, 0 if overwrite else 1

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anyshard.kernels.fp8 import ALIGNMENT, SMALLEST_MAXIMUM, Quantized
-from anyshard.kernels.triton.tiles import INTERPRETED, inlined, programs, steps, tile_columns, tile_rows
+from anyshard.kernels.triton.tiles import inlined, programs, steps, tile_columns, tile_rows
 
 # Every program of the cast reads all the partial maxima, which takes no atomics and no launch to clear them.
 _MOST_PARTS, _BLOCK, _TILE = 1024, 4096, 128
@@ -45,10 +45,8 @@ def cast_to_fp8(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
-    values *= tl.div_rn(1.0, unit)
-    # Emulation stores a wider type, and the interpreter's own cast to FP8 rounds wrongly.
-    if INTERPRETED or plain.dtype.element_ty.primitive_bitwidth > 8:
-        values = _on_grid(values, SMALLEST_NORMAL, MANTISSA_BITS)
+    # The cast alone would not do: emulation stores a wider type, and sm_89 and the interpreter round inexactly.
+    values = _on_grid(values * tl.div_rn(1.0, unit), SMALLEST_NORMAL, MANTISSA_BITS)
     narrow, inside = values.to(plain.dtype.element_ty), (row < padded_rows) & (column < PADDED_WIDTH)
     tl.store(plain + row * PADDED_WIDTH + column, narrow, inside)
     if transposed is not None:
@@ -70,6 +68,7 @@ def cast(x: Tensor, format: torch.dtype, storage: torch.dtype, transpose: bool) 
     height = tile_rows(_TILE if storage.itemsize == 1 else _TILE // 4, padded_rows, columns)
     cast_to_fp8[programs(padded_rows, height), programs(padded_width, columns)](
         x, parts, plain, transposed, scale, count, rows, padded_rows, width, padded_width,
-        limits.max, limits.smallest_normal, -int(math.log2(limits.eps)), _MOST_PARTS, height, columns, num_warps=8,
+        limits.max, limits.smallest_normal, -int(math.log2(limits.eps)), _MOST_PARTS, height, columns,
+        num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
     return Quantized(plain, scale, rows), None if transposed is None else Quantized(transposed, scale, width)
