@@ -23,21 +23,22 @@ def memory_of(choice, architecture=MODEL, micro_batches=4, **workload):
     workload = Workload(architecture, 17, **workload)
     chain = estimate_chain(workload, Speeds(1, 1, 0), True, choice.layout.tp, choice.sequence_parallel, [1])
     stages = stages_of(chain, choice.layout.layer_split, 1, choice.recompute)
-    return rank_memory(chain, choice, stages, micro_batches, on_cpu=True, runtime_bytes=0)
+    return list(rank_memory(chain, choice, stages, micro_batches, on_cpu=True, runtime_bytes=0))
 
 
 @pytest.mark.parametrize(
     ("name", "held"), [("1f1b", [4, 3, 2, 1]), ("gpipe", [19] * 4), ("zero-bubble", [4] * 4), ("varuna", [1] * 4)]
 )
 def test_schedules_hold_as_many_activations_as_their_papers_say(name, held):
-    assert [max(kept + owed for kept, _, owed in rank) for rank in peak_holdings(name, 4, 1, 19)] == held
+    assert [max(kept + owed for kept, _, owed in peak_holdings(name, 4, 1, 19, rank)) for rank in range(4)] == held
 
 
 @given(st.data(), st.sampled_from(["1f1b", "gpipe", "zero-bubble", "varuna"]), st.integers(1, 5), st.integers(1, 30))
 def test_the_peaks_are_those_of_the_whole_action_list(data, name, pp, count):
     virtual = 1 if name == "varuna" else data.draw(st.integers(1, 3))
     sizes = data.draw(st.lists(st.integers(0, 50), min_size=3 * virtual, max_size=3 * virtual))
-    for actions, holdings in zip(build_schedule(name, pp, virtual, count), peak_holdings(name, pp, virtual, count)):
+    for rank, actions in enumerate(build_schedule(name, pp, virtual, count)):
+        holdings = peak_holdings(name, pp, virtual, count, rank)
         kinds, live, peak = {action.kind for action in actions}, {}, 0
         for kind, stage, micro_batch in actions:
             kept, inputs, owed = sizes[3 * (stage // pp) :][:3]

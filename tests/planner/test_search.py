@@ -69,7 +69,8 @@ def test_long_schedules_are_extended_without_error_and_the_bound_holds(schedule)
 
 
 @pytest.mark.parametrize("memory", [1e9, 20_000, 12_000, 8_000])
-def test_the_search_finds_what_trying_everything_finds(memory):
+def test_the_search_finds_what_trying_everything_finds(memory, monkeypatch):
+    monkeypatch.setattr("anyshard.cost.memory._nccl_buffers", lambda *_: 0)
     chain, hardware = Chain((layer(weights=0.7),) * 6), machine(memory, Link.plain(0.05, 2000.0))
     predictor, best = Predictor(chain, hardware, 2, 8), {}
     recomputations = [Recompute(), *(Recompute("full", "block", n) for n in range(1, 7))]
@@ -147,3 +148,9 @@ from anyshard.planner.choose import choose_layout
 choose_layout(TrainConfig.from_dict({"device": "cpu"}), Architecture(5, 24, 37, 6, 2, 4, 131, 17), 17, 7, 3)
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("top", [1, 3])
+def test_the_few_best_plans_are_those_of_the_whole_search(top):
+    job, hardware = Job(TrainConfig(), Workload(LLAMA_7B, 4096, "bfloat16"), 96), gpu_machine("h100", "bfloat16")
+    assert job.plans(hardware, 24, None, top=top) == job.plans(hardware, 24, None)[:top]

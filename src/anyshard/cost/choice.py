@@ -1,5 +1,6 @@
 """One way to run a model, and what a micro-batch then costs in each stage."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,31 +75,28 @@ class Stage(NamedTuple):
 
 def stages_of(chain: Chain, split: tuple[int, ...], samples: float, recompute: Recompute) -> list[Stage]:
     """Add up the sections of each stage, for a micro-batch of that many samples."""
-    passes = {section: section.at(samples) for section in chain.sections}
-    known: dict[tuple[Any, ...], Stage] = {}
     stages: list[Stage] = []
     start = 0
     for index, count in enumerate(split):
         layers, start = chain.layers[start : start + count], start + count
         ends = (chain.first if index == 0 else None, chain.last if index == len(split) - 1 else None)
-        key = (layers, ends, stages[-1].cost.output if stages else 0.0)
-        if key not in known:
-            known[key] = _stage(*key, passes, recompute)
-        stages.append(known[key])
+        stages.append(_stage(layers, ends, stages[-1].cost.output if stages else 0.0, samples, recompute))
     return stages
 
 
+@functools.lru_cache(maxsize=8192)
 def _stage(
     layers: tuple[Section, ...],
     ends: tuple[Section | None, Section | None],
     input_bytes: float,
-    passes: dict[Section, Pass],
+    samples: float,
     recompute: Recompute,
 ) -> Stage:
     first, last = ([section] if section else [] for section in ends)
+    sections = [*first, *layers, *last]
+    passes = {section: section.at(samples) for section in set(sections)}
     blocks = _recomputed([passes[section] for section in layers], recompute)
     parts = [passes[section] for section in first] + blocks + [passes[section] for section in last]
-    sections = [*first, *layers, *last]
     return Stage(
         _joined(parts) if parts else Pass(output=input_bytes),
         input_bytes,

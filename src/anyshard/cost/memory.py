@@ -2,15 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anyshard.cost.choice import Choice, Stage
 from anyshard.cost.sections import Chain
-from anyshard.pipeline.schedules import Action, build_schedule
+from anyshard.pipeline.schedules import Action, actions_of_rank, build_schedule
 
 CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES = 330 << 20, 2 << 30
-"""Python and PyTorch; on a GPU, the CUDA context, NCCL's buffers and the libraries' workspaces."""
+"""Python and PyTorch; on a GPU, the CUDA context, the communicator of all ranks and the libraries' workspaces."""
+_COMMUNICATOR_BYTES, _LINK_BYTES = 384 << 20, 96 << 20
+"""NCCL's buffers, of about 9 MiB for each connection and channel: for a group's collectives, and for a pair's sends."""
 _BUCKET_ELEMENTS = 8_000_000
 
 Holding = tuple[int, ...]
@@ -36,26 +38,26 @@ class Memory(NamedTuple):
 
 def rank_memory(
     chain: Chain, choice: Choice, stages: Sequence[Stage], micro_batches: int, on_cpu: bool, runtime_bytes: int
-) -> list[Memory]:
-    """Return the peak of each pipeline rank. stages: at the size of the largest micro-batch."""
-    layout, ranks = choice.layout, []
-    for rank, holdings in enumerate(peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches)):
+) -> Iterator[Memory]:
+    """Yield the peak of each pipeline rank in turn. stages: at the size of the largest micro-batch."""
+    layout = choice.layout
+    for rank in range(layout.pp):
         own = stages[rank :: layout.pp]
         parameters, trainable = rank_elements(chain, own, layout.pp)
+        holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         activations = _activation_bytes(own, holdings)
         copies = sum(layout.layer_split[rank :: layout.pp]) * chain.layers[0].parameters * chain.copy_bytes
-        early, late = _gloo_buffers(chain, choice, own, rank, trainable) if on_cpu else (0.0, 0.0)
-        ranks.append(
-            Memory(
-                weights=parameters * chain.weight_bytes + copies,
-                gradients=trainable * 4,
-                optimizer=trainable * chain.optimizer_bytes / (layout.dp if choice.shared_optimizer else 1),
-                activations=activations,
-                buffers=max(early, late - activations),
-                runtime=runtime_bytes,
-            )
+        early, late = (
+            _gloo_buffers(chain, choice, own, rank, trainable) if on_cpu else (_nccl_buffers(chain, choice, rank), 0.0)
         )
-    return ranks
+        yield Memory(
+            weights=parameters * chain.weight_bytes + copies,
+            gradients=trainable * 4,
+            optimizer=trainable * chain.optimizer_bytes / (layout.dp if choice.shared_optimizer else 1),
+            activations=activations,
+            buffers=max(early, late - activations),
+            runtime=runtime_bytes,
+        )
 
 
 def rank_elements(chain: Chain, own: Sequence[Stage], pp: int) -> tuple[int, int]:
@@ -64,28 +66,48 @@ def rank_elements(chain: Chain, own: Sequence[Stage], pp: int) -> tuple[int, int
     return (parameters - chain.tied, trainable - chain.tied_trainable) if pp == 1 else (parameters, trainable)
 
 
-@functools.lru_cache(maxsize=512)
-def peak_holdings(schedule: str, pp: int, virtual: int, micro_batches: int) -> list[set[Holding]]:
-    """Return, for each rank, what it holds at the moments when its memory is about to shrink."""
+def peak_holdings(schedule: str, pp: int, virtual: int, micro_batches: int, rank: int) -> set[Holding]:
+    """Return what a rank holds at the moments when its memory is about to shrink."""
     if schedule == "gpipe":
-        return [{(micro_batches, micro_batches, 0) * virtual}] * pp
-    if micro_batches > 3 * pp:
-        # The other schedules have reached their steady state by then.
-        return peak_holdings(schedule, pp, virtual, 3 * pp)
-    return [_peaks(actions, pp, virtual) for actions in build_schedule(schedule, pp, virtual, micro_batches)]
+        return {(micro_batches, micro_batches, 0) * virtual}
+    # The other schedules have reached their steady state by then.
+    micro_batches = min(micro_batches, 3 * pp)
+    if schedule == "varuna":
+        return _varunas_peaks(pp, micro_batches)[rank]
+    return _peaks_of_rank(schedule, pp, virtual, micro_batches, rank)
+
+
+@functools.lru_cache(maxsize=256)
+def _varunas_peaks(pp: int, micro_batches: int) -> list[set[Holding]]:
+    return [_peaks(actions, pp, 1) for actions in build_schedule("varuna", pp, 1, micro_batches)]
+
+
+@functools.lru_cache(maxsize=16384)
+def _peaks_of_rank(schedule: str, pp: int, virtual: int, micro_batches: int, rank: int) -> set[Holding]:
+    return _peaks(actions_of_rank(schedule, pp, virtual, micro_batches, rank), pp, virtual)
 
 
 def _peaks(actions: list[Action], pp: int, virtual: int) -> set[Holding]:
     kinds = {action.kind for action in actions}
-    changes = {"F": ("R" not in kinds, 1, 0), "R": (1, 0, 0), "B": (-1, -1, "W" in kinds), "W": (0, 0, -1)}
-    held: list[Holding] = [(0, 0, 0)] * virtual
-    peaks, grew = set(), False
+    keeps, defers = "R" not in kinds, "W" in kinds
+    held, peaks, grew = [0] * (3 * virtual), set(), False
     for kind, stage, _ in actions:
-        if grew and kind in "BW":
-            peaks.add(sum(held, ()))
-        (kept, inputs, owed), change = held[stage // pp], changes[kind]
-        held[stage // pp] = (kept + change[0], inputs + change[1], owed + change[2])
-        grew = max(change) > 0
+        at = stage // pp * 3
+        if kind == "F":
+            held[at] += keeps
+            held[at + 1] += 1
+            grew = True
+        elif kind == "R":
+            held[at] += 1
+            grew = True
+        else:
+            if grew:
+                peaks.add(tuple(held))
+            if kind == "B":
+                held[at] -= 1
+                held[at + 1] -= 1
+            held[at + 2] += defers if kind == "B" else -1
+            grew = defers and kind == "B"
     return peaks
 
 
@@ -94,6 +116,15 @@ def _activation_bytes(own: Sequence[Stage], holdings: set[Holding]) -> float:
     held = max(sum(map(operator.mul, holding, sizes)) for holding in holdings)
     # A rank also has room posted for its next input and its next gradient.
     return held + max(stage.cost.working + stage.input_bytes + stage.cost.output for stage in own)
+
+
+def _nccl_buffers(chain: Chain, choice: Choice, rank: int) -> int:
+    layout = choice.layout
+    at_an_end = rank in (0, layout.pp - 1)
+    groups = (layout.tp > 1) + (layout.dp > 1) + (layout.pp > 1 and at_an_end and chain.tied > 0)
+    neighbours = 0 if layout.pp == 1 else 1 if at_an_end and layout.virtual == 1 else 2
+    # Each direction has a communicator of its own.
+    return groups * _COMMUNICATOR_BYTES + 2 * neighbours * _LINK_BYTES
 
 
 def _gloo_buffers(chain: Chain, choice: Choice, own: Sequence[Stage], rank: int, trainable: int) -> tuple[float, float]:

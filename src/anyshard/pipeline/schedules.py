@@ -1,5 +1,7 @@
 """Pipeline schedules. Each is a plain list of actions per rank, for any number of micro-batches."""
 
+import functools
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -30,39 +32,48 @@ def actions_of_rank(name: str, pp: int, virtual: int, micro_batches: int, rank: 
         return _varuna(pp, micro_batches)[rank]
     # Interleaving works on rounds of pp micro-batches. Dropping actions from a sound schedule leaves it sound,
     # so the last round is planned full and its surplus dropped.
-    rounds = -(-micro_batches // pp)
-    stages = range(rank, pp * virtual, pp)
-    forwards, backwards = list(_in_rounds("F", stages, rounds)), list(_in_rounds("B", stages[::-1], rounds))
+    planned, stages = -(-micro_batches // pp) * pp, range(rank, pp * virtual, pp)
+    forwards, backwards = _in_rounds("F", stages, planned), _in_rounds("B", stages[::-1], planned)
     ahead = pp - 1 - rank if virtual == 1 else 2 * (pp - 1 - rank) + (virtual - 1) * pp
     if name == "forward":
         actions = forwards
     else:
         actions = _alternate(forwards, backwards, len(forwards) if name == "gpipe" else ahead)
-    actions = [action for action in actions if action.micro_batch < micro_batches]
-    return list(_with_late_weight_gradients(actions, lag=rank)) if name == "zero-bubble" else actions
+    if planned > micro_batches:
+        actions = [action for action in actions if action.micro_batch < micro_batches]
+    if name != "zero-bubble":
+        return actions
+    late = [action for action in _in_rounds("W", stages[::-1], planned) if action.micro_batch < micro_batches]
+    return list(_with_late_weight_gradients(actions, late, lag=rank))
 
 
-def _in_rounds(kind: Kind, stages: range, rounds: int) -> Iterator[Action]:
-    for first in range(0, rounds * abs(stages.step), abs(stages.step)):
-        for stage in stages:
-            yield from (Action(kind, stage, first + index) for index in range(abs(stages.step)))
+@functools.lru_cache(maxsize=2048)
+def _numbered(kind: Kind, stage: int, bits: int) -> list[Action]:
+    """The planner builds thousands of schedules, which so share their actions."""
+    return [Action(kind, stage, micro_batch) for micro_batch in range(1 << bits)]
+
+
+def _in_rounds(kind: Kind, stages: range, micro_batches: int) -> list[Action]:
+    size, rows = abs(stages.step), [_numbered(kind, stage, micro_batches.bit_length()) for stage in stages]
+    parts = (row[first : first + size] for first in range(0, micro_batches, size) for row in rows)
+    return list(itertools.chain.from_iterable(parts))
 
 
 def _alternate(forwards: list[Action], backwards: list[Action], ahead: int) -> list[Action]:
-    steady = [action for pair in zip(forwards[ahead:], backwards) for action in pair]
+    steady = list(itertools.chain.from_iterable(zip(forwards[ahead:], backwards)))
     return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
 
 
-def _with_late_weight_gradients(actions: list[Action], lag: int) -> Iterator[Action]:
+def _with_late_weight_gradients(actions: list[Action], late: list[Action], lag: int) -> Iterator[Action]:
     """Later ranks hurry their input gradients back and do the rest while the pipeline drains (ZB-H1)."""
-    owed: deque[Action] = deque()
+    due = -lag
     for action in actions:
         yield action
         if action.kind == "B":
-            owed.append(action._replace(kind="W"))
-            if len(owed) > lag:
-                yield owed.popleft()
-    yield from owed
+            if due >= 0:
+                yield late[due]
+            due += 1
+    yield from late[max(due, 0) :]
 
 
 def _varuna(pp: int, micro_batches: int) -> list[list[Action]]:

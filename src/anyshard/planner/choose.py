@@ -39,7 +39,7 @@ def choose_for(job: Job | TaskJob, devices: int, profile: Profile | None = None)
         raise InputError(
             f"{profile.path} was measured on {profile.machine.name}, not on {machine.name}; profile again."
         )
-    plan = job.plans(as_flags_say(profile.machine if profile else machine, config), devices, profile)[0]
+    plan = job.plans(as_flags_say(profile.machine if profile else machine, config), devices, profile, top=1)[0]
     # A micro-batch size would otherwise change the default of the global batch size.
     return plan.choice.settings() | {"global_batch_size": job.global_batch_size}
 

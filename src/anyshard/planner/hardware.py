@@ -37,6 +37,8 @@ def measure_machine(world: World, described: Machine, message_bytes: int) -> Mac
                 if mesh.member:
                     changes[name] = measure_link(mesh.dp, world.device, message_bytes)
                 world.host.all_reduce(torch.zeros(1))
+    # This communicator stays open in every run. The estimate adds those of a layout.
+    world.device_group()
     runtime = _runtime_bytes(world.device) or described.runtime_bytes
     return dataclasses.replace(described, runtime_bytes=runtime, **changes)  # type: ignore[arg-type]
 

@@ -66,7 +66,12 @@ class Job:
         return self.workload.architecture.to_json() | {name: getattr(self.workload, name) for name in _RUN_SETTINGS}
 
     def plans(
-        self, machine: Machine, devices: int, profile: Profile | None, fixed: Fixed = NOTHING_FIXED
+        self,
+        machine: Machine,
+        devices: int,
+        profile: Profile | None,
+        fixed: Fixed = NOTHING_FIXED,
+        top: int | None = None,
     ) -> list[Plan]:
         if profile:
             # A setting that is newer than the profile was at its default.
@@ -76,7 +81,7 @@ class Job:
             ]
             profile.check_model(self.name, self.identity(), (*_FREE_SETTINGS, *newer))
         chains = functools.partial(self._chains, machine, profile)
-        return search(chains, machine, self.global_batch_size, devices, fixed)
+        return search(chains, machine, self.global_batch_size, devices, fixed, top)
 
     def _chains(self, machine: Machine, profile: Profile | None, tp: int, devices: int) -> list[Chain]:
         if tp > self.workload.largest_tp:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from anyshard.config.environment import physical_memory, usable_cores
+from anyshard.config.environment import seat_from_environment, usable_cores, usable_memory
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.planner import PlanOptions
 from anyshard.config.train import TrainConfig
@@ -82,8 +82,11 @@ def this_machine(config: ParallelConfig, dtype: str) -> Machine:
 
         if torch.cuda.device_count():
             properties = torch.cuda.get_device_properties(0)
-            return gpu_machine(properties.name, dtype, torch.cuda.device_count(), properties.total_memory)
-    return cpu_machine(usable_cores(), _host_memory(), _fixed_threads(config))
+            # srun may show each task only its own GPU.
+            seat = seat_from_environment(os.environ)
+            count = seat.local_size if seat and torch.cuda.device_count() == 1 else torch.cuda.device_count()
+            return gpu_machine(properties.name, dtype, count, properties.total_memory)
+    return cpu_machine(usable_cores(), usable_memory(), _fixed_threads(config))
 
 
 def described_machine(options: PlanOptions, config: TrainConfig, dtype: str, profile: Profile | None) -> Machine:
@@ -121,11 +124,3 @@ def _fixed_threads(config: ParallelConfig) -> int | None:
 def _has_gpu_driver() -> bool:
     """Asking torch would cost a launcher the seconds of its import."""
     return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
-
-
-def _host_memory() -> int:
-    physical = physical_memory()
-    try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return physical

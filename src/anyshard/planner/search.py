@@ -23,6 +23,8 @@ Chains = Callable[[int, int], Sequence[Chain]]
 _SCHEDULES = {"1f1b": (1,), "interleaved": (2, 4), "zero-bubble": (1,), "varuna": (1,), "gpipe": (1,)}
 _WORTHWHILE = 1.01
 """Each departure from the plainest way to run must gain this much, since no prediction is exact."""
+_REFINABLE = 1.1
+"""A plan that is slower by more than this factor does not catch up by moving single layers."""
 _SIMULATED_ACTIONS, _REFINING_ACTIONS = 60_000, 2_000
 """Per layout, about the most that is spent on its choices, and on each round of moving layers in the best."""
 _SMALLER_JOBS = 8
@@ -62,16 +64,21 @@ class Plan:
 
 
 def search(
-    chains: Chains, machine: Machine, global_batch_size: int, devices: int, fixed: Fixed = NOTHING_FIXED
+    chains: Chains,
+    machine: Machine,
+    global_batch_size: int,
+    devices: int,
+    fixed: Fixed = NOTHING_FIXED,
+    top: int | None = None,
 ) -> list[Plan]:
-    """Return the best plan of each layout that fits, best first.
+    """Return the best plan of each layout that fits, best first; or, in far less time, only the `top` best.
 
     The plans use all the devices or, only if no layout can, as many as one can. Raises NothingFitsError.
     """
     counts = (_Search(chains, machine, global_batch_size, count, fixed) for count in range(devices, 0, -1))
     tried = []
     for attempt in itertools.islice((each for each in counts if each.layouts), 1 + _SMALLER_JOBS):
-        if plans := attempt.plans():
+        if plans := attempt.plans(top):
             return plans
         tried.append(attempt)
     if not tried:
@@ -99,10 +106,15 @@ class _Search:
                 if layout.dp <= global_batch_size and any(self._schedules(predictors[0].chain, pp)):
                     self.layouts[layout] = predictors
 
-    def plans(self) -> list[Plan]:
+    def plans(self, top: int | None) -> list[Plan]:
         hopeful = [layout for layout in self.layouts if self._least_bytes(layout) <= self._limit]
-        plans = [plan for layout in hopeful if (plan := self._best(layout))]
-        return sorted(plans, key=lambda plan: plan.step_seconds)
+        plans: list[Plan] = []
+        # Short pipelines are quick to plan, and give a time that the others must beat.
+        for layout in sorted(hopeful, key=lambda layout: layout.pp):
+            to_beat = plans[top - 1].step_seconds * _REFINABLE if top and len(plans) >= top else math.inf
+            if plan := self._best(layout, to_beat):
+                bisect.insort(plans, plan, key=lambda plan: (plan.step_seconds, plan.choice.layout.tp))
+        return plans[:top]
 
     def why_nothing_fits(self) -> str:
         leanest = (
@@ -131,23 +143,28 @@ class _Search:
         state = sum(layer.parameters * chain.weight_bytes + layer.trainable * per_trainable for layer in chain.layers)
         return state / layout.pp + machine.runtime_bytes
 
-    def _best(self, layout: Layout) -> Plan | None:
+    def _best(self, layout: Layout, to_beat: float) -> Plan | None:
         order = itertools.count()
 
-        def entry(predictor: Predictor, choice: Choice, fitted: bool) -> tuple[float, int, bool, Predictor, Choice]:
+        def entry(predictor: Predictor, choice: Choice, fitted: int) -> tuple[float, int, int, Predictor, Choice]:
+            """fitted: how many pipeline ranks the choice is known to fit."""
             return predictor.least_seconds(choice) * _handicap(choice), next(order), fitted, predictor, choice
 
-        queue = [entry(each, choice, False) for each in self.layouts[layout] for choice in self._choices(each, layout)]
+        queue = [entry(each, choice, 0) for each in self.layouts[layout] for choice in self._choices(each, layout)]
         heapq.heapify(queue)
-        best, least, effort = None, math.inf, 0
+        best, least, effort = None, to_beat, 0
         while queue and queue[0][0] < least and effort < _SIMULATED_ACTIONS:
-            _, _, fitted, predictor, choice = heapq.heappop(queue)
-            if fitted:
+            bound, _, fitted, predictor, choice = heapq.heappop(queue)
+            if fitted == layout.pp:
                 seconds, effort = predictor.seconds(choice), effort + predictor.effort(choice)
                 if seconds * _handicap(choice) < least:
                     best, least = (predictor, choice, seconds), seconds * _handicap(choice)
-            elif leaner := self._fitted(predictor, choice):
-                heapq.heappush(queue, entry(predictor, leaner, True))
+                continue
+            # The first rank is mostly the fullest, and rules out most choices at a fraction of the cost.
+            ranks = layout.pp if fitted else 1
+            if leaner := self._fitted(predictor, choice, ranks):
+                same = (bound, next(order), ranks, predictor, choice)
+                heapq.heappush(queue, same if leaner is choice else entry(predictor, leaner, ranks))
         return self._refined(*best) if best else None
 
     def _choices(self, predictor: Predictor, layout: Layout, smallest: bool = False) -> Iterator[Choice]:
@@ -174,12 +191,13 @@ class _Search:
         some = [Recompute("full", "block", layers) for layers in range(1, max(choice.layout.layer_split))]
         return [Recompute(), *some, Recompute("full")]
 
-    def _fitted(self, predictor: Predictor, choice: Choice) -> Choice | None:
-        """Return the choice with the least recomputation that makes it fit."""
+    def _fitted(self, predictor: Predictor, choice: Choice, ranks: int) -> Choice | None:
+        """Return the choice with the least further recomputation that makes it fit that many of the first ranks."""
         options = self._recomputations(predictor.chain, choice)
+        options = options[options.index(choice.recompute) :]
 
         def fits(recompute: Recompute) -> bool:
-            return self._fits(predictor, dataclasses.replace(choice, recompute=recompute))
+            return self._fits(predictor, dataclasses.replace(choice, recompute=recompute), ranks)
 
         if fits(options[0]):
             return choice
@@ -199,8 +217,8 @@ class _Search:
                     choice, seconds, improving = other, time, True
         return Plan(choice, seconds, predictor.memory(choice), predictor)
 
-    def _fits(self, predictor: Predictor, choice: Choice) -> bool:
-        return predictor.memory(choice).total <= self._limit
+    def _fits(self, predictor: Predictor, choice: Choice, ranks: int | None = None) -> bool:
+        return all(rank.total <= self._limit for rank in itertools.islice(predictor.memory_by_rank(choice), ranks))
 
 
 def _handicap(choice: Choice) -> float:

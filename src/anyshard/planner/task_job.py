@@ -46,7 +46,12 @@ class TaskJob:
         return sorted({*(1 << power for power in range(self.global_batch_size.bit_length())), self.global_batch_size})
 
     def plans(
-        self, machine: Machine, devices: int, profile: Profile | None, fixed: Fixed = NOTHING_FIXED
+        self,
+        machine: Machine,
+        devices: int,
+        profile: Profile | None,
+        fixed: Fixed = NOTHING_FIXED,
+        top: int | None = None,
     ) -> list[Plan]:
         if profile:
             profile.check_model(self.name, self.identity, ("fixed_micro_batch_size",))
@@ -56,7 +61,7 @@ class TaskJob:
             return [self.chain(machine, count, profile)] if tp == 1 else []
 
         plans = search(chains, machine, self.global_batch_size, devices, fixed)
-        return sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)
+        return sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)[:top]
 
     def chain(self, machine: Machine, devices: int, profile: Profile | None = None) -> Chain:
         if profile:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -78,13 +79,17 @@ class Predictor:
     def __post_init__(self) -> None:
         link = self.machine.group_link(self.chain.tp, 1, self.devices)
         self.chain = with_sums(self.chain, link, self.machine.on_cpu)
+        self._links = functools.cache(self._links_to_next)
         self._stages: dict[tuple[tuple[int, ...], float, Recompute], list[Stage]] = {}
 
     def memory(self, choice: Choice) -> Memory:
         """Return the peak of the fullest rank."""
+        return max(self.memory_by_rank(choice), key=sum)
+
+    def memory_by_rank(self, choice: Choice) -> Iterator[Memory]:
         count, samples = choice.micro_batches(self.global_batch_size)
         stages, machine = self._stages_at(choice, math.ceil(samples)), self.machine
-        return max(rank_memory(self.chain, choice, stages, count, machine.on_cpu, machine.runtime_bytes), key=sum)
+        return rank_memory(self.chain, choice, stages, count, machine.on_cpu, machine.runtime_bytes)
 
     def least_seconds(self, choice: Choice) -> float:
         """Return a cheap bound on `seconds`: a rank awaits its first input, works, and sends its last gradient."""
@@ -130,6 +135,9 @@ class Predictor:
             self._stages[key] = stages_of(self.chain, *key)
         return self._stages[key]
 
+    def _links_to_next(self, pp: int) -> list[Link]:
+        return [self.machine.stage_link(rank, (rank + 1) % pp, self.devices // pp, self.devices) for rank in range(pp)]
+
     def _simulate(self, choice: Choice, durations: _Durations, count: int) -> Timeline:
         schedule = _schedule(choice.schedule, choice.layout.pp, choice.layout.virtual, count)
         spans = simulate(schedule, durations.actions, durations.transfers, durations.starts)
@@ -145,7 +153,7 @@ class Predictor:
         return seconds + (crowding - 1) * work
 
     def _durations(self, choice: Choice) -> _Durations:
-        layout, pp, machine = choice.layout, choice.layout.pp, self.machine
+        pp = choice.layout.pp
         stages = self._stages_at(choice, choice.micro_batches(self.global_batch_size)[1])
         costs, nothing = [stage.cost for stage in stages], [0.0] * len(stages)
         actions = {"F": [c.forward for c in costs], "B": [c.backward for c in costs], "R": nothing, "W": nothing}
@@ -155,12 +163,9 @@ class Predictor:
             actions |= {"F": [c.recompute for c in costs[:-1]] + actions["F"][-1:], "R": [*actions["F"][:-1], 0.0]}
         totals = [sum(kinds) for kinds in zip(*actions.values())]
 
-        def link(sender: int, receiver: int) -> Link:
-            return machine.stage_link(sender % pp, receiver % pp, layout.tp * layout.dp, self.devices)
-
-        links = [link(rank, rank + 1) for rank in range(pp)]
+        links = self._links(pp)
         transfers = [links[stage % pp].send(cost.output) for stage, cost in enumerate(costs[:-1])]
-        tied = link(0, pp - 1).all_reduce(4 * self.chain.tied_trainable, 2) if self.chain.tied_trainable else 0.0
+        tied = links[-1].all_reduce(4 * self.chain.tied_trainable, 2) if self.chain.tied_trainable else 0.0
         known: dict[tuple[Stage, ...], tuple[float, float]] = {}
         for own in (ranks := [tuple(stages[rank::pp]) for rank in range(pp)]):
             if own not in known:
