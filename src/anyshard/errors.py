@@ -19,3 +19,11 @@ class DamagedCheckpointError(InputError):
 
 class TrainingError(AnyshardError):
     """The run cannot go on, through no fault of its input."""
+
+
+class UnreadableFileError(InputError):
+    """A file is there, but the system does not give its content. That is no sign of damage."""
+
+
+class StoppedError(AnyshardError):
+    """A stop signal has cut a validation or the user's code short."""

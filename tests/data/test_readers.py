@@ -8,7 +8,7 @@ import pytest
 
 from anyshard.config.data import ReadConfig
 from anyshard.data import tokenized
-from anyshard.data.files import find_files
+from anyshard.data.listing import find_files
 from anyshard.data.readers import Reader
 from anyshard.errors import InputError
 

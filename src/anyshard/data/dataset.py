@@ -1,27 +1,30 @@
 """From the data flags to the samples of a run. Every rank calls `open_data` alone and gets the same samples."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from anyshard.config.data import SETS, DataConfig, TokenizerConfig
 from anyshard.data.labelled import class_names
+from anyshard.data.ledger import Ledger
 from anyshard.data.megatron_order import FORKS, GreedyMixture, blend_sizes
 from anyshard.data.objectives import objective_notes, resolve_objective
 from anyshard.data.order import Blend, Epochs, EvenMixture, Mixture, Pass
-from anyshard.data.paths import MOCK, Share, requested_sets
+from anyshard.data.paths import MOCK, Share, doubtful_weights, requested_sets
 from anyshard.data.portions import Portion, Portioner
 from anyshard.data.position import Standing, Start, record_position, resume
 from anyshard.data.rows import Recipe
 from anyshard.data.sample import Sample
-from anyshard.data.sources import Source, mock_source, open_source
+from anyshard.data.sources import Source, check_exists, mock_source, open_source, own_flags
+from anyshard.data.tokenized import Resumed
 from anyshard.data.tokenizer import Tokenizer, load_tokenizer
 from anyshard.errors import InputError
 
 MEGATRON_SPLIT = "969,30,1"
 _TITLES = {"train": "training", "valid": "validation", "test": "test"}
 _NEVER = sys.maxsize
+_SOURCES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,16 @@ class DataRequest:
     order: Literal["anyshard", "megatron"] = "anyshard"
     train_samples: int | None = None
     """With `valid_samples` and `test_samples`: the samples wanted, on which only Megatron's order depends."""
-    valid_samples: int = 0
-    test_samples: int = 0
+    valid_samples: int | None = 0
+    test_samples: int | None = 0
     consumed_samples: int = 0
     position: dict[str, Any] | None = None
     """What `TrainingData.position` gave at the save."""
     encoder: bool = False
     dialect: str | None = None
     whole: bool = False
-    """Ignore --split, and give all the data as `valid`."""
+    """Give only `valid`: the part that the flags hold out, or else all the data."""
+    resumed: Resumed = None
 
 
 @dataclass
@@ -55,6 +59,11 @@ class TrainingData:
     portions: dict[tuple[str, str], list[Portion]] = field(default_factory=dict)
     """By set and group name. The training set's group is named ""."""
     notes: list[str] = field(default_factory=list)
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
+    """Of each source of raw files."""
+    objective_is_guessed: bool = False
+    stop_ids: list[int] = field(default_factory=list)
+    """The tokens that end the turns of its chats."""
     order: str = ""
     start: Start = field(default_factory=lambda: Start(0, [], [], []))
 
@@ -117,11 +126,33 @@ class TrainingData:
             lines.append(f"{line}, from {sources}" if group or not lines else line)
         if self.label_names:
             lines.append(f"classes: {', '.join(self.label_names)}"[:200])
+        return lines + self.account()
+
+    def account(self, whole: bool = False) -> list[str]:
+        """Describe what was read and what was guessed; unless `whole`, in a few lines however large the blend."""
+        lines = [f"objective {self.objective}" + (", from the shape of the data" if self.objective_is_guessed else "")]
+        shown = list(self.ledgers.items())[: None if whole else _SOURCES_SHOWN]
+        lines += [
+            f"{name}: {line}" for name, ledger in shown for line in (ledger.lines(None) if whole else ledger.lines())
+        ]
+        if more := len(self.ledgers) - len(shown):
+            lines.append(f"`anyshard data stats` describes {more:,} more sources")
         return lines
 
 
+def check_paths(config: DataConfig) -> None:
+    """Refuse a mistake in the paths at once, before a model is downloaded."""
+    if config.mock_data or not config.has_paths:
+        return
+    sets = requested_sets(config, "1", whole=False)
+    paths = dict.fromkeys(share.path for groups in sets.values() for shares in groups.values() for share in shares)
+    for path in paths:
+        check_exists(path)
+    config.check_source_flags(paths)
+
+
 def open_data(config: DataConfig, tokenizer: Tokenizer | None, request: DataRequest) -> TrainingData:
-    megatron = request.order == "megatron" and not request.whole
+    megatron = request.order == "megatron"
     sets = requested_sets(config, MEGATRON_SPLIT if megatron else "1", request.whole)
     if config.mock_data and tokenizer is None:
         if request.vocab_size is None or request.vocab_size < 2:
@@ -132,7 +163,11 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None, request: DataRequ
     every = list(sources.values())
     objective = resolve_objective(config, every, request.encoder)
     data = TrainingData(objective, class_names(every, config) if every[0].kind == "classes" else [])
-    data.notes += [f"{source.name}: {note}" for source in every for note in source.notes]
+    data.ledgers = {source.name: source.ledger for source in every if source.ledger}
+    data.objective_is_guessed = config.objective is None
+    data.stop_ids = list(dict.fromkeys(number for source in every for number in source.stop_ids))
+    data.notes += [f"{name}: {note}" for name, ledger in data.ledgers.items() for note in ledger.notes()]
+    data.notes += doubtful_weights(config)
     data.notes += objective_notes(config, every, objective)
     if megatron and objective in ("masked-lm", "classification", "reward", "dpo"):
         data.notes.append(f"Megatron's order is not reproduced for {objective}; the samples follow anyshard's.")
@@ -149,7 +184,7 @@ def _open(path: str, config: DataConfig, tokenizer: Tokenizer | None, request: D
     if config.mock_data and tokenizer:
         size = min(tokenizer.vocab_size, request.vocab_size or tokenizer.vocab_size)
         return mock_source(MOCK, size, min(tokenizer.eos_id, size - 1), request.seq_length, request.seed)
-    return open_source(path, config, tokenizer, request.encoder, request.vocab_size)
+    return open_source(path, *own_flags(path, config, tokenizer), request.encoder, request.vocab_size, request.resumed)
 
 
 def _weights(portions: Sequence[Portion]) -> list[float]:
@@ -173,7 +208,7 @@ class _Builder:
         if not (portions := self._keep(name, group, shares, made)):
             return
         if name == "train":
-            self._train(f"anyshard's, with seed {self.request.seed}", 0, EvenMixture(_weights(portions)))
+            self._train(f"anyshard's, with seed {self.request.seed}", 0, lambda _: EvenMixture(_weights(portions)))
         else:
             sizes = [len(portion.pool) for portion in portions]
             self._held_out(name, group, EvenMixture(sizes), sum(sizes))
@@ -194,12 +229,19 @@ class _Builder:
         made = [self.portioner.megatron(self.sources[share.path], share, n) for share, n in zip(shares, each)]
         if not (portions := self._keep(name, group, shares, made)):
             return
-        mixture: Mixture = EvenMixture([1])
-        if len(portions) > 1:
-            mixture = GreedyMixture(weights or [len(portion.pool) for portion in portions], renormalize=bool(weights))
+
+        def mixture(known: Sequence[int] | None = None) -> Mixture:
+            if len(portions) == 1:
+                return EvenMixture([1])
+            return GreedyMixture(weights or [len(portion.pool) for portion in portions], bool(weights), known)
+
         if name != "train":
-            once = sum(len(portion.pool) for portion in portions) if len(portions) > 1 and not weights else _NEVER
-            self._held_out(name, group, mixture, min(size or 0, once))
+            once = (
+                sum(len(portion.pool) for portion in portions)
+                if size is None or (len(portions) > 1 and not weights)
+                else _NEVER
+            )
+            self._held_out(name, group, mixture(), min(size or _NEVER, once))
             return
         cyclic = config.dataloader_type == "cyclic"
         if cyclic:
@@ -214,7 +256,11 @@ class _Builder:
         title, config = _TITLES[name], self.config
         kept = [portion for portion in portions if len(portion.pool)]
         for portion in portions:
-            where = portion.source.name if self.request.whole else f"{portion.source.name}, {title} set"
+            where = (
+                portion.source.name
+                if self.request.whole and not config.holds_out
+                else f"{portion.source.name}, {title} set"
+            )
             self.data.notes += [f"{where}: {note}" for note in portion.notes]
             if len(portion.pool):
                 continue
@@ -235,14 +281,18 @@ class _Builder:
             return kept
         return []
 
-    def _train(self, order: str, first_shuffled: int, mixture: Mixture) -> None:
+    def _train(self, order: str, first_shuffled: int, mixture: Callable[[Sequence[int] | None], Mixture]) -> None:
         data, request = self.data, self.request
         data.order = order
         data.start = resume(request.position, order, data.standings(), request.consumed_samples)
         data.notes += data.start.notes
-        streams = [Epochs(portion.pool, request.seed, first_shuffled) for portion in data.portions["train", ""]]
-        data.train = Blend(streams, mixture, data.start.origin, data.start.counts)
+        streams = [
+            Epochs(p.pool, request.seed, first_shuffled, p.source.check_unchanged) for p in data.portions["train", ""]
+        ]
+        data.train = Blend(streams, mixture(data.start.consumed), data.start.origin, data.start.counts)
 
     def _held_out(self, name: str, group: str, mixture: Mixture, size: int) -> None:
-        streams = [Epochs(portion.pool, self.request.seed, _NEVER) for portion in self.data.portions[name, group]]
+        streams = [
+            Epochs(p.pool, self.request.seed, _NEVER, p.source.check_unchanged) for p in self.data.portions[name, group]
+        ]
         getattr(self.data, name)[group] = Pass(Blend(streams, mixture, 0, [0] * len(streams)), size)

@@ -25,8 +25,6 @@ class Draft:
     texts: Sequence[str]
     finish: Callable[[list[Ids]], list[Document]]
     label: str | None = None
-    remark: str | None = None
-    """Something for the user to know, counted over the records."""
 
 
 Encoded = tuple[Record, Draft, list[Document]]

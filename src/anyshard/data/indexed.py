@@ -1,13 +1,15 @@
-"""Megatron's indexed datasets, PREFIX.bin and PREFIX.idx, memory-mapped. Opening one takes constant time."""
+"""Megatron's indexed datasets, PREFIX.bin and PREFIX.idx, read in place. Opening one takes constant time."""
 
+import dataclasses
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from anyshard.data.cache import digest
+from anyshard.data.mapped import FileArray, Stamp, changed, map_file, stamp_of
 from anyshard.errors import InputError
 
 MAGIC = b"MMIDIDX\0\0"
@@ -18,12 +20,12 @@ _OLD_HEADER = struct.Struct("<8s6Q")
 _BLOCKS, _BLOCK_LENGTH = 64, 1 << 15
 
 
-def spread(array: np.ndarray) -> list[np.ndarray]:
+def spread(array: np.ndarray | FileArray) -> list[np.ndarray]:
     """Return all of a short array, or evenly spaced blocks of a long one, its two ends included."""
     if len(array) <= _BLOCKS * _BLOCK_LENGTH:
-        return [array]
+        return [array[:]]
     step = (len(array) - _BLOCK_LENGTH) / (_BLOCKS - 1)
-    return [array[round(block * step) :][:_BLOCK_LENGTH] for block in range(_BLOCKS)]
+    return [array[start : start + _BLOCK_LENGTH] for start in (round(block * step) for block in range(_BLOCKS))]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Corpus:
     """Sequences of tokens, back to back. A document is a run of sequences."""
 
     name: str
-    tokens: np.ndarray
+    tokens: np.ndarray | FileArray
     lengths: np.ndarray
     """[sequences], in tokens."""
     offsets: np.ndarray
@@ -39,6 +41,8 @@ class Corpus:
     boundaries: np.ndarray
     """[documents + 1]: 0, then one past each document's last sequence."""
     offset_unit: int = 1
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
+    """Of a user's files, when they were last known to hold this content."""
 
     @property
     def documents(self) -> int:
@@ -57,7 +61,24 @@ class Corpus:
         return self.tokens[start : start + int(self.lengths[number])]
 
     def document(self, number: int) -> list[np.ndarray]:
-        return [self.sequence(sequence) for sequence in range(*self.boundaries[number : number + 2])]
+        first, last = self.boundaries[number : number + 2]
+        tokens = self.tokens[self.start(first) : self.start(last)]
+        return np.split(tokens, self.lengths[first : last - 1].cumsum()) if last > first else []
+
+    def check_unchanged(self) -> None:
+        """Raise if the files now hold something else. Files that were only touched, or copied again, do not."""
+        for path, stamp in list(self.stamps.items()):
+            try:
+                if stamp_of(path) == stamp:
+                    continue
+                now = open_users_files(path.with_suffix(""))
+            except FileNotFoundError:
+                continue  # It can still be read if it is open, and reading will tell.
+            except InputError:
+                raise changed(path) from None
+            if now.fingerprint != self.fingerprint:
+                raise changed(path)
+            self.stamps.update(now.stamps)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -98,9 +119,18 @@ def open_indexed(prefix: str | Path) -> Corpus:
     return corpus
 
 
+def open_users_files(prefix: str | Path) -> Corpus:
+    """Open a dataset that others may change while it is in use."""
+    mapped, paths = open_indexed(prefix), [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+    tokens = FileArray(paths[0], mapped.tokens.dtype, len(mapped.tokens))
+    corpus = dataclasses.replace(mapped, tokens=tokens, stamps={path: stamp_of(path) for path in paths})
+    _ = corpus.fingerprint  # Taken now, to compare with later.
+    return corpus
+
+
 def _map(path: Path) -> np.ndarray:
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.zeros(0, np.uint8)
+        return map_file(path)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); a dataset needs its .bin and .idx.") from None
 

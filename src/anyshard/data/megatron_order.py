@@ -143,11 +143,14 @@ class GreedyMixture:
     guessed counts, and a chunk runs again if it did not begin where the one before it ended.
     """
 
-    def __init__(self, weights: Sequence[float], renormalize: bool) -> None:
+    def __init__(self, weights: Sequence[float], renormalize: bool, known: Sequence[int] | None = None) -> None:
+        """known: each corpus's count at some sample, from which the rule goes on without a replay."""
+        self._from_zero = GreedyMixture(weights, renormalize) if known else None
+        self._base = sum(known or ())
         self._weights = np.array(weights, np.float64) / np.sum(weights)
         if renormalize:
             self._weights = self._weights / np.sum(self._weights)
-        self._marks = np.zeros((1, len(weights)))
+        self._marks = np.array([known or [0] * len(weights)], np.float64)
         """[chunks + 1, corpora]: the counts at the start of each chunk."""
         self._recent: tuple[int, np.ndarray] = (-1, self._marks)
         self._lock = threading.Lock()
@@ -155,7 +158,7 @@ class GreedyMixture:
     def _run(self, chunks: np.ndarray, counts: np.ndarray, picks: np.ndarray | None = None) -> np.ndarray:
         rows, counts = np.arange(len(chunks)), counts.copy()
         for step in range(_CHUNK):
-            best = (np.maximum(chunks * _CHUNK + step, 1)[:, None] * self._weights - counts).argmax(1)
+            best = (np.maximum(self._base + chunks * _CHUNK + step, 1)[:, None] * self._weights - counts).argmax(1)
             counts[rows, best] += 1
             if picks is not None:
                 picks[:, step] = best
@@ -165,9 +168,10 @@ class GreedyMixture:
         while len(self._marks) <= chunk:
             first = len(self._marks) - 1
             chunks = np.arange(first, min(chunk + 16, first + max(64, (1 << 16) // len(self._weights))))
-            ideal = chunks[:, None] * _CHUNK * self._weights
+            firsts = self._base + chunks * _CHUNK
+            ideal = firsts[:, None] * self._weights
             begun = np.floor(ideal)
-            begun += np.argsort(np.argsort(begun - ideal, 1), 1) < (chunks * _CHUNK - begun.sum(1))[:, None]
+            begun += np.argsort(np.argsort(begun - ideal, 1), 1) < (firsts - begun.sum(1))[:, None]
             begun[0] = self._marks[-1]
             ended = self._run(chunks, begun)
             while len(wrong := np.flatnonzero((begun[1:] != ended[:-1]).any(1)) + 1):
@@ -187,10 +191,16 @@ class GreedyMixture:
             return self._marks[chunk], picks[chunk - first]
 
     def locate(self, number: int) -> tuple[int, int]:
+        if self._from_zero and number < self._base:
+            return self._from_zero.locate(number)
+        number -= self._base
         counts, picks = self._chunk(number // _CHUNK)
         corpus = int(picks[number % _CHUNK])
         return corpus, int(counts[corpus] + (picks[: number % _CHUNK] == corpus).sum())
 
     def counts(self, number: int) -> list[int]:
+        if self._from_zero and number < self._base:
+            return self._from_zero.counts(number)
+        number -= self._base
         counts, picks = self._chunk(number // _CHUNK)
         return [int(count) for count in counts + np.bincount(picks[: number % _CHUNK], minlength=len(counts))]

@@ -1,73 +1,75 @@
 """The prompts and chats in a record, whichever convention wrote them."""
 
+import ast
 import json
 import re
 from typing import Any
 
 from anyshard.config.data import DataConfig
-from anyshard.data.record import BadRecordError, Record, checked_text, unescaped
+from anyshard.data.chat.template import ChatTemplate, Conversation
+from anyshard.data.record import TURN, BadRecordError, Record, unescaped
+from anyshard.data.turns import Turn, read_turn
 
-Chat = list[dict[str, Any]]
+Chat = list[Turn]
 CHAT_KEYS = ("messages", "conversations", "conversation")
-_ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
-    **{role: role for role in ("system", "developer", "ipython")},
-}
+_PROMPT_KEYS = ("prompt", "instruction")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
+_LONGEST_LITERAL = 1 << 22
+
+
+def first_key(record: Record, keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if record.get(key) is not None), None)
 
 
 def text_or_chat(record: Record, key: str) -> str | Chat:
-    value = _unpacked(record.require(key))
+    value = _unpacked(record.require(key), record)
     if isinstance(value, dict) and ("role" in value or "from" in value):
         value = [value]
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        return [_message(turn) for turn in value]
+        return [read_turn(turn, record) for turn in value]
     return record.text(key)
 
 
-def tools_of(record: Record) -> Any:
-    tools = record.get("tools")
+def conversation_of(chat: Chat, record: Record, template: ChatTemplate) -> Conversation:
+    """Return the chat with the record's tools and template variables, in the form that the template reads."""
+    tools = _json_under(record, "tools")
+    if not tools and isinstance(functions := _json_under(record, "functions"), list):
+        tools = [{"type": "function", "function": function} for function in functions]
+    variables = _json_under(record, "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise BadRecordError(f"its chat_template_kwargs are {variables!r:.60}, not an object")
+    variables = {name: value for name, value in variables.items() if value is not None}
+    if template.knows("documents") and isinstance(record.get("documents"), list):
+        variables["documents"] = record.take("documents")
+    conversation = template.adapted(Conversation(chat, tools or None, variables))
+    for key in {key for message in conversation.messages for key in message} - {"role", "content", "weight"}:
+        (record.used if template.knows(key) else record.unused_in_turns).add(TURN + key)
+    return conversation
+
+
+def _json_under(record: Record, key: str) -> Any:
+    value = record.take(key)
     try:
-        return (json.loads(tools) if isinstance(tools, str) and tools.strip() else tools) or None
+        return (json.loads(value) if isinstance(value, str) and value.strip() else value) or None
     except ValueError:
-        raise BadRecordError("its tools are not valid JSON") from None
+        raise BadRecordError(f"its {key} are not valid JSON") from None
 
 
-def _unpacked(value: Any) -> Any:
-    """Tables hold a chat as JSON text."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
-        try:
+def _unpacked(value: Any, record: Record) -> Any:
+    """Tables hold a chat as JSON text, or as Python prints it if pandas wrote them."""
+    if not isinstance(value, str) or not (found := _CHAT_AS_TEXT.match(value)):
+        return value
+    try:
+        if found[1] == '"':
             return json.loads(value)
-        except ValueError:
-            return value
+        if len(value) <= _LONGEST_LITERAL:
+            # NumPy prints an array with no commas. No string in it holds a real newline.
+            return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", value.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    record.remarks.add("had text that begins like a chat but cannot be read as one, and is taken as plain text")
     return value
-
-
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    # Parquet gives every turn the keys of every other, as nulls.
-    message = {key: value for key, value in turn.items() if value is not None and key not in ("from", "value")}
-    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRecordError(f"a turn has the role {speaker!r:.40}, not system, user, assistant or tool")
-    content = message.get("content", turn.get("value"))
-    if content is None and "tool_calls" not in message:
-        raise BadRecordError(f"a turn has no content; its keys are {', '.join(map(repr, turn))}")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    elif isinstance(content, dict | list) and _ROLES[speaker] == "tool":
-        content = json.dumps(content, ensure_ascii=False)
-    if not isinstance(content, str | None):
-        raise BadRecordError(f"a turn's content is {content!r:.60}, not text")
-    message |= {"role": _ROLES[speaker], "content": checked_text(content or "")}
-    if speaker == "function_call":
-        try:
-            calls = json.loads(message["content"])
-        except ValueError:
-            raise BadRecordError("a function_call turn is not valid JSON") from None
-        calls = calls if isinstance(calls, list) else [calls]
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
-    return message
 
 
 def as_chat(value: str | Chat, role: str) -> Chat:
@@ -75,20 +77,28 @@ def as_chat(value: str | Chat, role: str) -> Chat:
 
 
 def with_system(chat: Chat, record: Record, config: DataConfig) -> Chat:
-    own = record.get("system")
-    system = checked_text(own) if isinstance(own, str) and own else unescaped(config.system_prompt or "")
-    return [{"role": "system", "content": system}, *chat] if system and chat[0]["role"] != "system" else chat
+    if chat[0]["role"] == "system":
+        return chat
+    system = _own_system(record, config) or unescaped(config.system_prompt or "")
+    return [{"role": "system", "content": system}, *chat] if system else chat
 
 
-def prompt_of(record: Record, config: DataConfig, has_chat_template: bool) -> str | Chat:
-    """Return the prompt under --input-key, `prompt` or Alpaca's keys, wrapped as the flags ask."""
-    key = config.input_key or next((key for key in ("prompt", "instruction") if record.get(key) is not None), "prompt")
+def _own_system(record: Record, config: DataConfig) -> str:
+    key = first_key(record, _SYSTEM_KEYS[:1] if config.names_keys else _SYSTEM_KEYS)
+    return record.text(key) if key and isinstance(record.get(key), str) else ""
+
+
+def prompt_of(record: Record, config: DataConfig, has_chat_template: bool, key: str | None = None) -> str | Chat:
+    """Return the prompt under --input-key, `key`, `prompt` or Alpaca's keys, wrapped as the flags ask."""
+    key = config.input_key or key or first_key(record, _PROMPT_KEYS) or "prompt"
     template = config.prompt_template
     prompt = "" if template and "{input}" not in template else text_or_chat(record, key)
     wants_chat = config.apply_chat_template or config.system_prompt is not None
     history: Chat = []
     if isinstance(prompt, str) and key == "instruction" and not config.input_key:
-        details = record.text("input") if record.get("input") else ""
+        # Dolly calls it the context.
+        details_keys = ("input",) if template or config.names_keys else ("input", "context")
+        details = next((record.text(name) for name in details_keys if record.get(name)), "")
         wants_chat = wants_chat or (has_chat_template and template is None)
         history = _history(record)
         if template and "{instruction}" in template and "{input}" in template:
@@ -108,11 +118,18 @@ def prompt_of(record: Record, config: DataConfig, has_chat_template: bool) -> st
     return with_system(history + as_chat(prompt, "user"), record, config)
 
 
+def after_system(prompt: str, record: Record, config: DataConfig) -> str:
+    """Return a plain prompt after the record's system text, unless flags have said what the prompt is."""
+    system = "" if config.names_keys or config.prompt_template else _own_system(record, config)
+    return f"{system}\n\n{prompt}" if system and system.strip() not in prompt else prompt
+
+
 def _history(record: Record) -> Chat:
-    pairs = record.get("history") or []
+    pairs = record.take("history") or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRecordError("its history is not a list of [question, answer] pairs")
-    return [_message({"role": r, "content": text}) for pair in pairs for r, text in zip(("user", "assistant"), pair)]
+    turns = ({"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair))
+    return [read_turn(turn, record) for turn in turns]
 
 
 def filled(template: str, prompt: str, record: Record) -> str:

@@ -83,6 +83,7 @@ def objective_notes(config: DataConfig, sources: Sequence[Source], objective: st
     streamed = "documents" in kinds and objective in _NEXT_TOKEN
     idle = [] if streamed else ["eod_mask_loss", "reset_attention_mask", "reset_position_ids"]
     idle += ["prompt_template", "apply_chat_template", "system_prompt", "no_packing"] * (kinds == {"documents"})
+    idle += ["split_turns"] * ("examples" not in kinds)
     idle += ["prefixlm"] * (objective == "classification")
     if given := [dashed(name) for name in idle if getattr(config, name)]:
         notes.append(f"{' and '.join(given)}: no effect on {_HOLDS[sources[0].kind]} under {objective}.")

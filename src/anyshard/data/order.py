@@ -1,6 +1,6 @@
 """anyshard's own order. Any sample is found in constant time, and nothing depends on the length of the run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Protocol
@@ -41,8 +41,11 @@ class Epochs:
     seed: int
     first_shuffled: int = 0
     """Earlier passes keep the pool's own order."""
+    check: Callable[[], None] = lambda: None
+    """Raises if the pool's files have changed."""
 
     def __getitem__(self, number: int) -> Sample:
+        self.check()
         epoch, index = divmod(number, len(self.pool))
         shuffled = epoch >= self.first_shuffled
         return self.pool.sample(permuted(index, len(self.pool), self.seed, epoch) if shuffled else index, epoch)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,15 +32,18 @@ Groups = dict[str, list[Share]]
 
 
 def requested_sets(config: DataConfig, default_split: str, whole: bool) -> dict[str, Groups]:
-    """Return the named groups of train, valid and test. With `whole`, all the data is one validation set."""
+    """Return the named groups of train, valid and test. With `whole`, only valid: all data, if none is held out."""
     sets = {name: _own_groups(config, name) for name in SETS}
     blend = [(MOCK, None)] if config.mock_data else parse_blend(config.data_path, "--data-path")
     if not blend and not any(sets.values()):
         raise InputError("there is no data; give --data-path, or --mock-data for random tokens.")
+    if whole and config.holds_out:
+        valid = requested_sets(config, default_split, whole=False)["valid"]
+        if not valid:
+            raise InputError(f"--split {config.split} holds nothing out; raise its second share, or leave it out.")
+        return {"train": {}, "valid": valid, "test": {}}
     if whole:
-        everything = (
-            {"": [Share(path) for path, _ in blend]} if blend else sets["valid"] or sets["test"] or sets["train"]
-        )
+        everything = {"": [Share(path) for path, _ in blend]} if blend else sets["test"] or sets["train"]
         return {"train": {}, "valid": everything, "test": {}}
     if len(sets["train"]) > 1:
         raise InputError("--train-weighted-split-paths takes one group; join them with commas.")
@@ -55,13 +59,29 @@ def parse_blend(words: Sequence[str], flag: str) -> list[tuple[str, float | None
     if len(words) == 1 and not Path(words[0]).exists() and _number((words[0].split() or [""])[0]) is not None:
         words = words[0].split()
     weights = [_number(word) for word in words[::2]]
-    if words and len(words) % 2 == 0 and None not in weights:
+    if words and len(words) % 2 == 0 and None not in weights and not _all_numbered_paths(words):
         _check_weights(weights, flag)
         return [(path, weight) for path, weight in zip(words[1::2], weights) if weight]
     if stray := [word for word in words if _number(word) is not None and not Path(word).exists()]:
         raise InputError(f"{flag} has the weight {stray[0]}, but not one before every path; write WEIGHT PATH ...")
     # A shell's glob names both files of an indexed dataset.
-    return [(word, None) for word in words if not (word.endswith(".idx") and word[:-4] + ".bin" in words)]
+    named = set(words)
+    return [(word, None) for word in words if not (word.endswith(".idx") and word[:-4] + ".bin" in named)]
+
+
+def _all_numbered_paths(words: Sequence[str]) -> bool:
+    return all(_number(word) is not None and Path(word).exists() for word in words)
+
+
+def doubtful_weights(config: DataConfig) -> list[str]:
+    """Return a warning for each weight that is also the name of a file or a folder."""
+    warnings = []
+    for flag in ("data_path", *(f"{name}_data_path" for name in SETS)):
+        words = getattr(config, flag)
+        if any(weight is not None for _, weight in parse_blend(words, dashed(flag))):
+            both = dict.fromkeys(word for word in words[::2] if os.path.exists(word))
+            warnings += [f"{dashed(flag)} takes {word} as a weight; for that path, write ./{word}." for word in both]
+    return warnings
 
 
 def _number(word: str) -> float | None:

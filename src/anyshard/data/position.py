@@ -30,6 +30,8 @@ class Start:
     resting: list[dict[str, Any]]
     """The records of sources that have left the blend, in case they return."""
     notes: list[str]
+    consumed: list[int] | None = None
+    """In Megatron's order: each source's samples so far, if the blend is as it was."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ def resume(stored: Mapping[str, Any] | None, order: str, sources: Sequence[Stand
     ]:
         if not order.startswith("megatron") and not stored["order"].startswith("megatron"):
             return Start(stored["origin"], [old["start"] for old in before], stored["resting"], notes)
+        counts = [old["consumed"] for old in before]
+        if stored["order"] == order and sum(counts) == consumed:
+            return Start(0, fresh.counts, [], notes, counts)
     elif order.startswith("megatron"):
         notes.append("the data changed since the checkpoint; Megatron's order goes on by count, not source by source.")
     if order.startswith("megatron"):
@@ -81,7 +86,8 @@ def resume(stored: Mapping[str, Any] | None, order: str, sources: Sequence[Stand
     matches = [_claim(unclaimed, "content", source.content) for source in sources]
     matches = [old or _claim(unclaimed, "name", source.name) for source, old in zip(sources, matches)]
     counts = [_continued(source, old, notes) for source, old in zip(sources, matches)]
-    notes += [f"{old['name']} has left the blend." for old in before if any(old is left for left in unclaimed)]
+    left = set(map(id, unclaimed))
+    notes += [f"{old['name']} has left the blend." for old in before if id(old) in left]
     if len(sources) > 1 or len(before) > 1:
         notes.append("the blend changed; each source goes on where it stood.")
     return Start(consumed, counts, unclaimed, notes)
@@ -97,7 +103,8 @@ def _continued(source: Standing, old: dict[str, Any] | None, notes: list[str]) -
         return 0
     if old["content"] != source.content:
         notes.append(
-            f"the tokens of {source.name} changed since the checkpoint (its files, tokenizer, template or split); "
+            f"the tokens of {source.name} changed since the checkpoint "
+            "(its files, tokenizer, template or split, or how anyshard reads it); "
             f"it goes on at its sample {old['consumed']:,}, so some may repeat or be missed."
         )
     elif old["samples"] != source.samples:

@@ -11,15 +11,18 @@ import numpy as np
 from anyshard.config.environment import usable_cores
 from anyshard.config.preprocess import PreprocessConfig
 from anyshard.data.encoding import DocumentFormat, encode_records, write_document
-from anyshard.data.files import find_files, format_of
+from anyshard.data.files import format_of
 from anyshard.data.indexed import open_indexed
 from anyshard.data.indexed_writer import IndexedWriter, dtype_for
-from anyshard.data.readers import Reader
+from anyshard.data.ledger import Ledger
+from anyshard.data.listing import find_files
+from anyshard.data.readers import Reader, in_pieces
 from anyshard.data.sources import indexed_prefix
 from anyshard.data.tokenized import reading_progress
 from anyshard.data.tokenizer import Tokenizer, load_tokenizer
 from anyshard.data.tokenizer_files import fetch
 from anyshard.errors import InputError
+from anyshard.terminal import say
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,19 @@ class Written:
     """Texts without tokens. As in Megatron, each leaves a document boundary and no sequence."""
 
 
-def preprocess(config: PreprocessConfig, notes: list[str]) -> list[Written]:
+def preprocess(config: PreprocessConfig, notes: list[str], account: list[str] | None = None) -> list[Written]:
+    """notes: gets the warnings. account: gets the lines of the ledger."""
     found = [_indexed_in(name) for name in config.input]
     if any(found):
         if not all(found):
             raise InputError("--input mixes raw files and indexed datasets; tokenize the raw ones first, then merge.")
         return [merge(list(dict.fromkeys(prefix for group in found for prefix in group)), config.output_prefix)]
-    files = [file for name in config.input for file in find_files(name)]
+    files, ledger = [], Ledger()
+    for name in config.input:
+        files += find_files(name, own := Ledger())
+        ledger.skipped |= own.skipped
+        ledger.warnings += own.warnings
+    ledger.files = len(files)
     tokenizer = load_tokenizer(config, fetch(config.hf_model, "--hf-model") if config.hf_model else {})
     if tokenizer is None:
         raise InputError("preprocess needs a tokenizer; give --tokenizer-model, or --tokenizer-type and its files.")
@@ -48,16 +57,23 @@ def preprocess(config: PreprocessConfig, notes: list[str]) -> list[Written]:
     with _output(config.output_prefix), ExitStack() as stack:
         prefixes = [f"{config.output_prefix}_{key}_{level}" for key in form.keys]
         writers = [stack.enter_context(IndexedWriter(prefix, dtype_for(tokenizer.vocab_size))) for prefix in prefixes]
-        reader = Reader(config, form.keys, form.keys[0], stack.enter_context(reading_progress("Tokenizing", files)))
+        advance = stack.enter_context(reading_progress("Tokenizing", files))
+        reader = Reader(config, form.keys, form.keys[0], advance, ledger)
+        records = reader.read(files)
+        if len(form.keys) == 1 and not config.split_sentences:
+            records = in_pieces(records, form.keys[0])
         workers = config.workers or cores or 1
-        encoded = encode_records(reader.read(files), form.draft, tokenizer.vocabulary, reader.rejects, workers)
+        encoded = encode_records(records, form.draft, tokenizer.vocabulary, reader.rejects, workers)
         for count, (record, _, documents) in enumerate(encoded, 1):
+            ledger.count(record)
             for place, document in enumerate(documents):
                 empty[place] += not document
                 write_document(writers[place], document, record.unfinished, config.split_sentences)
             if config.log_interval and count % config.log_interval == 0 and not sys.stderr.isatty():
-                print(f"Processed {count:,} records", file=sys.stderr)
-        notes += reader.rejects.notes()
+                say(f"Processed {count:,} records")
+        notes += reader.rejects.notes() + ledger.notes()
+        if account is not None:
+            account += ledger.lines()
         if not all(writer.tokens for writer in writers):
             raise InputError(" ".join([f"{' '.join(config.input):.200} has no text, so nothing was written.", *notes]))
         for writer in writers:

@@ -1,5 +1,6 @@
 """Streaming the records of text, JSON, CSV, Parquet and Arrow files."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any, TextIO
 from anyshard.config.data import ReadConfig
 from anyshard.data.delimited import read_delimited
 from anyshard.data.files import Advance, format_of, open_text
+from anyshard.data.ledger import Ledger
 from anyshard.data.record import SURROGATE, BadRecordError, Record, Rejects, checked_text, folded, unescaped
 from anyshard.errors import InputError
 
@@ -20,15 +22,24 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 class Reader:
-    def __init__(self, config: ReadConfig, keys: Collection[str], text_key: str, advance: Advance) -> None:
+    def __init__(
+        self, config: ReadConfig, keys: Collection[str], text_key: str, advance: Advance, ledger: Ledger | None = None
+    ) -> None:
         """`keys` tell a table's header from the rows above it. A text file's text comes under `text_key`."""
         self._config, self._text_key, self._advance = config, text_key, advance
         self._keys = {folded(key) for key in keys}
+        self._ignored = frozenset(map(folded, config.ignore_keys))
+        self.ledger = ledger or Ledger()
         self.rejects = Rejects(config.skip_bad_records)
         limit = config.max_record_bytes
         self._too_large = f"the record is over the size limit of {limit:,} bytes; raise --max-record-bytes"
 
     def read(self, files: Iterable[Path]) -> Iterator[Record]:
+        for record in self._records(files):
+            record.ignored = self._ignored
+            yield record
+
+    def _records(self, files: Iterable[Path]) -> Iterator[Record]:
         for path in files:
             kind = format_of(path)
             if kind in ("parquet", "arrow"):
@@ -39,8 +50,11 @@ class Reader:
 
     def _by_format(self, path: Path, file: TextIO, kind: str | None, start: str) -> Iterator[Record]:
         if kind == "csv":
-            return read_delimited(path, file, self._keys, self._config.max_record_bytes, self.rejects)
-        if kind == "text" or (kind is None and not re.match(r'(\[\s*)?\{\s*"', start)):
+            return read_delimited(path, file, self._keys, self._config, self.rejects, self.ledger)
+        if kind is None:
+            kind = "JSON" if re.match(r'(\[\s*)?\{\s*"', start) else "text"
+            self.ledger.guess(f"files of no known format are read as {kind}")
+        if kind == "text":
             return self._text(path, file)
         # Either kind of JSON is found under either name.
         whole = start.startswith("[") or re.match(r"\{[ \t]*[\r\n]|[^\n]*[\[{][ \t]*[\r\n]", start)
@@ -76,6 +90,8 @@ class Reader:
             lists = [items for items in value.values() if isinstance(items, list) and items]
             if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0]) and self._keys & set(lists[0][0]):
                 share = size // len(lists[0])
+                inner = next(key for key, items in value.items() if items is lists[0])
+                self.ledger.guess(f"the records are the items of {inner!r:.60}, and the keys beside it are not used")
                 yield from (Record(path, number, item, share, "item") for number, item in enumerate(lists[0], 1))
                 return
         yield Record(path, line, value, size)
@@ -115,7 +131,9 @@ class Reader:
     def _text(self, path: Path, file: TextIO) -> Iterator[Record]:
         """Yield each document, a long one in pieces."""
         given = self._config.document_separator
-        separator = None if given is None else unescaped(given)
+        # The text comes with every line ending as a newline.
+        separator = None if given is None else re.sub(r"(\r|(?<!\\)\\r)\n?", "\n", unescaped(given))
+        divided = False
         text, place, line, context, ended = "", 0, 1, None, False
         while not ended or place < len(text):
             if not ended and len(text) - place < 3 * PIECE:
@@ -123,6 +141,7 @@ class Reader:
                 text, place, ended = text[place:] + more, 0, not more
                 continue
             found = text.find(separator, place, place + 2 * PIECE + len(separator)) if separator else -1
+            divided |= found >= 0
             unfinished = found < 0 and len(text) - place > 2 * PIECE
             end = found if found >= 0 else _cut(text, place + PIECE) if unfinished else len(text)
             piece = text[place:end]
@@ -137,6 +156,8 @@ class Reader:
             context = piece[-_CONTEXT:] if unfinished else None
             end += len(separator or "") if found >= 0 else 0
             line, place = line + text.count("\n", place, end), end
+        if separator and not divided:
+            self.ledger.warnings.append(f"--document-separator {given!r} is not in {path}, so that is one document.")
 
     def _columns(self, path: Path, kind: str) -> Iterator[Record]:
         import pyarrow
@@ -157,6 +178,26 @@ class Reader:
             self._advance(path.stat().st_size)
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read as {kind.title()} ({error}).") from None
+
+
+def in_pieces(records: Iterable[Record], key: str) -> Iterator[Record]:
+    """Cut long documents as a text file is cut, since a tokenizer takes 200 bytes of memory for each character."""
+    for record in records:
+        text = record.get(key) if record.size > 2 * PIECE and not record.raw_text else None
+        if not isinstance(text, str) or len(text) <= 2 * PIECE or SURROGATE.search(text):
+            yield record
+            continue
+        record.take(key)
+        others, place = {name: value for name, value in record.values.items() if name not in record.used}, 0
+        name = key if "." in key else next(iter(record.used))
+        while place < len(text):
+            end = _cut(text, place + PIECE) if len(text) - place > 2 * PIECE else len(text)
+            context = text[max(place - _CONTEXT, 0) : place] if place else None
+            values = others | {name: text[place:end]}
+            yield dataclasses.replace(
+                record, values=values, size=end - place, context=context, unfinished=end < len(text), used=set()
+            )
+            place = end
 
 
 def _cut(text: str, after: int) -> int:

@@ -1,14 +1,17 @@
 """What readers yield, and the count of what they could not use."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from anyshard.errors import InputError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+TURN = "turn."
+"""Goes before the name of a key of a chat's turns."""
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 class BadRecordError(InputError):
@@ -49,6 +52,12 @@ class Record:
     """Whether a further piece of the same text follows."""
     raw_text: bool = False
     """Whether it comes from a text file, which has no keys."""
+    ignored: Set[str] = frozenset()
+    """The folded keys that count as absent."""
+    used: set[str] = field(default_factory=set)
+    unused_in_turns: set[str] = field(default_factory=set)
+    remarks: set[str] = field(default_factory=set)
+    """What the user should know about it. Each follows the words "3 records"."""
 
     @property
     def place(self) -> str:
@@ -56,19 +65,35 @@ class Record:
 
     def get(self, key: str) -> Any:
         """Return the value under a key in any letter case, or None. A dot reaches into a nested object."""
+        return self._find(key)[1]
+
+    def take(self, key: str) -> Any:
+        """As `get`, for a value that goes into the sample."""
+        name, value = self._find(key)
+        if value is not None:
+            self.used.add(name)
+        return value
+
+    def unused_keys(self) -> Iterator[str]:
+        yield from (key for key, value in self.values.items() if key not in self.used and value not in _EMPTY)
+        yield from self.unused_in_turns
+
+    def _find(self, key: str) -> tuple[str, Any]:
+        if self.ignored and folded(key) in self.ignored:
+            return key, None
         if key in self.values:
-            return self.values[key]
+            return key, self.values[key]
         wanted = folded(key)
         for name, value in self.values.items():
             if folded(name) == wanted:
-                return value
+                return name, value
         nested: Any = self.values
         for part in key.split("."):
             nested = nested.get(part) if isinstance(nested, Mapping) else None
-        return nested
+        return key.partition(".")[0], nested
 
     def require(self, key: str) -> Any:
-        value = self.get(key)
+        value = self.take(key)
         if value is None and key in self.values:
             raise BadRecordError(f"the key {key!r} holds null")
         if value is None:

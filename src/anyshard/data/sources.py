@@ -9,9 +9,11 @@ import numpy as np
 
 from anyshard.config.data import DataConfig
 from anyshard.data.cache import digest
-from anyshard.data.indexed import Corpus, check_ids, open_indexed, spread
+from anyshard.data.indexed import Corpus, check_ids, open_users_files, spread
+from anyshard.data.ledger import Ledger
+from anyshard.data.listing import find_files, is_hub_name
 from anyshard.data.shapes import Kind
-from anyshard.data.tokenized import open_tokenized
+from anyshard.data.tokenized import Resumed, open_tokenized
 from anyshard.data.tokenizer import Tokenizer
 from anyshard.errors import InputError
 
@@ -27,7 +29,14 @@ class Source:
     partner: Corpus | None = None
     """The targets, or the roles."""
     labels: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    ledger: Ledger | None = None
+    """For raw files."""
+    stop_ids: list[int] = field(default_factory=list)
+    """The tokens that end the turns of its chats."""
+
+    def check_unchanged(self) -> None:
+        for corpus in filter(None, (self.corpus, self.partner)):
+            corpus.check_unchanged()
 
     @property
     def fingerprint(self) -> str:
@@ -86,23 +95,48 @@ def indexed_prefix(name: str) -> str | None:
 
 
 def open_source(
-    name: str, config: DataConfig, tokenizer: Tokenizer | None, encoder: bool, vocab_size: int | None
+    name: str,
+    config: DataConfig,
+    tokenizer: Tokenizer | None,
+    encoder: bool,
+    vocab_size: int | None,
+    resumed: Resumed = None,
 ) -> Source:
     path = str(Path(name).expanduser())
     prefix = indexed_prefix(name)
     if config.data_type == "instruction" or (not prefix and indexed_prefix(f"{path}-text")):
-        source = Source(name, "examples", open_indexed(f"{path}-text"), "text-role", open_indexed(f"{path}-role"))
+        source = Source(
+            name, "examples", open_users_files(f"{path}-text"), "text-role", open_users_files(f"{path}-role")
+        )
     elif prefix:
-        source = Source(name, "documents", open_indexed(prefix))
+        source = Source(name, "documents", open_users_files(prefix))
     elif not Path(path).is_file() and any(indexed_prefix(f"{path}_{side}_document") for side in ("inputs", "targets")):
-        inputs, targets = (open_indexed(f"{path}_{side}_document") for side in ("inputs", "targets"))
+        inputs, targets = (open_users_files(f"{path}_{side}_document") for side in ("inputs", "targets"))
         source = Source(name, "examples", inputs, "inputs-targets", targets)
     else:
-        raw = open_tokenized(name, config, tokenizer, encoder)
+        raw = open_tokenized(name, config, tokenizer, encoder, resumed)
         check_ids(np.array([raw.highest_id]), vocab_size, name)
-        return Source(name, raw.kind, raw.corpus, labels=raw.labels, notes=raw.notes)
+        return Source(name, raw.kind, raw.corpus, labels=raw.labels, ledger=raw.ledger, stop_ids=raw.stop_ids)
     _check_indexed(source, vocab_size)
     return source
+
+
+def own_flags(name: str, config: DataConfig, tokenizer: Tokenizer | None) -> tuple[DataConfig, Tokenizer | None]:
+    """Return the flags and the tokenizer for one path, with what --source-flags changes for it."""
+    config, template = config.for_source(name)
+    if template.chat_template or template.chat_template_kwargs:
+        if tokenizer is None:
+            raise InputError("there is no tokenizer for the chat template of --source-flags; give --tokenizer-model.")
+        tokenizer = tokenizer.with_template(template)
+    return config, tokenizer
+
+
+def check_exists(name: str) -> None:
+    """Refuse a path that names nothing. This reads no file, and asks no hub."""
+    path = Path(name).expanduser()
+    forms = ("", "-text", "-role", "_inputs_document", "_targets_document")
+    if not (path.exists() or is_hub_name(name) or any(indexed_prefix(f"{path}{form}") for form in forms)):
+        find_files(name, resumed=True)
 
 
 def _check_indexed(source: Source, vocab_size: int | None) -> None:
@@ -122,7 +156,8 @@ def _check_indexed(source: Source, vocab_size: int | None) -> None:
 def mock_source(name: str, vocab_size: int, eos_id: int, seq_length: int, seed: int) -> Source:
     """Return random documents of up to two rows each, about a million tokens or a thousand rows in all."""
     random = np.random.RandomState(seed % (1 << 32))
-    lengths = random.randint(2, 2 * seq_length + 2, max(1024, min(1 << 14, (1 << 20) // seq_length)))
+    count = max(1024, min(1 << 14, (1 << 20) // seq_length)) if seq_length <= 1 << 19 else 4
+    lengths = random.randint(2, 2 * seq_length + 2, count)
     ends = lengths.cumsum()
     tokens = random.randint(0, max(vocab_size - 1, 1), ends[-1], np.int32)
     tokens += (tokens >= eos_id) & (vocab_size > 1)

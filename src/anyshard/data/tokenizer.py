@@ -1,5 +1,6 @@
 """The tokenizer that a run uses: a vocabulary, its special tokens and its chat template."""
 
+import copy
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -9,9 +10,10 @@ from typing import Any
 from anyshard.config.data import TokenizerConfig
 from anyshard.data import tokenizer_files
 from anyshard.data.cache import digest
-from anyshard.data.chat import CHATML, ChatTemplate, Message
+from anyshard.data.chat.replies import turn_ends
+from anyshard.data.chat.template import CHATML, ChatTemplate, Conversation, Message
 from anyshard.data.tokenizer_files import GENERIC_CLASS, OWN_KEY, OWN_VERSION, Loaded, json_file
-from anyshard.data.vocabularies import FastVocabulary, NullVocabulary, UnreadableTextError
+from anyshard.data.vocabularies import FastVocabulary, NullVocabulary, UnreadableTextError, Vocabulary
 from anyshard.errors import InputError
 
 _KEPT_SETTINGS = ("model_max_length", "model_input_names", "padding_side", "clean_up_tokenization_spaces")
@@ -29,6 +31,10 @@ class Tokenizer:
         new = [token for token in dict.fromkeys(wanted) if token and token not in known]
         if new:
             self.vocabulary.add(new)
+        added = self.vocabulary.added() if new else {}
+        self._added_ids, self._further_stop_ids = [added[token] for token in new if token in added], list[int]()
+        self._first_eos_id = self.id_for("eos")
+        self._variables = config.template_variables
         if config.eos_token is not None:
             if self.vocabulary.id_of(config.eos_token) is None:
                 raise InputError(f"--eos-token {config.eos_token} is not one token; add it with --add-tokens.")
@@ -40,6 +46,7 @@ class Tokenizer:
         self.eos_id: int = eos_id
         pad_id = self.id_for("pad")
         self.pad_id: int = eos_id if pad_id is None else pad_id
+        self._check_variables()
 
     @property
     def vocab_size(self) -> int:
@@ -61,35 +68,85 @@ class Tokenizer:
         numbered = [added[token] for number in range(len(added)) if (token := f"<extra_id_{number}>") in added]
         return numbered or [number for token, number in added.items() if token not in self._roles.values()]
 
-    @cached_property
+    @property
     def stop_ids(self) -> list[int]:
-        """The end token, those of the generation config, and the token that ends an assistant's turn."""
-        listed = json_file(self._files, "generation_config.json").get("eos_token_id")
-        stops = [self.eos_id, *(listed if isinstance(listed, list) else [listed]), self._end_of_turn_id()]
-        return list(dict.fromkeys(number for number in stops if number is not None))
+        """The end token, those of the generation config, and those that end the turns of a trained or new template."""
+        new = self.turn_end_ids if self._new_template else []
+        return list(dict.fromkeys([*self._stored_stop_ids, *new, *self._further_stop_ids]))
 
-    def _end_of_turn_id(self) -> int | None:
-        if not self._new_template:
-            return None
-        try:
-            text, spans = self.chat.replies([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-        except UnreadableTextError:
-            return None
-        ends = (n for token, n in self.vocabulary.added().items() if spans and text.endswith(token, 0, spans[0].stop))
-        return next(ends, None)
+    @cached_property
+    def _stored_stop_ids(self) -> list[int]:
+        listed = json_file(self._files, "generation_config.json").get("eos_token_id")
+        return [self.eos_id, *(n for n in (listed if isinstance(listed, list) else [listed]) if isinstance(n, int))]
+
+    @cached_property
+    def turn_end_ids(self) -> list[int]:
+        ids = (self.vocabulary.id_of(token) for token in turn_ends(self.chat)) if self._templates else ()
+        return [number for number in ids if number is not None]
+
+    def add_stops(self, ids: Iterable[int]) -> None:
+        self._further_stop_ids += ids
+
+    @property
+    def new_ids(self) -> list[int]:
+        """The tokens that the stored model has never had to read or write: added ones, and new ends of turns."""
+        return sorted({*self._added_ids, *self.stop_ids} - set(self._stored_stop_ids[1:]) - {self._first_eos_id})
+
+    def with_template(self, flags: TokenizerConfig) -> "Tokenizer":
+        """Return the same vocabulary under another chat template, or with more variables for it."""
+        other = copy.copy(self)
+        for name in ("chat", "fingerprint", "turn_end_ids"):
+            vars(other).pop(name, None)
+        other._templates = _read_template(flags.chat_template) if flags.chat_template else self._templates
+        inherited = {} if flags.chat_template else self._variables
+        other._variables = inherited | flags.template_variables
+        other._check_variables()
+        return other
+
+    def _check_variables(self) -> None:
+        if self._variables and not self._templates:
+            raise InputError("--chat-template-kwargs needs a chat template, and there is none; give --chat-template.")
+        if unknown := [name for name in self._variables if not self.chat.knows(name)]:
+            raise InputError(f"--chat-template-kwargs sets {unknown[0]!r:.60}, which the chat template does not read.")
 
     @cached_property
     def chat(self) -> ChatTemplate:
         if not self._templates:
             fix = "give --chat-template chatml, or a Jinja file, or use the model's instruct version"
             raise InputError(f"the data holds chats but the tokenizer has no chat template; {fix}.")
-        return ChatTemplate(self._templates, self._roles, [*self.vocabulary.added(), *self._roles.values()])
+        stops = [token for number in self._stored_stop_ids if (token := self.vocabulary.token_of(number))]
+        special = [*self.vocabulary.added(), *self._roles.values()]
+        return ChatTemplate(self._templates, self._roles | self._variables, special, stops)
+
+    @cached_property
+    def lead(self) -> str:
+        """A text to encode before one that continues another, where SentencePiece would put a space before that."""
+        try:
+            alone, newline, after = self.vocabulary.encode(["a", "\n", "\na"])
+        except UnreadableTextError:
+            return ""
+        return "\n" if after != newline + alone and after[: len(newline)] == newline else ""
+
+    @cached_property
+    def _lead_ids(self) -> list[int]:
+        return self.vocabulary.encode([self.lead])[0]
+
+    def without_lead(self, text: str, ids: list[int]) -> list[int]:
+        """Return the ids of `text`, given those of `lead + text`."""
+        count = len(self._lead_ids)
+        return ids[count:] if ids[:count] == self._lead_ids else self.vocabulary.encode([text])[0]
+
+    def same_ids_as(self, other: Vocabulary) -> bool:
+        """Whether the ids that both have stand for the same tokens."""
+        shared = range(min(self.vocab_size, len(other), 1 << 20))
+        return all(self.vocabulary.token_of(number) == other.token_of(number) for number in shared)
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever any text or chat would get other ids."""
         vocabulary = self.vocabulary
-        return digest(vocabulary.serialized(), vocabulary.added(), vocabulary.frame.start, self._roles, self._templates)
+        chats = self._roles, self._templates, self._variables
+        return digest(vocabulary.serialized(), vocabulary.added(), vocabulary.frame.start, *chats)
 
     def started(self, ids: list[int]) -> list[int]:
         """Return `ids` after the start token that the tokenizer adds by default, unless they begin with it."""
@@ -110,7 +167,7 @@ class Tokenizer:
         """Return the ids that a training row with this prompt begins with."""
         if isinstance(prompt, str):
             return self.started(self.vocabulary.encode([prompt])[0])
-        return self.vocabulary.encode([self.chat.render(prompt, tools, prompt=True)])[0]
+        return self.vocabulary.encode([self.chat.render(Conversation(prompt, tools), prompt=True)])[0]
 
     def files(self) -> dict[str, bytes]:
         """Return Hugging Face files that `load_tokenizer` turns back into this tokenizer."""
@@ -168,7 +225,15 @@ def load_tokenizer(config: TokenizerConfig, assets: Mapping[str, bytes]) -> Toke
         by_file = config.tokenizer_type.startswith(("GPT2", "Bert"))
         need = "--vocab-size" if config.tokenizer_type == "NullTokenizer" else "--tokenizer-model"
         raise InputError(f"--tokenizer-type {config.tokenizer_type} needs {'--vocab-file' if by_file else need}.")
-    if config.add_tokens or config.chat_template or config.vocab_extra_ids or config.vocab_extra_ids_list:
+    if any(
+        (
+            config.add_tokens,
+            config.chat_template,
+            config.chat_template_kwargs,
+            config.vocab_extra_ids,
+            config.vocab_extra_ids_list,
+        )
+    ):
         raise InputError("there is no tokenizer to add tokens or a chat template to; give --tokenizer-model.")
     return None
 

@@ -1,6 +1,7 @@
 """Every kind of tokenizer, read from Hugging Face's files or from the files that Megatron's flags name."""
 
 import base64
+import contextlib
 import json
 import tempfile
 from collections.abc import Mapping
@@ -63,7 +64,8 @@ def fetch(name: str, flag: str) -> dict[str, bytes]:
         return {**beside, "tokenizer.json": path.read_bytes()}
     if not path.is_dir():
         try:
-            path = download_small(name, list(wanted))
+            repository, _, revision = name.partition("@")
+            path = download_small(repository, list(wanted), revision or None)
         except Exception as error:  # The Hub's client raises its HTTP library's errors too.
             cause = " ".join(str(error).split())[:160]
             raise InputError(f"{flag} {name} is no file or folder, nor a model on the Hub ({cause}).") from None
@@ -71,6 +73,34 @@ def fetch(name: str, flag: str) -> dict[str, bytes]:
 
 
 def download_small(repository: str, files: list[str], revision: str | None = None) -> Path:
+    """The Hub limits requests, so one process at a time asks, and only until the cache is known to have the files."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    def cached() -> Path | None:
+        found = (try_to_load_from_cache(repository, name, revision=revision) for name in files)
+        return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+    def record(folder: Path) -> None:
+        snapshot = _download(repository, files, revision)
+        (folder / "files.json").write_text(json.dumps([str(snapshot), [n for n in files if (snapshot / n).exists()]]))
+
+    def whole(folder: Path) -> bool:
+        try:
+            snapshot, names = json.loads((folder / "files.json").read_text())
+        except (OSError, ValueError):
+            return False
+        return str(cached()) == snapshot and all(Path(snapshot, name).exists() for name in names)
+
+    if constants.HF_HUB_OFFLINE:
+        return _download(repository, files, revision)
+    with contextlib.suppress(InputError):
+        Cache.at().folder("hub", [repository, revision, files], record, whole)
+        if snapshot := cached():
+            return snapshot
+    return _download(repository, files, revision)
+
+
+def _download(repository: str, files: list[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -147,8 +177,13 @@ def from_flags(config: TokenizerConfig) -> Loaded | None:
     """Return the tokenizer that the flags name, or None if they name no files."""
     kind, path = config.tokenizer_type, config.tokenizer_model or config.vocab_file
     if kind == "NullTokenizer":
-        size = config.vocab_size
-        return None if size is None else Loaded(NullVocabulary(size + 1), {"eos_token": str(size)})
+        if (size := config.vocab_size) is None:
+            return None
+        end, pad = config.null_tokenizer_eod_id, config.null_tokenizer_pad_id
+        roles = {"eos_token": str(size if end is None else end)} | (
+            {} if pad in (None, -1) else {"pad_token": str(pad)}
+        )
+        return Loaded(NullVocabulary(size + 1), roles)
     if path is None:
         return None
     guess = (
