@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test lint test-slow test-gpu drills drill-hosts demo bench bench-gpu
+.PHONY: test lint test-slow test-gpu drills drill-hosts drill-slurm demo bench bench-gpu
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -38,6 +38,19 @@ drill-hosts: $(VENV)/.dev
 	command -v etcd || test -x $(VENV)/etcd/usr/bin/etcd || \
 	  (cd $(VENV) && apt-get update -qq && apt-get download etcd-server && dpkg -x etcd-server_*.deb etcd)
 	PATH="$$PATH:$(abspath $(VENV))/etcd/usr/bin" $(BIN)/python -m drills.hosts
+
+drill-slurm: $(VENV)/.dev $(VENV)/slurm/.unpacked
+	$(BIN)/python -m drills.slurm $(VENV)/slurm
+
+# Unpacked and not installed, since installing would start the daemons on this machine.
+$(VENV)/slurm/.unpacked:
+	mkdir -p $(@D)/debs/partial
+	apt-get update -qq
+	apt-get install -qq --yes --download-only --reinstall --no-install-recommends \
+	  -o Dir::Cache::archives=$(abspath $(@D))/debs slurmctld slurmd slurm-client openssh-server openssh-client
+	for package in $(@D)/debs/*.deb; do dpkg -x $$package $(@D); done
+	ln -sf slurmstepd-wlm $(@D)/usr/sbin/slurmstepd
+	touch $@
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,17 +1,20 @@
 """Jobs of several agents. A stand-in for ssh starts them on this machine, and they meet over loopback."""
 
+import http.server
 import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 
 import psutil
 import pytest
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from anyshard.config.launch import Endpoint
+from anyshard.errors import InputError
 from anyshard.launch.elastic.etcd import EtcdBoard
 from anyshard.launch.elastic.stores import HostedBoard, RemoteBoard
 from tests.support.jobs import ANYSHARD, ENDLESS, await_end, free_port, running, wait_until
@@ -147,3 +150,17 @@ def test_help_and_flag_errors_do_not_import_torch():
     code += "; sys.exit('torch' in sys.modules)"
     done = subprocess.run([ANYSHARD[0], "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "--machine-list" in done.stdout and "unknown flag --x" in done.stderr
+
+
+def test_an_etcd_that_wants_a_user_name_is_refused_by_name():
+    class Guarded(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(400)
+            self.end_headers()
+            self.wfile.write(b'{"error": "etcdserver: user name is empty", "code": 3}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Guarded) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(InputError, match="authentication turned on"):
+            EtcdBoard([Endpoint("127.0.0.1", server.server_port, False)], 10).read(["key"])

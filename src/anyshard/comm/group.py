@@ -1,10 +1,13 @@
 """A group of ranks and the collectives on it. A group of one needs no torch.distributed at all."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import secrets
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,6 +29,8 @@ _LARGEST_DIRECT_GROUP = 16
 _SMALL_BYTES = 1 << 16
 _PIECE_BYTES = 1 << 24
 """The allocator reuses blocks of this size. A larger one comes fresh from the kernel, which costs more than the sum."""
+_SHARED = "anyshard_on_all_ranks"
+_SECONDS_TO_SHARE = 30
 # PyTorch 2.13 warns at the names that earlier versions have for these.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -152,6 +157,10 @@ class Group:
             )
         if self.backend == "nccl" and len(tensor) % self.size == 0:
             return _reduce_scatter(parts[self.rank], tensor, group=self.handle, async_op=True).wait
+        if self.backend == "nccl":
+            padded, own = self._padded(parts, range(self.size)), parts[self.rank]
+            work = _reduce_scatter(padded[self.rank], padded.flatten(0, 1), group=self.handle, async_op=True)
+            return lambda: (work.wait(), own.copy_(padded[self.rank, : len(own)]))
         return self._start_sum(parts[self.rank], parts)
 
     def start_all_gather(self, tensor: Tensor) -> Wait:
@@ -168,6 +177,10 @@ class Group:
             )
         if self.backend == "nccl" and len(tensor) % self.size == 0:
             return _all_gather(tensor, parts[self.rank], group=self.handle, async_op=True).wait
+        if self.backend == "nccl":
+            padded = self._padded(parts, [self.rank])
+            work = _all_gather(padded.flatten(0, 1), padded[self.rank], group=self.handle, async_op=True)
+            return lambda: (work.wait(), [parts[p].copy_(padded[p, : len(parts[p])]) for p in self._peers])
         return self.start_exchange([(parts[self.rank], p) for p in self._peers], [(parts[p], p) for p in self._peers])
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -206,18 +219,44 @@ class Group:
         buffer = encoded if self.rank == source else torch.empty(length, dtype=torch.uint8)
         return json.loads(self.broadcast(buffer, source).numpy().tobytes())
 
-    def together(self, action: Callable[[], T]) -> T:
-        """Run `action` on every rank. If it raises an AnyshardError on any, all raise the first one."""
+    def together(self, action: Callable[[], T], users_code: bool = False) -> T:
+        """Run `action` on every rank. If it raises an AnyshardError on any, all raise the first one.
+
+        With `users_code`, so does any other error; a rank that has such an error of its own raises that one.
+        """
+        caught = (Exception, SystemExit) if users_code else (errors.AnyshardError,)
         try:
-            result, failure = action(), None
-        except errors.AnyshardError as error:
-            if self.size == 1:
+            result = action()
+        except caught as error:
+            if self.size == 1 or is_shared(error):
                 raise
-            failure = [type(error).__name__, str(error)]
-        if self.all_reduce(torch.tensor([failure is not None], dtype=torch.int64)).any():
-            kind, message = next(filter(None, self.gather_json(failure)))
-            raise getattr(errors, kind, errors.AnyshardError)(message)
+            if isinstance(error, errors.AnyshardError):
+                raise self._first_failure([type(error).__name__, str(error)]) or error from None
+            self._share_soon(error)
+            raise
+        if failure := self._first_failure(None):
+            raise failure
         return result
+
+    def _first_failure(self, own: list[str] | None) -> Exception | None:
+        if not self.all_reduce(torch.tensor([own is not None], dtype=torch.int64)).any():
+            return None
+        kind, message = next(filter(None, self.gather_json(own)))
+        error = getattr(errors, kind, errors.AnyshardError)(message)
+        vars(error)[_SHARED] = True
+        return error
+
+    def _share_soon(self, error: BaseException) -> None:
+        """The others may be stuck in a collective of the user's own, which this rank will now never reach."""
+        message = f"rank {self.ranks[self.rank]} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+        def tell() -> None:
+            with contextlib.suppress(RuntimeError):
+                vars(error)[_SHARED] = bool(self._first_failure([errors.TrainingError.__name__, message]))
+
+        thread = threading.Thread(target=tell, name="anyshard-failure", daemon=True)
+        thread.start()
+        thread.join(_SECONDS_TO_SHARE)
 
     def on_first(self, action: Callable[[], object]) -> None:
         """Run `action` on rank 0 while the others wait for its outcome."""
@@ -225,6 +264,13 @@ class Group:
 
     def _parts(self, tensor: Tensor) -> list[Tensor]:
         return [tensor[span.start : span.stop] for span in self.spans(len(tensor))]
+
+    def _padded(self, parts: Sequence[Tensor], filled: Sequence[int]) -> Tensor:
+        """-> [size, longest part, ...]. NCCL's collectives take equal parts only, and are faster than sends."""
+        padded = parts[0].new_zeros((self.size, max(map(len, parts)), *parts[0].shape[1:]))
+        for index in filled:
+            padded[index, : len(parts[index])] = parts[index]
+        return padded
 
     def _start_sum(self, own: Tensor, outgoing: Sequence[Tensor]) -> Wait:
         step = _PIECE_BYTES // own.element_size()
@@ -269,6 +315,11 @@ class Group:
         return lambda: (signalled(), read(slots))
 
 
+def is_shared(error: BaseException) -> bool:
+    """Whether `Group.together` has raised an error on every rank, so that they can still act together."""
+    return bool(vars(error).get(_SHARED))
+
+
 def can_destroy_handles(backend: str) -> bool:
     """Destroying an NCCL group waits for its other ranks, so a rank that is failing alone would never tell why."""
     # All ranks learn of a damaged checkpoint together, and then go on with an earlier one.
@@ -278,12 +329,26 @@ def can_destroy_handles(backend: str) -> bool:
 
 def new_handle(ranks: Sequence[int] | None, timeout: timedelta, backend: str) -> dist.ProcessGroup:
     """Make a process group, as every rank of the default group must together."""
-    if backend != "gloo" or not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    if backend != "gloo":
         return dist.new_group(ranks, timeout, backend)
+    # With a default group that is bound to a GPU, those outside this group would split its NCCL communicator, and
+    # wait for ever for the members to do the same.
+    default = dist.group.WORLD
+    assert default is not None
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        return _new_gloo_handle(ranks, timeout)
+    finally:
+        default.bound_device_id = bound
+
+
+def _new_gloo_handle(ranks: Sequence[int] | None, timeout: timedelta) -> dist.ProcessGroup:
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return dist.new_group(ranks, timeout, "gloo")
     # gloo's socket thread spins on a lock that the caller holds. If waking lets it take the caller's core, each
     # message costs a scheduler tick. It inherits this policy, under which it waits its turn.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
-        return dist.new_group(ranks, timeout, backend)
+        return dist.new_group(ranks, timeout, "gloo")
     finally:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -26,8 +26,12 @@ class Mesh:
         backend: str = "gloo",
         timeout: timedelta = timedelta(minutes=10),
         tied_ranks: Sequence[tuple[int, ...]] = (),
+        everyone: tuple[Group, Group] | None = None,
     ) -> None:
-        """ranks: ascending; default: the first ones. tied_ranks: the sets of pipeline ranks that share a weight."""
+        """ranks: ascending; default: the first ones. tied_ranks: the sets of pipeline ranks that share a weight.
+
+        everyone: groups of just these ranks that exist already, to serve as `world` and `host`.
+        """
         self.layout, self.device, self._timeout = layout, device, timeout
         self._global_rank = dist.get_rank() if dist.is_initialized() else 0
         self.ranks = tuple(ranks or ([self._global_rank] if layout.world_size == 1 else range(layout.world_size)))
@@ -37,13 +41,16 @@ class Mesh:
         self.backend = backend
         self._handles: list[dist.ProcessGroup] = []
 
-        self.world = self._group([range(layout.world_size)], self.backend)
-        self.host = self.world if self.backend != "nccl" else self._group([range(layout.world_size)], "gloo")
-        """All ranks, for CPU tensors and JSON."""
+        if everyone is None:
+            world = self._group([range(layout.world_size)], self.backend)
+            everyone = world, world if self.backend != "nccl" else self._group([range(layout.world_size)], "gloo")
+        self.world, self.host = everyone
+        """All ranks; the second for CPU tensors and JSON."""
         self.tp = self._group(layout.lines("tp"), self.backend)
         self.dp = self._group(layout.lines("dp"), self.backend)
         pipelines = layout.lines("pp")
         self.pp = self._group(pipelines, self.backend)
+        """A step does not use it, so under NCCL it takes no memory."""
         self.tied = {
             holders: self._group([[line[index] for index in holders] for line in pipelines], self.backend)
             for holders in sorted(set(tied_ranks))
@@ -79,7 +86,7 @@ class Mesh:
     def _connect(self) -> None:
         """Use every NCCL group once. A first use blocks until the peers join, which an early receive must not."""
         token, size = torch.zeros(1, device=self.device), self.layout.pp
-        for group in (self.world, self.tp, self.dp, self.pp, *self.tied.values()):
+        for group in (self.world, self.tp, self.dp, *self.tied.values()):
             group.all_reduce(token)
         for step, wrap in self._links if size > 1 else ():
             for sender in range(size):

@@ -4,10 +4,10 @@ import contextlib
 import ctypes
 import os
 import re
-import socket
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from urllib.parse import urlparse
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,10 @@ import torch.distributed as dist
 from anyshard.comm.attempt import fresh_part
 from anyshard.comm.group import Group, can_destroy_handles, new_handle
 from anyshard.comm.mesh import Mesh
+from anyshard.comm.placement import allow_many_sockets, choose_interface, sharing
 from anyshard.config.environment import Seat, seat_from_environment, usable_cores
 from anyshard.config.parallel import ParallelConfig
-from anyshard.errors import InputError
+from anyshard.errors import InputError, TrainingError
 from anyshard.layout.grid import Layout
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -28,24 +29,30 @@ class World:
 
     def __init__(self, config: ParallelConfig) -> None:
         self.timeout = timedelta(minutes=config.distributed_timeout_minutes)
+        allow_many_sockets()
         seat = seat_from_environment(os.environ)
         self.rank, self.size = (seat.rank, seat.size) if seat else (0, 1)
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._owns_default_group = self.size > 1 and not dist.is_initialized()
         if self._owns_default_group:
-            address = _slurm_address() if "MASTER_ADDR" not in os.environ else "env://"
-            store, _, _ = next(dist.rendezvous(address, self.rank, self.size, timeout=self.timeout))
-            store = fresh_part(store, self.rank, self.size, self.timeout)
-            dist.init_process_group("gloo", None, self.timeout, self.size, self.rank, store)
+            self._join()
         self._handles: list[dist.ProcessGroup] = []
         self._devices: Group | None = None
         self.host = self.new_host_group()
         """All ranks, for CPU tensors and JSON."""
-        self.seat = seat if seat and seat.size == self.size else self._seat_by_host_name()
-        self.device, backend = self.host.together(lambda: choose_device(config, self.seat))
-        # One host whose ranks share a GPU rules NCCL out for all.
-        self.backend = "gloo" if self.host.all_reduce(torch.tensor([int(backend == "gloo")])).item() else backend
+        self.seat = self._find_seat(seat)
+        self.device = self.host.together(lambda: choose_device(config, self.seat))
+        self.core_sharers = sharing(self.host, _cores()).count
+        """The ranks of this host that run on the same cores. srun may have given each its own."""
+        on_gpu = self.device.type == "cuda"
+        gpu = sharing(self.host, str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else self.rank)
+        self.sharers = gpu.count if on_gpu else self.seat.local_size
+        """The ranks that share this one's memory: that of its GPU, or of its host."""
+        # One rank without a GPU of its own rules NCCL out for all.
+        all_on_gpus = self.host.all_reduce(torch.tensor([int(on_gpu)])).item() == self.size
+        self.backend = _backend(config, all_on_gpus, gpu.most)
+        self.warnings = self._doubts(config, all_on_gpus, gpu.most)
         self._configure_process(config)
 
     def new_host_group(self) -> Group:
@@ -59,7 +66,9 @@ class World:
         """Return the group of all ranks for tensors on their devices. All ranks make the first call together."""
         if self._devices is None:
             # Through shared memory all ranks move in step, which pays only if each has a core.
-            crowded = self.host.all_reduce(torch.tensor([int(self.size > usable_cores())])).item()
+            crowded = self.host.all_reduce(
+                torch.tensor([int(self.size > self.seat.local_size or self.core_sharers > usable_cores())])
+            ).item()
             self._devices = self.host if crowded or self.device.type != "cpu" else self.host.with_board()
             if self.backend == "nccl" and self.size > 1:
                 self._handles.append(dist.new_group(None, self.timeout, "nccl"))
@@ -72,7 +81,14 @@ class World:
         self, layout: Layout, tied_ranks: Sequence[tuple[int, ...]] = (), ranks: Sequence[int] | None = None
     ) -> Mesh:
         ranks = ranks or range(layout.world_size)
-        return Mesh(layout, self.device, ranks, backend=self.backend, timeout=self.timeout, tied_ranks=tied_ranks)
+        everyone = None
+        if len(ranks) == self.size > 1:
+            # Each further group of all ranks would cost a socket for every rank, or a communicator's memory.
+            everyone = self.device_group() if self.backend == "nccl" else self.host, self.host
+        return Mesh(
+            layout, self.device, ranks, backend=self.backend, timeout=self.timeout, tied_ranks=tied_ranks,
+            everyone=everyone,
+        )  # fmt: skip
 
     def close(self) -> None:
         while self._handles and can_destroy_handles(self.backend):
@@ -80,10 +96,41 @@ class World:
         if self._owns_default_group and can_destroy_handles(self.backend):
             dist.destroy_process_group()
 
-    def _seat_by_host_name(self) -> Seat:
-        """For a process group that the caller made without a launcher's variables."""
-        names = self.host.gather_json(socket.gethostname())
-        return Seat(self.rank, self.size, names[: self.rank].count(names[self.rank]), names.count(names[self.rank]))
+    def _join(self) -> None:
+        address = _slurm_address() if "MASTER_ADDR" not in os.environ else "env://"
+        store, _, _ = next(dist.rendezvous(address, self.rank, self.size, timeout=self.timeout))
+        store = fresh_part(store, self.rank, self.size, self.timeout)
+        master = os.environ.get("MASTER_ADDR") or urlparse(address).hostname or ""
+        choose_interface(store, master, self.size, self.timeout)
+        try:
+            dist.init_process_group("gloo", None, self.timeout, self.size, self.rank, store)
+        except RuntimeError as error:
+            raise TrainingError(
+                f"rank {self.rank} cannot connect to the other ranks ({' '.join(str(error).split()):.300}). Set "
+                "GLOO_SOCKET_IFNAME to the interface over which the hosts reach each other, and check the firewall."
+            ) from None
+
+    def _find_seat(self, given: Seat | None) -> Seat:
+        """Count by host name whatever the launcher has not said."""
+        host = sharing(self.host)
+        if given is None or given.size != self.size or "RANK" not in os.environ:
+            return Seat(self.rank, self.size, host.index, host.count)
+        local_rank = given.local_rank if "LOCAL_RANK" in os.environ or "SLURM_LOCALID" in os.environ else host.index
+        return Seat(
+            self.rank, self.size, local_rank, given.local_size if "LOCAL_WORLD_SIZE" in os.environ else host.count
+        )
+
+    def _doubts(self, config: ParallelConfig, on_gpus: bool, sharers: int) -> list[str]:
+        doubts = []
+        if config.nproc_per_node not in (None, self.seat.local_size, self.size) and self.size > 1:
+            doubts.append(
+                f"--nproc-per-node {config.nproc_per_node} has no effect, since the launcher has started "
+                f"{self.seat.local_size} process{'es' * (self.seat.local_size > 1)} on this host; have it start one "
+                "for each device."
+            )
+        if on_gpus and sharers > 1 and not config.distributed_backend:
+            doubts.append(f"{sharers} ranks share a GPU, so tensors go through host memory over gloo, and not NCCL.")
+        return doubts
 
     def _configure_process(self, config: ParallelConfig) -> None:
         # torchrun sets OMP_NUM_THREADS to 1 unasked, which would leave most cores idle.
@@ -91,7 +138,7 @@ class World:
         if config.threads:
             torch.set_num_threads(config.threads)
         elif self.seat.local_size > 1 and not chosen_by_user:
-            torch.set_num_threads(max(1, usable_cores() // self.seat.local_size))
+            torch.set_num_threads(max(1, usable_cores() // self.core_sharers))
         if self.device.type == "cpu":
             _keep_freed_memory()
             return
@@ -101,20 +148,33 @@ class World:
             torch.use_deterministic_algorithms(True)
 
 
-def choose_device(config: ParallelConfig, seat: Seat) -> tuple[torch.device, str]:
-    """Return this rank's device, and the backend that carries its tensors."""
+def choose_device(config: ParallelConfig, seat: Seat) -> torch.device:
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
-    if not gpus:
-        if config.device == "cuda":
-            raise InputError("--device cuda is given but PyTorch sees no GPU; drop it, or install a CUDA build.")
-        return torch.device("cpu"), "gloo"
+    if not gpus and config.device == "cuda":
+        raise InputError("--device cuda is given but PyTorch sees no GPU; drop it, or install a CUDA build.")
+    return torch.device("cuda", seat.local_rank % gpus) if gpus else torch.device("cpu")
+
+
+def likely_backend(config: ParallelConfig, seat: Seat, device: torch.device) -> tuple[str, int]:
+    """Return what `World` will probably find as its backend and its sharers, without asking any other rank."""
+    if device.type != "cuda":
+        return "gloo", seat.local_size
+    gpus = torch.cuda.device_count()
     # srun may bind one GPU to each task, which then sees only its own.
-    shared = seat.local_size > gpus and not (gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ)
-    if shared and config.distributed_backend == "nccl":
-        raise InputError(
-            f"NCCL needs a GPU per rank, not {gpus} for {seat.local_size}; use --distributed-backend gloo."
-        )
-    return torch.device("cuda", seat.local_rank % gpus), config.distributed_backend or ("gloo" if shared else "nccl")
+    sharers = 1 if gpus == 1 and "SLURM_STEP_NUM_TASKS" in os.environ else -(-seat.local_size // gpus)
+    return _backend(config, True, sharers), sharers
+
+
+def _backend(config: ParallelConfig, on_gpus: bool, sharers: int) -> str:
+    if not on_gpus:
+        return "gloo"
+    if sharers > 1 and config.distributed_backend == "nccl":
+        raise InputError(f"NCCL needs a GPU per rank, and {sharers} ranks share one; use --distributed-backend gloo.")
+    return config.distributed_backend or ("gloo" if sharers > 1 else "nccl")
+
+
+def _cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def _keep_freed_memory() -> None:

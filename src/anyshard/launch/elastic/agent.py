@@ -16,9 +16,9 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.events import Event
 
+from anyshard.comm.network import LOOPBACK, interface_with
 from anyshard.config.launch import LaunchConfig
 from anyshard.errors import TrainingError
-from anyshard.launch.elastic.network import LOOPBACK, interface_with
 from anyshard.launch.elastic.rendezvous import TICK_SECONDS, Rendezvous
 from anyshard.launch.elastic.supervisor import Briefing, run_supervised
 from anyshard.launch.pool import Pool

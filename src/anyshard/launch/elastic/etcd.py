@@ -7,6 +7,7 @@ import base64
 import http.client
 import json
 import os
+import re
 import ssl
 from collections import deque
 from collections.abc import Sequence
@@ -55,6 +56,11 @@ class EtcdBoard:
             member.request("POST", "/v3/kv/txn", json.dumps(request))
             response = member.getresponse()
             content = response.read()
+            if response.status in (400, 401, 403) and re.search(rb"user name|auth|permission", content):
+                raise InputError(
+                    f"etcd at {member.host}:{member.port} has authentication turned on, and anyshard cannot log in "
+                    "with a user name. Use an etcd without it; ETCDCTL_CERT gives a client certificate."
+                )
             if response.status != 200:
                 raise ValueError(f"status {response.status}, {content[:200]!r}")
             return json.loads(content)

@@ -15,12 +15,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from anyshard.comm.network import can_listen_on, listening_address, names_this_machine
 from anyshard.config.launch import LaunchConfig
 from anyshard.errors import InputError, TrainingError
 from anyshard.launch.elastic.machine_list import MachineList, Machines
-from anyshard.launch.elastic.network import can_listen_on, listening_address, names_this_machine
 from anyshard.launch.elastic.tether import tied_to_ssh
-from anyshard.launch.pool import await_fork_server, handling_stop_signals, start_fork_server
+from anyshard.launch.pool import await_fork_server, start_fork_server
+from anyshard.signals import handling_stop_signals
+from anyshard.terminal import warn
 
 if TYPE_CHECKING:
     from anyshard.launch.elastic.rendezvous import Rendezvous
@@ -39,7 +41,7 @@ class Command(NamedTuple):
 
 def launch(config: LaunchConfig, command: Command) -> None:
     """Take part in the job until it ends or this host leaves. Raises the error that ended the job, if one did."""
-    machine_list = MachineList(str(config.machine_list), _warn)
+    machine_list = MachineList(str(config.machine_list), warn)
     machines = _read(machine_list, config)
     config = _completed(config, command, machines)
     os.environ.update(_read_environment(config.env_file))
@@ -63,12 +65,6 @@ def launch(config: LaunchConfig, command: Command) -> None:
             shutil.rmtree(scratch_folder(config), ignore_errors=True)
         if job.exit_status and (meeting.leads or not config.started_for):
             raise (InputError if job.exit_status == InputError.exit_status else TrainingError)(job.message)
-
-
-def _warn(message: str) -> None:
-    from anyshard.launch.elastic.leader import warn
-
-    warn(message)
 
 
 def _read(machine_list: MachineList, config: LaunchConfig) -> Machines:

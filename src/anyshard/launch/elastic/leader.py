@@ -6,23 +6,19 @@ import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 
+from anyshard.comm.network import address_towards, is_loopback, names_this_machine, own_address
 from anyshard.config.launch import LaunchConfig
 from anyshard.errors import InputError
 from anyshard.launch.elastic.machine_list import MachineList, Machines, add_slots
-from anyshard.launch.elastic.network import address_towards, is_loopback, names_this_machine, own_address
 from anyshard.launch.elastic.rounds import Event, advance
 from anyshard.launch.elastic.ssh import RemoteAgents, ssh_command
 from anyshard.launch.elastic.state import Job, Report
 from anyshard.launch.elastic.stores import Board, HostedBoard
-from anyshard.training.report.console import say
+from anyshard.terminal import say, warn
 from anyshard.training.report.sinks import MetricsFile
 
 _ARRIVAL_TIMEOUTS = 6
 """A newly listed host is waited for this many times --host-timeout, so that hosts added together join together."""
-
-
-def warn(message: str) -> None:
-    say(f"anyshard: warning: {message}")
 
 
 class Leader:

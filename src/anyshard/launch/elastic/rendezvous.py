@@ -19,15 +19,15 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
+from anyshard.comm.network import outward_address
 from anyshard.config.launch import LaunchConfig
 from anyshard.errors import TrainingError
 from anyshard.launch.clock import WatchClock
 from anyshard.launch.elastic.leader import Leader, warn
 from anyshard.launch.elastic.machine_list import Machines
-from anyshard.launch.elastic.network import outward_address
 from anyshard.launch.elastic.state import Job, Report
 from anyshard.launch.elastic.stores import Board, HostedBoard, serve_store
-from anyshard.training.report.console import say
+from anyshard.terminal import say
 
 TICK_SECONDS = 0.05
 _BEATS_PER_TIMEOUT = 20

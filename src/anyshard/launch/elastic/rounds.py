@@ -85,7 +85,7 @@ def _conclude(job: Job, reports: list[Report], config: LaunchConfig) -> list[Eve
         return [{"event": "host_lost", "hosts": job.lost, "message": message}]
     elif failure and not (failure["kind"] in (Kind.INTERRUPTED, Kind.LOST_PEER) and (job.announced or job.stopping)):
         straggler = next((report.straggler for report in reports if report.straggler), None)
-        named = straggler and failure["kind"] == Kind.TIMED_OUT and timeout_message(straggler)
+        named = straggler and failure["kind"] == Kind.TIMED_OUT and timeout_message(straggler, failure["message"])
         return _count_failure(job, named or failure["message"], failure["status"], config)
     elif all(report.outcome == "finished" for report in reports):
         job.exit_status = 0

@@ -8,29 +8,28 @@ Nth trainer, "batch/N" and "layout/N" hold what later rounds must keep.
 import contextlib
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from anyshard.checkpoint.native.save import lock_folder
+from anyshard.checkpoint.native.save import FolderLock
 from anyshard.comm.group import Group
 from anyshard.config.environment import Seat, seat_from_environment
 from anyshard.config.launch import LaunchConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.launch.elastic.fitting import layout_for, unfit_roles
-from anyshard.launch.worker import STOP_SIGNALS, Facts, Link
+from anyshard.launch.worker import Facts, Link
+from anyshard.signals import STOP_SIGNALS, on_main_thread
+from anyshard.terminal import say
 from anyshard.training.execution import REPLICAS_ONLY, Hardware
 from anyshard.training.origin import Origin
 from anyshard.training.plan import RunPlan
-from anyshard.training.report.console import say
 from anyshard.training.supervision import SUPERVISOR, Planner, Supervisor
 
 _LOCK_LEASE_SECONDS = 120
@@ -96,7 +95,8 @@ class _Elastic(Supervisor):
     def fitting(self, planner: Planner, ranks: Group) -> Planner:
         def plan_fitted(config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool) -> RunPlan:
             def plan_with(flags: Any) -> RunPlan:
-                return ranks.together(lambda: planner(config.replace(**flags), origin, hardware, whole))
+                on = replace(hardware, must_fit=hardware.must_fit and flags is not REPLICAS_ONLY)
+                return ranks.together(lambda: planner(config.replace(**flags), origin, on, whole))
 
             fixed = self._briefing.config.no_morphing or config.machines.no_morphing
             flags = self._recall("layout")
@@ -110,13 +110,15 @@ class _Elastic(Supervisor):
 
         return plan_fitted
 
-    def wants_pause(self, ranks: Group) -> bool:
+    def before_step(self) -> None:
         self._link.has_work_to_save = True
         # A script's own loop over `step` has no handlers, as `train` has.
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        for number in STOP_SIGNALS if on_main_thread() else ():
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 signal.signal(number, lambda *_: setattr(self._link, "pause_requested", True))
-        return bool(ranks.all_reduce(torch.tensor([int(self._link.pause_requested)])))
+
+    def wants_pause(self) -> bool:
+        return self._link.pause_requested
 
     def observe(self, record: dict[str, Any]) -> None:
         event = record.get("event")
@@ -153,7 +155,8 @@ class _Elastic(Supervisor):
             say("note: without --save-interval, a crash loses all steps since the machines last changed.")
         deadline = time.monotonic() + min(_LOCK_LEASE_SECONDS, 30 * config.parallel.distributed_timeout_minutes)
         while flags.save and self._briefing.host_was_lost and time.monotonic() < deadline:
-            with contextlib.suppress(InputError), lock_folder(Path(flags.save)):
+            with contextlib.suppress(InputError):
+                FolderLock(Path(flags.save)).close()
                 return
             time.sleep(0.2)
 

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import signal
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from anyshard.config.launch import LaunchConfig
+from anyshard.terminal import say
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def _through_log_file(prefix: str) -> Iterator[None]:
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     os.close(descriptor)
-    print(f"anyshard: this agent's output is also in {os.uname().nodename}:{path}", file=sys.stderr, flush=True)
+    say(f"anyshard: this agent's output is also in {os.uname().nodename}:{path}")
     copier = threading.Thread(target=_copy, args=(path, connection, done), daemon=True)
     copier.start()
     try:
