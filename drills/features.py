@@ -21,6 +21,8 @@ DECODER_TASKS = {
     "sft": ("pairs", {}),
     "multitask": ("pairs", {"prefixlm": True, "norm_target_loss": True}),
     "chat": ("pairs", {"apply_chat_template": True, "no_packing": True, "seq_length": 60}),
+    "new tokens": ("pairs", {"add_tokens": ["the", "<new>"], "eos_token": "<new>"}),
+    "each reply": ("pairs", {"apply_chat_template": True, "split_turns": True, "seq_length": 60}),
     "reward": ("preferences", {"objective": "reward"}),
     "dpo": ("preferences", {"objective": "dpo"}),
 }
@@ -86,6 +88,8 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
         config |= {"fp8": True, "micro_batch_size": first["micro_batch_size"], "lr": 0}
         same = {"tp": 1, "micro_batch_size": first["micro_batch_size"], "kernels": "auto"}
         first, second, before, after = first | same, second | same, first["pp"], second["pp"]
+    if draw.random() < 0.2:
+        config |= {"global_batch_size": None, "step_batch_size_schedule": "0:2 100:5"}
     with tempfile.TemporaryDirectory(dir=folder) as save:
         try:
             steps = run(config | first | {"save": save, "exit_interval": stop}, before).steps

@@ -226,8 +226,8 @@ def test_a_bad_reward_stops_the_run_and_leaves_its_checkpoint(flags, tmp_path, c
     for name, message in messages.items():
         changes = {"reward_function": f"{REWARDS}:{name}", "tp": 2 if name == "raises" else 1}
         assert main(["rl", *as_argv(config | changes)]) == 2
-        (line,) = (line for line in capfd.readouterr().err.splitlines() if not line.startswith("note:"))
-        assert message in line
+        said = [line for line in capfd.readouterr().err.splitlines() if line.startswith("anyshard: error:")]
+        assert len(said) == 1 and message in said[0]
     assert files == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 

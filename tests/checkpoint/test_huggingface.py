@@ -210,17 +210,37 @@ def test_a_cached_model_opens_without_the_network(tmp_path, monkeypatch):
     (repository / "snapshots" / ("a" * 40) / "tokenizer.json").write_text("{}")
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("a" * 40)
-    calls = []
 
     def unreachable(*arguments, **options):
-        calls.append(arguments)
         raise OSError("no route")
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
-    assert open_huggingface("someone/tiny").pieces and not calls
+    assert open_huggingface("someone/tiny").pieces
     with pytest.raises(InputError, match=r"someone/other .*no route"):
         open_huggingface("someone/other")
+
+
+def test_the_hub_is_asked_once_for_what_a_cached_model_lacks(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    snapshot = tmp_path / "models--someone--tiny" / "snapshots" / ("a" * 40)
+    save_tiny_model("llama", snapshot)
+    (snapshot / "tokenizer.json").write_text("{}")
+    (snapshot.parent.parent / "refs").mkdir()
+    (snapshot.parent.parent / "refs" / "v2").write_text("a" * 40)
+    asked = []
+
+    def hub(repository, revision, **options):
+        asked.append((repository, revision))
+        (snapshot / "chat_template.jinja").write_text("a template")
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
+    for _ in range(2):
+        assert open_huggingface("someone/tiny@v2").assets["chat_template.jinja"] == b"a template"
+    assert asked == [("someone/tiny", "v2")]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
@@ -83,6 +84,10 @@ def test_peft_and_the_merged_export_compute_what_was_trained(tmp_path, family, c
         assert (tmp_path / kind / file).read_bytes() == (folders[f"export_{kind}"] / file).read_bytes()
     config = json.loads((folders["export_peft"] / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(tmp_path / "base")
+    # vLLM reads only r and lora_alpha.
+    adapters = load_file(folders["export_peft"] / "adapter_model.safetensors")
+    assert config["r"] == max(len(matrix) for name, matrix in adapters.items() if "lora_A" in name)
+    assert config["lora_alpha"] / config["r"] == pytest.approx(5 / FLAGS["lora_rank"])
 
 
 def test_added_tokens_reach_generate_and_peft(tmp_path, capsys):

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from anyshard.checkpoint.megatron.archive import Archive
 from anyshard.checkpoint.megatron.read import check_archives, is_megatron, open_megatron
 from anyshard.checkpoint.megatron.unpickle import Instance, PickleError, unpickle
+from anyshard.cli.main import main
 from anyshard.errors import DamagedCheckpointError, InputError
 from tests.support.megatron import GPT, PROGRESS, export, random_checkpoint, rewrite, torch_load
 
@@ -199,3 +200,30 @@ def test_random_changes_to_a_pickle_give_a_checkpoint_or_a_message(tmp_path, to,
             assert str(tmp_path) in str(error)
             refusals += 1
     assert refusals > 30
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "known"),
+    [
+        ("use_mup", True, True),
+        ("hybrid_layer_pattern", "M*M*", True),
+        ("enable_mhc_connections", True, True),
+        ("sandwich_norm", True, False),
+        ("residual_multiplier", 0.22, False),
+    ],
+)
+def test_a_setting_that_changes_the_maths_is_refused_whether_it_is_known_or_not(tmp_path, capsys, name, value, known):
+    folder = saved_as(tmp_path / "run", "megatron-core", tp=1, pp=1)
+    harmless = {"use_new_fused_attention": True, "other_norm": False, "logit_scale": 1.0}
+    rewrite(folder, lambda saved: vars(saved["args"]).update(harmless | {name: value}))
+    convert = ["checkpoint", "convert", str(folder), str(tmp_path / "out"), "--to", "anyshard"]
+    assert main(convert) == 2 and name in capsys.readouterr().err.replace("-", "_")
+    assert main([*convert, "--ignore-checkpoint-args", name]) == (2 if known else 0)
+
+
+def test_megatrons_other_distributed_formats_are_refused_by_name(tmp_path, capsys):
+    (folder := tmp_path / "iter_0000005").mkdir()
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("5")
+    for name in (".metadata", "__0_0.distcp"):
+        (folder / name).touch()
+    assert main(["checkpoint", "inspect", str(tmp_path)]) == 2 and "fsdp_dtensor" in capsys.readouterr().err

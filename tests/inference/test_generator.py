@@ -102,7 +102,7 @@ def test_a_stop_token_ends_its_row_and_is_kept(llama):
 
 def test_what_prompts_have_in_common_is_computed_once(llama, monkeypatch):
     fed, embed = [], Embedding.forward
-    monkeypatch.setattr(Embedding, "forward", lambda self, batch: fed.append(len(batch.tokens)) or embed(self, batch))
+    monkeypatch.setattr(Embedding, "forward", lambda self, b, *more: fed.append(len(b.tokens)) or embed(self, b, *more))
     common = list(range(30))
     llama.generate([Request([*common, 40 + seed % 2, 7], seed) for seed in range(8)], Sampling(2))
     assert fed == [32 + 2 + 6, 8]

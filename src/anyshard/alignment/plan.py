@@ -18,6 +18,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.cost.fit import resolve_layout
 from anyshard.data.cache import digest
 from anyshard.data.dataset import DataRequest, TrainingData
+from anyshard.data.ledger import Ledger
 from anyshard.data.order import permuted
 from anyshard.data.prompts import Prompt, read_prompts
 from anyshard.data.tokenizer import Tokenizer
@@ -73,7 +74,7 @@ class PromptData(TrainingData):
         return [
             f"{name}: {len(stream):,} prompts of up to {max(len(prompt.ids) for prompt in stream.prompts)} tokens"
             for name, stream in self.streams.items()
-        ]
+        ] + self.account()[1:]
 
 
 def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool = False) -> RunPlan:
@@ -135,16 +136,21 @@ def _open_prompts(
         raise InputError("rl needs a tokenizer, and the model has none; give --tokenizer-model.")
     if request.order != "anyshard":
         raise InputError("--data-order megatron has no meaning for rl; drop it.")
-    notes: list[str] = []
+    ledgers: dict[str, Ledger] = {}
     streams: dict[str, Any] = {}
     for name in SETS:
-        if prompts := read_prompts(data, tokenizer, name, notes):
+        if prompts := read_prompts(data, tokenizer, name, ledgers, request.resumed):
             _check_prompts(config, name, prompts, request)
             new_tokens = config.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
             seed = request.seed if name == "train" else None
             streams[name] = PromptStream(name, prompts, request.seq_length, new_tokens, seed)
     valid, test = ({"": streams[name]} if name in streams else {} for name in SETS[1:])
-    return PromptData("rl", train=streams.get("train"), valid=valid, test=test, notes=notes, streams=streams)
+    notes = [f"{path}: {note}" for path, ledger in ledgers.items() for note in ledger.notes()]
+    chats = any(prompt.chat for stream in streams.values() for prompt in stream.prompts)
+    return PromptData(
+        "rl", train=streams.get("train"), valid=valid, test=test, notes=notes, ledgers=ledgers,
+        stop_ids=tokenizer.turn_end_ids if chats else [], streams=streams,
+    )  # fmt: skip
 
 
 def _check_prompts(config: RlConfig, name: str, prompts: Sequence[Prompt], request: DataRequest) -> None:

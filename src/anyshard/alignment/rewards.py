@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anyshard.alignment.final_number import final_number_reward
 from anyshard.alignment.objectives import read_everywhere
-from anyshard.alignment.user_code import describe_error, load_file, split_name
+from anyshard.alignment.user_code import describe_error, load_file, split_name, users_frames
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.stored import Checkpoint
@@ -31,6 +31,7 @@ from anyshard.training.companions import load_model
 from anyshard.training.loader import micro_batches
 from anyshard.training.plan import RunPlan
 from anyshard.training.preferences import RowScorer
+from anyshard.training.watchdog import Watchdog
 
 FINAL_NUMBER = "final-number"
 _LARGEST_REWARD = 1e15
@@ -66,8 +67,8 @@ def find_reward_function(config: RlConfig) -> Callable[..., Any]:
 class FunctionReward:
     """Rank 0 alone calls the function, with the whole step's completions, so the layout cannot matter to it."""
 
-    def __init__(self, config: RlConfig, group: Group) -> None:
-        self._name, self._group = config.rl.reward_function or "", group
+    def __init__(self, config: RlConfig, group: Group, watchdog: Watchdog) -> None:
+        self._name, self._group, self._watchdog = config.rl.reward_function or "", group, watchdog
         self._function = group.together(lambda: find_reward_function(config) if group.rank == 0 else None)
 
     def __call__(self, drawn: Sequence[Drawn]) -> Tensor:
@@ -77,10 +78,15 @@ class FunctionReward:
     def _call(self, drawn: Sequence[Drawn]) -> Tensor:
         assert self._function is not None
         prompts, records = [each.prompt.text for each in drawn], [copy.deepcopy(each.prompt.record) for each in drawn]
-        try:
-            result = self._function(prompts, [each.text for each in drawn], records)
-        except (Exception, SystemExit) as error:
-            raise self._error(f"raised {describe_error(error, Path(split_name(self._name)[0]).resolve())}") from None
+        function, file = self._function, Path(split_name(self._name)[0]).resolve()
+
+        def call() -> Any:
+            try:
+                return function(prompts, [each.text for each in drawn], records)
+            except (Exception, SystemExit) as error:
+                raise self._error(f"raised {describe_error(error, file)}", users_frames(error)) from None
+
+        result = self._watchdog.run(f"--reward-function {self._name}", call)
         values = result.tolist() if isinstance(result, Tensor | np.ndarray) else result
         if not isinstance(values, list | tuple):
             raise self._error(f"returned {values!r:.80}, not a list with a number for each completion")
@@ -93,10 +99,8 @@ class FunctionReward:
                 raise self._error(f"returned {value!r:.80} for the completion {each.text!r:.200}; a reward is {need}")
         return torch.tensor(numbers)
 
-    def _error(self, problem: str) -> InputError:
-        return InputError(
-            f"--reward-function {self._name} {problem}. Mend it and start again; no checkpoint is touched."
-        )
+    def _error(self, problem: str, frames: str = "") -> InputError:
+        return InputError(f"--reward-function {self._name} {problem}. Mend it and start again.{frames}")
 
 
 def _as_number(value: Any) -> float:
@@ -154,16 +158,17 @@ class ModelReward:
         size = max(1, self._most_tokens // max(len(row.tokens) for row in rows))
         batches = micro_batches([Sample((row,)) for row in rows], range(len(rows)), mesh, size)
         rewards = read_everywhere(self._engine.forward, mesh, batches, self._scorer)
-        if not rewards.isfinite().all():
-            raise InputError(f"--reward-model {self._path} gave a score that is not finite; check its weights.")
+
+        def check() -> None:
+            if not rewards.isfinite().all():
+                raise InputError(f"--reward-model {self._path} gave a score that is not finite; check its weights.")
+
+        mesh.host.together(check)
         return rewards
 
     @functools.cached_property
     def _end_of_turn(self) -> list[int]:
-        text, _ = self._tokenizer.chat.replies(
-            [{"role": "user", "content": "a"}, {"role": "assistant", "content": "Zq"}]
-        )
-        return self._tokenizer.vocabulary.encode([text.rpartition("Zq")[2]])[0]
+        return self._tokenizer.vocabulary.encode([self._tokenizer.chat.after_last_reply()])[0]
 
     def _row(self, drawn: Drawn) -> Row:
         tokenizer = self._tokenizer

@@ -1,5 +1,6 @@
 """The training loop, learning from its own completions."""
 
+import functools
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,8 @@ from anyshard.training.engine import Engine
 from anyshard.training.plan import RunPlan
 from anyshard.training.trainer import Callback, Record, Trainer
 
+_PROMPTS_PER_ROUND = 64
+
 
 class RlTrainer(Trainer):
     """One rank of `anyshard rl`. A step syncs the generator, draws and scores completions, and updates from them.
@@ -54,7 +57,7 @@ class RlTrainer(Trainer):
         self._reward: Reward = (
             ModelReward(plan, config, world, resources)
             if config.rl.reward_model
-            else FunctionReward(config, world.host)
+            else FunctionReward(config, world.host, self._watchdog)
         )
         self._reference, self._critic, companions = None, None, {}
         if not config.rl.no_reference:
@@ -95,8 +98,8 @@ class RlTrainer(Trainer):
         generated = time.perf_counter()
         episodes = [Episode(each.prompt.ids, each.tokens) for each in drawn]
         rollouts = self._score(drawn, episodes)
-        record = self._update(episodes, rollouts, len(numbers))
         self._log_completions(drawn, rollouts.rewards)
+        record = self._update(episodes, rollouts, len(numbers))
         gap = rollouts.reference_log_probs - rollouts.old_log_probs
         record |= {"kl": float((gap.expm1() - gap).sum() / rollouts.mask.sum())} if self._reference else {"kl": None}
         seconds = {"sync_seconds": synced - started, "generation_seconds": generated - synced}
@@ -107,7 +110,10 @@ class RlTrainer(Trainer):
         self._sync.run()
         flags = self.config.rollout
         temperature = flags.temperature if flags.eval_temperature is None else flags.eval_temperature
-        drawn = self._draw(cast(PromptStream, samples), numbers, 1, temperature)
+        drawn, size = [], max(_PROMPTS_PER_ROUND, flags.generator_batch_size * self._world.size)
+        for start in range(0, len(numbers), size):
+            part: list[int] = self._between_rounds(functools.partial(list, numbers[start : start + size]))
+            drawn += self._draw(cast(PromptStream, samples), part, 1, temperature)
         metrics = _describe(drawn, self._reward(drawn))
         return {"loss": -metrics["reward"], **metrics}
 
@@ -145,7 +151,8 @@ class RlTrainer(Trainer):
         if self._critic:
             values = read(self._critic.engine.forward, self._critic.engine.mesh, lambda o, b: o.scores(b.scored))
         rollouts = Rollouts(mask.float(), old, held_to, values, rewards)
-        return Rollouts(mask.float(), old, held_to, values, rewards, self._algorithm.prepare(rollouts))
+        prepared = self._world.host.together(lambda: self._algorithm.prepare(rollouts), users_code=True)
+        return Rollouts(mask.float(), old, held_to, values, rewards, prepared)
 
     def _update(self, episodes: Sequence[Episode], rollouts: Rollouts, prompts: int) -> Record:
         """Make the step's updates, all at one learning rate, and return the mean of their records."""
@@ -163,6 +170,8 @@ class RlTrainer(Trainer):
         records, gap, updates = [], None, parts * flags.rollout_epochs
         for number, part in enumerate(updates, 1):
             record = self._critic.update(dealt(part, self._critic.engine.mesh), self._progress) if self._critic else {}
+            # The value model is now a step ahead of the policy, so the run cannot be saved until that follows.
+            self._engine.changed |= self._critic is not None
             self._progress, own = self._updater.update(
                 self._engine, self._progress, dealt(part, mesh), objective, prompts * (number == len(updates))
             )

@@ -9,6 +9,8 @@ from types import ModuleType
 
 from anyshard.errors import InputError
 
+_MOST_FRAMES = 30
+
 
 def split_name(given: str) -> tuple[str, str | None]:
     """Return the two parts of FILE.py:NAME, or of FILE.py."""
@@ -36,3 +38,9 @@ def describe_error(error: BaseException, file: Path) -> str:
     """Name the error and the last line of the user's file that it passed through."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file]
     return f"{type(error).__name__}: {str(error).rstrip('.'):.500}" + (f" (line {lines[-1]})" if lines else "")
+
+
+def users_frames(error: BaseException) -> str:
+    """Return the lines of an error's traceback below the frame that caught it, each on a new line."""
+    frames = traceback.extract_tb(error.__traceback__)[1:][-_MOST_FRAMES:]
+    return "\n" + "".join(traceback.format_list(frames)).rstrip() if frames else ""

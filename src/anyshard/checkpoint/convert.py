@@ -32,6 +32,7 @@ def convert(
     source: Checkpoint, destination: Path, config: ConvertConfig, progress: Callable[[int, int], None] | None = None
 ) -> None:
     """Write a new folder. `progress` is told the bytes written so far, and about how many there will be."""
+    source.check_understood(config.ignore_checkpoint_args)
     source = without_padding(_carried(source, config), config.true_vocab_size)
     if config.merge_lora or config.to not in ("anyshard", "peft"):
         source = _with_merged_adapters(source)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.layout.boxes import Box
+from anyshard.layout.tensors import EMBEDDING, rows_name
 
 
 def merged(source: Checkpoint) -> Checkpoint:
@@ -16,6 +17,8 @@ def merged(source: Checkpoint) -> Checkpoint:
     pieces = {name: source.pieces[name] for name in source.weight_names if ".lora_" not in name}
     for module in (name.removesuffix(".lora_a") for name in source.weight_names if name.endswith(".lora_a")):
         pieces[f"{module}.weight"] = [_merged_piece(source, module, lora.rank, lora.alpha / lora.rank)]
+    for table in (name for name in (EMBEDDING, "head.weight") if rows_name(name) in source.pieces):
+        pieces[table] = [_table_with_rows(source, table, lora.tokens)]
     return dataclasses.replace(
         source,
         architecture=dataclasses.replace(source.architecture, lora=None),
@@ -36,5 +39,17 @@ def _merged_piece(source: Checkpoint, module: str, rank: int, scale: float) -> P
         down = source.read(f"{module}.lora_a", Box((0, column), (rank, columns)), torch.float64)
         # In float64, so that the rounded sum does not depend on how the reader cuts its boxes.
         out.copy_(source.read(name, part, torch.float64).addmm_(up, down, alpha=scale).float())
+
+    return Piece(name, Box.whole(source.shape(name)), torch.float32, copy_to)
+
+
+def _table_with_rows(source: Checkpoint, name: str, tokens: tuple[int, ...]) -> Piece:
+    def copy_to(part: Box, out: Tensor) -> None:
+        values, rows = source.read(name, part, torch.float32), part.along(0)
+        added = source.read(rows_name(name), dtype=torch.float32)[:, part.offset[1] :][:, : part.size[1]]
+        for place, token in enumerate(tokens):
+            if token in rows:
+                values[token - rows.start] += added[place]
+        out.copy_(values)
 
     return Piece(name, Box.whole(source.shape(name)), torch.float32, copy_to)

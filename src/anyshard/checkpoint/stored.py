@@ -1,7 +1,7 @@
 """A checkpoint of any format, as boxes of logical tensors that can be read on demand."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyshard.config.architecture import Architecture
 from anyshard.config.progress import Progress
-from anyshard.errors import DamagedCheckpointError
+from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box, Shape
 from anyshard.layout.grid import Layout
 from anyshard.layout.reshard import UncoveredError, cover
@@ -63,6 +63,8 @@ class Checkpoint:
     """The flags of the run that wrote it, as JSON under anyshard's flat names, as far as they are known."""
     unreadable_state: str | None = None
     """Why optimizer state that the files do hold cannot be read. Resuming then needs --no-load-optim."""
+    unknown_arguments: tuple[str, ...] = ()
+    """Those of a Megatron checkpoint that may make it another model than `architecture`."""
     base: Base | None = None
     companions: Mapping[str, "Checkpoint"] = field(default_factory=dict)
     """The run's other models by role, such as PPO's value model. `formats.open_companion` makes one readable."""
@@ -74,6 +76,14 @@ class Checkpoint:
     @property
     def has_optimizer(self) -> bool:
         return self.progress is not None and self.progress.optimizer is not None
+
+    def check_understood(self, ignored: Collection[str]) -> None:
+        if unknown := [name for name in self.unknown_arguments if name not in {n.replace("-", "_") for n in ignored}]:
+            raise InputError(
+                f"{self.path} was trained with {', '.join(unknown)}, which anyshard does not know, and which by the "
+                "name changes what the model computes. "
+                f"If it does not, add --ignore-checkpoint-args {' '.join(unknown)}."
+            )
 
     def shape(self, name: str) -> Shape:
         boxes = [piece.box for piece in self.pieces[name]]

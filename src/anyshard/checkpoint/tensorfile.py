@@ -17,6 +17,7 @@ from torch import Tensor
 
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box, Shape
+from anyshard.retry import retried
 
 BLOCK_BYTES = 1 << 20
 """Each checksum covers this much of a tensor, so that a read verifies little more than it needs."""
@@ -197,10 +198,13 @@ def _read_blocks(path: Path, entry: Entry, first: int, content: memoryview, chec
 
 
 def _read_into(path: Path, start: int, content: memoryview) -> None:
-    try:
+    def read() -> int:
         with path.open("rb") as file:
             file.seek(start)
-            if file.readinto(content) != len(content):
-                raise DamagedCheckpointError(f"{path} is cut short.")
+            return file.readinto(content)
+
+    try:
+        if retried(path, read) != len(content):
+            raise DamagedCheckpointError(f"{path} is cut short.")
     except OSError as error:
         raise DamagedCheckpointError(f"{path} cannot be read ({error.strerror}).") from None

@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.convert import ConvertConfig, Format
 from anyshard.config.fields import Section, flag, settings_of
 from anyshard.config.flags import from_argv, normalize, split_flags
+from anyshard.config.run import Step, step_flag
 from anyshard.errors import InputError
+from anyshard.signals import interruptible
+from anyshard.terminal import say, warn
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -25,7 +28,7 @@ _SECONDS_BETWEEN_LINES = 5.0
 class ReadFlags(Section):
     """Flags"""
 
-    ckpt_step: int | None = flag(None, "This iteration, not the newest.", low=0)
+    ckpt_step: Step | None = step_flag("This iteration, not the newest.")
     json: bool = flag(False, "Print JSON.")
 
 
@@ -49,6 +52,8 @@ def inspect(path: str, flags: ReadFlags) -> int:
         "path": str(checkpoint.path),
         "iteration": progress.iteration if progress else 0,
         "consumed_samples": progress.consumed_samples if progress else 0,
+        "best_iteration": progress.best_iteration if progress else None,
+        "best_valid_loss": progress.best_valid_loss if progress else None,
         "parameters": sum(math.prod(checkpoint.shape(name)) for name in names),
         "dtype": str(dtype).removeprefix("torch."),
         "layout": {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp},
@@ -78,7 +83,7 @@ def verify(path: str, flags: ReadFlags) -> int:
         check_archives(checkpoint)
     verify_checkpoint(checkpoint)
     if checkpoint.unreadable_state:
-        print(f"warning: the optimizer state cannot be read: {checkpoint.unreadable_state}.", file=sys.stderr)
+        warn(f"the optimizer state cannot be read: {checkpoint.unreadable_state}.")
     limit = " The format has no checksums, so a changed value would go unseen." if checkpoint.format == "hf" else ""
     whole = {"path": str(checkpoint.path), "format": checkpoint.format, "whole": True}
     print(json.dumps(whole) if flags.json else f"{checkpoint.path} is whole.{limit}")
@@ -118,9 +123,9 @@ def convert(source: str, destination: str, config: ConvertConfig) -> int:
 
     check_destination(Path(destination))
     checkpoint, start = open_checkpoint(source, config.ckpt_step), time.monotonic()
-    with _progress_display(f"{checkpoint.format} to {config.to}") as progress:
+    with interruptible(), _progress_display(f"{checkpoint.format} to {config.to}") as progress:
         write(checkpoint, Path(destination), config, progress)
-    print(f"Wrote {destination} ({config.to}) in {time.monotonic() - start:.1f} s.", file=sys.stderr)
+    say(f"Wrote {destination} ({config.to}) in {time.monotonic() - start:.1f} s.")
     return 0
 
 
@@ -150,7 +155,7 @@ def _progress_display(title: str) -> Iterator[Callable[[int, int], None]]:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            print(f"{title}: {done / max(total, 1):.0%} of {total / 1e6:,.1f} MB", file=sys.stderr, flush=True)
+            say(f"{title}: {done / max(total, 1):.0%} of {total / 1e6:,.1f} MB")
 
     yield print_line
 
@@ -160,6 +165,10 @@ _ACTIONS: dict[str, tuple[Callable[..., int], tuple[str, ...], type]] = {
     "verify": (verify, ("PATH",), ReadFlags),
     "diff": (diff, ("A", "B"), DiffFlags),
     "convert": (convert, ("SRC", "DST"), ConvertConfig),
+}
+USAGES = {
+    name: Usage(f"checkpoint {name} {' '.join(paths)} [FLAGS]\n\n{action.__doc__}", (config,))
+    for name, (action, paths, config) in _ACTIONS.items()
 }
 
 
@@ -172,9 +181,9 @@ def run(argv: Sequence[str]) -> int:
         print("usage: anyshard checkpoint ACTION [FLAGS]\n", *lines, "\n`ACTION --help` lists its flags.", sep="\n")
         return 0
     action, expected, config = _ACTIONS[argv[0]]
-    usage = f"checkpoint {argv[0]} {' '.join(expected)} [FLAGS]"
+    usage = USAGES[argv[0]].line.partition("\n")[0]
     if wants_help(argv):
-        return print_help(f"{usage}\n\n{action.__doc__}", config)
+        return print_help(USAGES[argv[0]])
     paths, words = _take_paths(argv[1:], config)
     flags: Any = from_argv(config, words)
     if len(paths) != len(expected):

@@ -7,22 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import Usage, names_of, print_help, wants_help
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.config.fields import Section, flag
 from anyshard.config.flags import from_argv, normalize, split_flags
 from anyshard.config.run import DEFAULT_GLOBAL_BATCH_SIZE
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
+from anyshard.signals import interruptible
+from anyshard.terminal import printable, say, warn
 
 if TYPE_CHECKING:
     from anyshard.data.dataset import TrainingData
     from anyshard.data.sample import Row, Sample
     from anyshard.data.tokenizer import Tokenizer
 
-USAGE = (
-    "data show|stats FLAGS\n\nThe samples that `anyshard train FLAGS` feeds, or their statistics. All its flags apply."
-)
 _ARRAYS = ("tokens", "labels", "loss_weights", "segment_ids", "position_ids", "prefix")
 _BAR = 40
 
@@ -36,16 +35,16 @@ class ShowConfig(Section):
     json: bool = flag(False, "Print one JSON object per line.")
 
 
-@dataclass(frozen=True)
-class _Documented:
-    show: ShowConfig
-    tokenizer: TokenizerConfig
-    data: DataConfig
+USAGE = Usage(
+    "data show|stats TRAIN_FLAGS\n\nThe samples that `anyshard train FLAGS` feeds, or their statistics.",
+    (ShowConfig,),
+    borrowed=names_of(TokenizerConfig, DataConfig) | {"hf_model", "load", "seed"},
+)
 
 
 def run(argv: Sequence[str]) -> int:
     if wants_help(argv):
-        return print_help(USAGE, _Documented)
+        return print_help(USAGE)
     action, flags = split_flags(argv)
     if action not in (["show"], ["stats"]):
         raise InputError("write `anyshard data show FLAGS` or `anyshard data stats FLAGS`.")
@@ -57,10 +56,13 @@ def run(argv: Sequence[str]) -> int:
     show, config = from_argv(ShowConfig, own), TrainConfig.from_argv(others)
     from anyshard.training.plan import plan_data
 
-    tokenizer, data = plan_data(config)
-    for note in data.notes:
-        print(f"anyshard: warning: {note}", file=sys.stderr)
+    with interruptible():
+        tokenizer, data = plan_data(config)
+    for warning in (*config.warnings, *data.notes):
+        warn(warning)
     if action == ["show"]:
+        for line in data.account():
+            say(line)
         _show(data, tokenizer, show)
     else:
         _stats(data, config, show.json)
@@ -126,9 +128,9 @@ def _run_samples(data: "TrainingData", config: TrainConfig) -> int | None:
     run = config.run
     if run.train_iters is None:
         return run.train_samples if run.epochs is None else round(run.epochs * data.samples_per_epoch)
-    if run.global_batch_size is None and (config.checkpoint.load or config.parallel.micro_batch_size):
+    if run.final_batch_size is None and (config.checkpoint.load or config.parallel.micro_batch_size):
         return None
-    sizes = BatchSizes(run.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE, run.rampup_batch_size)
+    sizes = BatchSizes.of(run, run.final_batch_size or DEFAULT_GLOBAL_BATCH_SIZE, config.data.seq_length)
     return sizes.samples_after(0, run.train_iters)
 
 
@@ -137,12 +139,15 @@ def _stats(data: "TrainingData", config: TrainConfig, as_json: bool) -> None:
 
     sources = statistics(data, _run_samples(data, config))
     if as_json:
-        print(json.dumps({"objective": data.objective, "sources": sources}))
+        ledgers = {name: ledger.to_json() for name, ledger in data.ledgers.items()}
+        print(json.dumps({"objective": data.objective, "sources": sources, "ledgers": ledgers}))
         return
-    print(f"objective: {data.objective}")
+    print(f"objective: {data.objective}" + (" (from the shape of the data)" if data.objective_is_guessed else ""))
+    for line in data.account(whole=True)[1:]:
+        print(printable(line))
     for source in sources:
         about = "about " * source["estimated"]
-        print(f"\n{source['set']} {source['group']}".rstrip() + f": {source['source']}")
+        print(f"\n{source['set']} {source['group']}".rstrip() + f": {printable(source['source'])}")
         print(
             f"  {source['documents']:,} documents, {source['tokens']:,} tokens, {source['samples']:,} samples an epoch"
         )

@@ -2,16 +2,18 @@
 
 import json
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import JsonFlag, Usage, names_of, print_help, wants_help
 from anyshard.config.train import TrainConfig
 from anyshard.doctor.finding import Finding
 from anyshard.launch.local import on_all_ranks
 from anyshard.launch.planning import automatic_layout
 
+USAGE = Usage("doctor [--json] TRAIN_FLAGS", (JsonFlag,), names_of(TrainConfig))
+
 
 def run(argv: list[str]) -> int:
     if wants_help(argv):
-        return print_help("doctor [--json] TRAIN_FLAGS", TrainConfig)
+        return print_help(USAGE)
     with automatic_layout(TrainConfig.from_argv([word for word in argv if word != "--json"])) as config:
         return on_all_ranks(_on_rank, config.parallel, config, "--json" in argv)
 

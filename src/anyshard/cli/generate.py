@@ -4,16 +4,24 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import ONLY_FOR_TRAINING, Usage, names_of, print_help, wants_help
+from anyshard.config.data import TokenizerConfig
 from anyshard.config.flags import from_argv, split_flags
-from anyshard.config.generate import GenerateConfig
+from anyshard.config.generate import CapacityConfig, GenerateConfig, PromptConfig, SourceConfig
+from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import InputError
 from anyshard.launch.local import on_all_ranks
+
+USAGE = Usage(
+    "generate (--load DIR | --hf-model NAME) --prompt TEXT [--json] FLAGS",
+    (PromptConfig, SourceConfig, CapacityConfig),
+    borrowed=names_of(TokenizerConfig, ParallelConfig) - ONLY_FOR_TRAINING - {"micro_batch_size"},
+)
 
 
 def run(argv: list[str]) -> int:
     if wants_help(argv):
-        return print_help("generate (--load DIR | --hf-model NAME) --prompt TEXT [--json] FLAGS", GenerateConfig)
+        return print_help(USAGE)
     config = from_argv(GenerateConfig, argv)
     repeated = [words for name, words in split_flags(argv)[1] if name == "--prompt"]
     if any(len(words) != 1 for words in repeated):
@@ -22,6 +30,7 @@ def run(argv: list[str]) -> int:
     prompts += _read_prompts(config.prompts.prompt_file) if config.prompts.prompt_file else []
     if not prompts:
         raise InputError("there is nothing to continue; give --prompt, or a --prompt-file with text in it.")
+    USAGE.warn_of_idle_flags(argv)
     on_all_ranks(_generate_on_rank, config.generator.layout.parallel, config, prompts)
     return 0
 

@@ -8,7 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.alignment import RlConfig
 from anyshard.config.flags import from_argv
 from anyshard.config.launch import LaunchConfig
@@ -16,7 +16,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError, TrainingError
 from anyshard.launch.elastic.host import Command, launch
 
-_USAGE = "launch --machine-list FILE [FLAGS] -- (train FLAGS | rl FLAGS | SCRIPT.py ARGS)"
+USAGE = Usage("launch --machine-list FILE [FLAGS] -- (train FLAGS | rl FLAGS | SCRIPT.py ARGS)", (LaunchConfig,))
 _COMMANDS: dict[str, tuple[type[TrainConfig], list[str]]] = {
     "train": (TrainConfig, ["anyshard.cli.train"]),
     "rl": (RlConfig, ["anyshard.cli.rl", "anyshard.alignment.trainer"]),
@@ -26,11 +26,11 @@ _COMMANDS: dict[str, tuple[type[TrainConfig], list[str]]] = {
 def run(argv: list[str]) -> int:
     flags, words = _split(argv)
     if wants_help(flags):
-        return print_help(_USAGE, LaunchConfig)
+        return print_help(USAGE)
     config = from_argv(LaunchConfig, flags)
     if not words or not (words[0] in _COMMANDS or words[0].endswith(".py")):
         found = f"{words[0]!a:.80} is no command to launch" if words else "there is no command to launch"
-        raise InputError(f"{found}; write `anyshard {_USAGE}`.")
+        raise InputError(f"{found}; write `anyshard {USAGE.line}`.")
     if words[0] in _COMMANDS and (wants_help(words) or {"--dry-run", "--dry_run", "--profiling"} & set(words)):
         return _run_command(words)
     config = _in_code_dir(config)

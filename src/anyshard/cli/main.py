@@ -2,11 +2,11 @@
 
 import difflib
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 from anyshard.errors import AnyshardError, InputError
+from anyshard.terminal import release_dead_streams, say
 
 # Each command is the module of that name, with `run(argv) -> int`; it is imported only when asked for.
 COMMANDS = {
@@ -30,15 +30,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(words)
     except AnyshardError as error:
-        print(f"anyshard: error: {error}", file=sys.stderr)
+        say(f"anyshard: error: {error}")
         return error.exit_status
     except KeyboardInterrupt:
-        print("anyshard: interrupted", file=sys.stderr)
+        say("anyshard: interrupted")
         return 1
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Keep Python's last flush from failing too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader, such as `head`, has had enough.
         return 1
+    finally:
+        release_dead_streams()
 
 
 def _dispatch(words: list[str]) -> int:

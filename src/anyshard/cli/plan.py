@@ -1,12 +1,12 @@
 """anyshard plan"""
 
+import gc
 import json
 import shlex
-import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.flags import argv_layers, normalize, take_flags
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.planner import PlanOptions
@@ -22,11 +22,18 @@ from anyshard.planner.machines import described_machine
 from anyshard.planner.profile import Profile, check_writable, read_profile
 from anyshard.planner.search import Fixed, Plan
 from anyshard.planner.task_job import TaskJob
+from anyshard.terminal import warn
+
+USAGE = Usage(
+    "plan (--profile-file FILE | TRAIN_FLAGS) --devices N [--memory-gib G] [FLAGS]",
+    (PlanOptions,),
+    borrowed={"profile_file", "memory_gib", "peak_tflops", "gpus_per_node"},
+)
 
 
 def run(argv: list[str]) -> int:
     if wants_help(argv):
-        return print_help("plan (--profile-file FILE | TRAIN_FLAGS) --devices N [--memory-gib G] [FLAGS]", PlanOptions)
+        return print_help(USAGE)
     options, rest = take_flags(PlanOptions, argv)
     config = TrainConfig.from_argv(rest)
     devices = options.devices or config.parallel.nproc_per_node
@@ -38,14 +45,15 @@ def run(argv: list[str]) -> int:
     profile = read_profile(config.planner.profile_file) if config.planner.profile_file else None
     job = _job(config, profile, devices)
     machine = as_flags_say(described_machine(options, config, job.dtype, profile), config)
-    plans = job.plans(machine, devices, profile, _fixed(config.parallel, rest))
+    gc.freeze()  # The search makes millions of tuples, and each collection would walk all of PyTorch's objects.
+    plans = job.plans(machine, devices, profile, _fixed(config.parallel, rest), None if options.json else options.top)
     if (used := plans[0].choice.layout.world_size) < devices:
-        print(f"anyshard: warning: no layout fits {devices} devices; these plans use {used}.", file=sys.stderr)
+        warn(f"no layout fits {devices} devices; these plans use {used}.")
     overruled = {*given_layout_flags(config.parallel), *(profile.layout_flags if profile else ())}
     if options.json:
         print(json.dumps([display.as_json(plan, overruled) for plan in plans]))
     else:
-        _print(job, machine, plans[: options.top], overruled, measured=profile is not None)
+        _print(job, machine, plans, overruled, measured=profile is not None)
     if options.timeline:
         display.draw_timeline(plans[0].timeline(), f"{job.name}, {plans[0].choice.layout}", Path(options.timeline))
     return 0

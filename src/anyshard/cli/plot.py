@@ -1,20 +1,22 @@
 """anyshard plot"""
 
-import sys
 from pathlib import Path
 
-from anyshard.cli.usage import print_help, wants_help
+from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.flags import from_values, split_flags
 from anyshard.config.plot import PlotConfig
 from anyshard.curves.history import read_history
 from anyshard.errors import AnyshardError, InputError
 from anyshard.planner.display import check_can_draw
 from anyshard.planner.profile import check_writable
+from anyshard.terminal import say, warn
+
+USAGE = Usage("plot METRICS_FILE... [FLAGS]", (PlotConfig,))
 
 
 def run(argv: list[str]) -> int:
     if wants_help(argv):
-        return print_help("plot METRICS_FILE... [FLAGS]", PlotConfig)
+        return print_help(USAGE)
     files, flags = split_flags(argv)
     config, paths = from_values(PlotConfig, dict(flags)), [Path(file) for file in files]
     if not paths:
@@ -27,7 +29,7 @@ def run(argv: list[str]) -> int:
     runs = {label: read_history(path) for label, path in zip(labels, paths)}
     for path, history in zip(paths, runs.values()):
         if history.unreadable_lines:
-            print(f"anyshard: warning: {path}: skipped {history.unreadable_lines} broken line(s).", file=sys.stderr)
+            warn(f"{path}: skipped {history.unreadable_lines} broken line(s).")
     from anyshard.curves.picture import draw
 
     try:
@@ -35,7 +37,7 @@ def run(argv: list[str]) -> int:
         draw(runs, config).savefig(output)
     except OSError as error:
         raise AnyshardError(f"{output} was not written: {error.strerror}.") from None
-    print(f"wrote {output}", file=sys.stderr)
+    say(f"wrote {output}")
     return 0
 
 

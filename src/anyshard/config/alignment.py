@@ -17,9 +17,11 @@ ROLES = ("generator", "reference", "reward", "value")
 class LearningConfig(Section):
     """Reinforcement learning (--global-batch-size counts prompts, and --micro-batch-size completions)"""
 
-    algorithm: str = flag("grpo", "ppo, grpo, online-dpo, or your own as FILE.py or FILE.py:CLASS.")
-    reward_function: str | None = flag(None, "FILE.py:NAME, or final-number to check answers against --target-key.")
-    reward_model: str | None = flag(None, "A checkpoint or Hugging Face model with a score head.")
+    algorithm: str = flag("grpo", "ppo, grpo, online-dpo, or your own as FILE.py or FILE.py:CLASS.", form="path")
+    reward_function: str | None = flag(
+        None, "FILE.py:NAME, or final-number to check answers against --target-key.", form="path"
+    )
+    reward_model: str | None = flag(None, "A checkpoint or Hugging Face model with a score head.", form="path")
     kl_coef: float | None = flag(None, "Weight of the distance from the reference. Default: 0.04; PPO 0.05.", low=0)
     no_reference: bool = flag(False, "With --kl-coef 0: load no reference model, and report no KL.")
     clip_ratio: float = flag(0.2, "How far an update may move a token's probability ratio from 1.", low=0)
@@ -35,7 +37,9 @@ class LearningConfig(Section):
 class ValueConfig(Section):
     """PPO's value model"""
 
-    value_model: str | None = flag(None, "Where it starts. Default: the reward model, or the policy with a new head.")
+    value_model: str | None = flag(
+        None, "Where it starts. Default: the reward model, or the policy with a new head.", form="path"
+    )
     value_lr: float | None = flag(None, "Its peak learning rate. Default: --lr.", low=0)
     value_clip: float = flag(0.2, "How far an update may move a value.", low=0)
     gamma: float = flag(1.0, "The discount per token.", low=0, high=1)

@@ -35,6 +35,8 @@ class Lora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = ("query", "key", "value", "attention_output", "gate", "up", "down")
+    tokens: tuple[int, ...] = ()
+    """The ids whose rows of the embedding and the output matrix train too, since the base has never seen them."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,10 @@ class Architecture:
         return None if layer in self.full_attention_layers else self.sliding_window
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        values = dataclasses.asdict(self)
+        if self.lora and not self.lora.tokens:
+            del values["lora"]["tokens"]
+        return values
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Architecture":

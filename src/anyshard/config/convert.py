@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
+from anyshard.config.run import Step, ignored_arguments_flag, step_flag
 from anyshard.errors import InputError
 
 Format = Literal["anyshard", "hf", "peft", "megatron-legacy", "megatron-core", "megatron-dist", "epfllm"]
@@ -38,7 +39,8 @@ class ConvertConfig(Section):
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = flag(
         None, "Of the weights. Default: the source's."
     )
-    ckpt_step: int | None = flag(None, "Convert this iteration, not the newest.", low=0)
+    ckpt_step: Step | None = step_flag("Convert this iteration, not the newest.")
+    ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     no_load_optim: bool = flag(False, "Leave out the optimizer's state and the schedule.", aliases=("no_save_optim",))
     weights_only: bool = flag(False, "Also leave out the iteration and data position: a Megatron `release`.")
     merge_lora: bool = flag(False, "Add LoRA adapters into the weights, as all formats but anyshard and peft need.")

@@ -1,12 +1,20 @@
 """The flags that choose the tokenizer and the samples."""
 
 import codecs
+import dataclasses
+import json
 import math
 import re
+import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, Literal
 
-from anyshard.config.fields import Section, dashed, flag
+from anyshard.config.fields import Section, dashed, flag, settings_of
+from anyshard.config.flags import normalize, parse_value, split_flags
+from anyshard.config.progress import MAX_BATCH_DIMENSION
 from anyshard.errors import InputError
 
 ObjectiveName = Literal["causal", "sft", "prefix-lm", "span-corruption", "masked-lm", "classification", "reward", "dpo"]
@@ -24,6 +32,18 @@ TokenizerType = Literal[
     "NullTokenizer",
 ]
 SETS = ("train", "valid", "test")
+KEY_FLAGS = ("text_key", "input_key", "target_key", "second_input_key", "choices_key", "chosen_key", "rejected_key")
+SOURCE_FLAGS = (
+    *KEY_FLAGS,
+    *("ignore_keys", "document_separator", "data_encoding", "data_quoting", "skip_bad_records", "max_record_bytes"),
+    *("prompt_template", "apply_chat_template", "system_prompt", "split_turns"),
+)
+"""How one source is read. With `_TEMPLATE_FLAGS`, these are what --source-flags can set."""
+_TEMPLATE_FLAGS = ("chat_template", "chat_template_kwargs")
+PATH_FLAGS = (
+    "data_path",
+    *(f"{name}_{form}" for name in SETS for form in ("data_path", "weighted_split_paths", "weighted_split_paths_path")),
+)
 
 
 @dataclass(frozen=True)
@@ -35,21 +55,44 @@ class TokenizerConfig(Section):
         None,
         "A Hugging Face tokenizer (name or folder), or a SentencePiece or tiktoken file.",
         aliases=("tokenizer_name_or_path",),
+        form="path",
     )
-    vocab_file: str | None = flag(None, "GPT-2 or WordPiece vocabulary, or a SentencePiece file.")
-    merge_file: str | None = flag(None, "GPT-2 merges.")
-    vocab_size: int | None = flag(None, "With NullTokenizer: ids 0 to N - 1, and N to end a document.", low=1)
+    vocab_file: str | None = flag(None, "GPT-2 or WordPiece vocabulary, or a SentencePiece file.", form="path")
+    merge_file: str | None = flag(None, "GPT-2 merges.", form="path")
+    vocab_size: int | None = flag(
+        None, "With NullTokenizer: ids 0 to N - 1, and N to end a document.", low=1, high=(1 << 31) - 2
+    )
+    null_tokenizer_eod_id: int | None = flag(None, "The id that ends a document, in place of N.", low=0)
+    null_tokenizer_pad_id: int | None = flag(None, "The id that pads, and is never scored; -1 is none.", low=-1)
     add_tokens: tuple[str, ...] = flag((), "New special tokens; the embedding grows to hold them.")
-    vocab_extra_ids: int = flag(0, "Add this many sentinels, <extra_id_0> and on, for span corruption.", low=0)
+    vocab_extra_ids: int = flag(
+        0, "Add this many sentinels, <extra_id_0> and on, for span corruption.", low=0, high=100_000
+    )
     vocab_extra_ids_list: str | None = flag(None, "New special tokens, separated by commas.")
     no_new_tokens: bool = flag(False, "Keep SentencePieceTokenizer from adding <CLS>, <SEP>, <EOD>, <MASK> and <PAD>.")
     eos_token: str | None = flag(None, "The token that ends documents and answers. Default: the tokenizer's.")
     chat_template: str | None = flag(
-        None, "A Jinja file, a Hugging Face model whose template to borrow, or chatml. Default: the tokenizer's."
+        None,
+        "A Jinja file, a Hugging Face model whose template to borrow, or chatml. Default: the tokenizer's.",
+        form="path",
+    )
+    chat_template_kwargs: str | None = flag(
+        None, """Variables for the chat template, as JSON: '{"enable_thinking": false}'.""", form="json"
     )
     tiktoken_pattern: Literal["v1", "v2"] | None = flag(None, "TikTokenizer's rule for splitting text.")
-    tiktoken_num_special_tokens: int = flag(1000, "Ids that TikTokenizer keeps for special tokens.", low=3)
+    tiktoken_num_special_tokens: int = flag(
+        1000, "Ids that TikTokenizer keeps for special tokens.", low=3, high=100_000
+    )
     tiktoken_special_tokens: tuple[str, ...] = flag(("<unk>", "<s>", "</s>"), "TikTokenizer's named special tokens.")
+
+    def check(self) -> None:
+        for name in ("null_tokenizer_eod_id", "null_tokenizer_pad_id"):
+            if self.vocab_size and (getattr(self, name) or 0) > self.vocab_size:
+                raise InputError(f"{dashed(name)} is beyond --vocab-size {self.vocab_size}; lower it.")
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return dict(json.loads(self.chat_template_kwargs or "{}"))
 
 
 @dataclass(frozen=True)
@@ -58,6 +101,10 @@ class ReadConfig(Section):
 
     document_separator: str | None = flag(None, r"What divides a text file into documents, such as '\n\n'.")
     data_encoding: str | None = flag(None, "The files' encoding, such as cp1252. Default: UTF-8, -16 or -32.")
+    data_quoting: Literal["double", "none"] | None = flag(
+        None, "Whether double quotes enclose a table's cells. Default: they do, unless a TSV only parses without."
+    )
+    ignore_keys: tuple[str, ...] = flag((), "Keys of the records, or of their turns, to treat as absent.")
     skip_bad_records: bool = flag(False, "Skip and count the records that cannot be read, instead of stopping.")
     max_record_bytes: int = flag(64 << 20, "A larger JSON, CSV or Parquet record is a bad record.", low=1)
 
@@ -82,14 +129,18 @@ class DataConfig(ReadConfig):
     train_weighted_split_paths: tuple[str, ...] = flag((), 'One group, "NAME: WEIGHT START:END PATH, ...".')
     valid_weighted_split_paths: tuple[str, ...] = flag((), "Such groups for validation, each reported by its name.")
     test_weighted_split_paths: tuple[str, ...] = flag((), "Such groups for the test.")
-    train_weighted_split_paths_path: str | None = flag(None, "A file that holds the training group, in quotes.")
-    valid_weighted_split_paths_path: str | None = flag(None, "A file that holds the validation groups.")
-    test_weighted_split_paths_path: str | None = flag(None, "A file that holds the test groups.")
+    train_weighted_split_paths_path: str | None = flag(
+        None, "A file that holds the training group, in quotes.", form="path"
+    )
+    valid_weighted_split_paths_path: str | None = flag(None, "A file that holds the validation groups.", form="path")
+    test_weighted_split_paths_path: str | None = flag(None, "A file that holds the test groups.", form="path")
     mock_data: bool = flag(False, "Train on seeded random tokens.")
-    data_cache_path: str | None = flag(None, "Folder for tokenized data. Default: $ANYSHARD_CACHE, or ~/.cache.")
+    data_cache_path: str | None = flag(
+        None, "Folder for tokenized data. Default: $ANYSHARD_CACHE, or ~/.cache.", form="path"
+    )
     data_type: Literal["gpt", "instruction"] | None = flag(None, "instruction: epfLLM's datasets. Default: detected.")
 
-    seq_length: int | None = flag(None, "Tokens in a row.", low=1)
+    seq_length: int | None = flag(None, "Tokens in a row.", low=1, high=MAX_BATCH_DIMENSION)
     objective: ObjectiveName | None = flag(None, "What is learned. The default follows the data's shape.")
     data_order: Literal["anyshard", "megatron"] | None = flag(None, "megatron gives Megatron-Core's sample order.")
     dataloader_type: Literal["single", "cyclic"] = flag("single", "cyclic reshuffles each pass of Megatron's order.")
@@ -105,6 +156,10 @@ class DataConfig(ReadConfig):
     prompt_template: str | None = flag(None, r"Wraps the prompt, as in 'Q: {input}\nA: '. {KEY} is any other key.")
     apply_chat_template: bool = flag(False, "Make plain prompts and answers a user's and an assistant's turns.")
     system_prompt: str | None = flag(None, "A system turn for the chats that have none.")
+    split_turns: bool = flag(False, "Train each reply of a chat after the very prompt that it answers.")
+    source_flags: tuple[str, ...] = flag(
+        (), "'PATH FLAGS' ...: a source's own keys and templates, as in 'gsm8k.jsonl --input-key question'."
+    )
 
     no_packing: bool = flag(False, "One example per row.")
     truncate: Literal["keep-target", "end", "drop"] | None = flag(
@@ -144,17 +199,77 @@ class DataConfig(ReadConfig):
         self.at_most_one("text_key", "input_key")
         self.at_most_one("loss_on_targets_only", "scalar_loss_mask")
         self.shares()
+        _ = self._by_source
         if self.prompt_template is not None and not re.search(r"\{\w+\}", self.prompt_template):
             raise InputError("--prompt-template has no {input}; put it where the prompt goes.")
         if self.label_names and self.num_labels not in (None, len(self.label_names)):
             raise InputError(f"--num-labels is {self.num_labels} but --label-names has {len(self.label_names)}.")
 
+    @property
+    def names_keys(self) -> bool:
+        return any(getattr(self, name) != getattr(DataConfig, name) for name in KEY_FLAGS)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the flags say which data is for validation."""
+        return self.split is not None or any(getattr(self, name) for name in PATH_FLAGS if name.startswith("valid"))
+
+    @property
+    def has_paths(self) -> bool:
+        return any(getattr(self, name) for name in PATH_FLAGS)
+
+    def for_source(self, path: str) -> tuple["DataConfig", TokenizerConfig]:
+        """Return the flags for one path, and any that change its chat template."""
+        own: dict[str, Any] = {}
+        for pattern, values in self._by_source:
+            own |= values if _names(pattern, path) else {}
+        if not own:
+            return self, _NO_TEMPLATE
+        template = TokenizerConfig(**{name: own.pop(name) for name in _TEMPLATE_FLAGS if name in own})
+        # Keys belong together, so a source that names any takes none from the others.
+        keys = {name: getattr(DataConfig, name) for name in KEY_FLAGS if own.keys() & KEY_FLAGS}
+        return dataclasses.replace(self, source_flags=(), **keys | own), template
+
+    def check_source_flags(self, paths: Collection[str]) -> None:
+        for pattern, _ in self._by_source:
+            if not any(_names(pattern, path) for path in paths):
+                raise InputError(f"--source-flags names {pattern}, which is no path of the data; spell it as there.")
+
+    @cached_property
+    def _by_source(self) -> list[tuple[str, dict[str, Any]]]:
+        return [_read_source_flags(entry) for entry in self.source_flags]
+
     def shares(self, default: str = "1") -> tuple[float, ...]:
         """Return the fractions that --split gives to training, validation and test."""
+        # Megatron's example scripts pass the quotes around it on as part of the value.
+        text = (default if self.split is None else self.split).strip().strip("'\"")
         try:
-            parts = [float(part) for part in re.split(r"[,/]", default if self.split is None else self.split)]
+            parts = [float(part) for part in re.split(r"[,/]", text)]
         except ValueError:
             parts = []
         if not 1 <= len(parts) <= 3 or min(parts) < 0 or not 0 < sum(parts) < math.inf:
             raise InputError(f"--split is {self.split!r}; give up to three shares, such as 98,2,0.")
         return tuple(part / sum(parts) for part in [*parts, 0.0, 0.0][:3])
+
+
+_NO_TEMPLATE = TokenizerConfig()
+
+
+def _names(pattern: str, path: str) -> bool:
+    return pattern == path or fnmatchcase(path, pattern)
+
+
+def _read_source_flags(entry: str) -> tuple[str, dict[str, Any]]:
+    try:
+        paths, flags = split_flags(shlex.split(entry))
+    except ValueError as error:
+        raise InputError(f"--source-flags has {entry!r:.200}, which a shell could not read ({error}).") from None
+    if len(paths) != 1 or not flags:
+        raise InputError(f"--source-flags has {entry!r:.200}; put a path and its flags in one pair of quotes.")
+    settings = {setting.name: setting for config in (DataConfig, TokenizerConfig) for setting in settings_of(config)}
+    values = {}
+    for spelling, words in flags:
+        if (name := normalize(spelling)) not in (allowed := (*SOURCE_FLAGS, *_TEMPLATE_FLAGS)):
+            raise InputError(f"--source-flags cannot set {spelling}; it takes {', '.join(map(dashed, allowed))}.")
+        values[name] = parse_value(settings[name], words)
+    return paths[0], values

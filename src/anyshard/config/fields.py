@@ -1,7 +1,9 @@
 """Declaring a setting once, and turning loosely typed values into it."""
 
 import dataclasses
+import json
 import math
+import os
 import re
 import types
 import typing
@@ -13,14 +15,24 @@ from typing import Any, Literal, TypeVar
 from anyshard.errors import InputError
 
 T = TypeVar("T")
+Form = Literal["path", "json"]
+"""What a text flag holds, where that changes how it is read."""
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def flag(
-    default: Any, help: str, *, aliases: tuple[str, ...] = (), low: float | None = None, high: float | None = None
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    low: float | None = None,
+    high: float | None = None,
+    form: Form | None = None,
+    words: tuple[str, ...] = (),
 ) -> Any:
-    """Declare a dataclass field as a flag. `low` and `high` are inclusive bounds."""
-    return dataclasses.field(default=default, metadata={"help": help, "aliases": aliases, "low": low, "high": high})
+    """Declare a dataclass field as a flag. `low` and `high` are inclusive bounds; `words` may stand for a number."""
+    metadata = {"help": help, "aliases": aliases, "low": low, "high": high, "form": form, "words": words}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def dashed(name: str) -> str:
@@ -39,6 +51,8 @@ class Setting:
     aliases: tuple[str, ...]
     low: float | None
     high: float | None
+    form: Form | None = None
+    words: tuple[str, ...] = ()
 
     @property
     def is_list(self) -> bool:
@@ -69,11 +83,23 @@ class Setting:
             if str(value).lower() not in _TRUTH:
                 raise self._error(value, "give true or false")
             return _TRUTH[str(value).lower()]
+        if self.form == "json":
+            return self._coerce_object(value)
         if kind is str:
             if isinstance(value, bool) or not isinstance(value, str | int | float | PathLike):
                 raise self._error(value, "give one piece of text")
-            return str(value)
-        return self._coerce_number(kind, value)
+            # A shell expands ~ at the start of a word, but not in a file or after --flag=.
+            return os.path.expanduser(str(value)) if self.form == "path" else str(value)
+        return value if value in self.words else self._coerce_number(kind, value)
+
+    def _coerce_object(self, value: Any) -> str:
+        try:
+            parsed = json.loads(value) if isinstance(value, str) else value
+            if isinstance(parsed, Mapping):
+                return json.dumps(dict(parsed))
+        except (ValueError, TypeError, RecursionError):
+            pass
+        raise self._error(value, """give a JSON object in quotes, such as '{"enable_thinking": false}'""")
 
     def _coerce_number(self, kind: type, value: Any) -> int | float:
         try:
@@ -81,7 +107,9 @@ class Setting:
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number) or (kind is int and not number.is_integer()):
-            raise self._error(value, "give a whole number" if kind is int else "give a number")
+            raise self._error(
+                value, " or ".join(["give a whole number" if kind is int else "give a number", *self.words])
+            )
         if self.low is not None and number < self.low:
             raise self._error(value, f"set it to {self.low} or more")
         if self.high is not None and number > self.high:

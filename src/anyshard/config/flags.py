@@ -1,6 +1,5 @@
 """From a command line, a YAML file or a dict to a typed config."""
 
-import difflib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -8,12 +7,15 @@ from typing import Any, TypeVar
 
 import yaml
 
+from anyshard.config.advice import advice_for
 from anyshard.config.fields import Setting, build, dashed, settings_of
 from anyshard.errors import InputError
+from anyshard.terminal import warn
 
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 1 << 20
 _FLAG = re.compile(r"--[A-Za-z][\w-]*(=|$)")
+_REPEATABLE = ("config", "prompt")
 
 Translate = Callable[[dict[str, Any], list[str]], dict[str, Any]]
 """Rewrites other systems' flags into a config's own names, appending what it refuses to the list."""
@@ -40,24 +42,51 @@ def normalize(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
 
 
+class _AsTyped(yaml.SafeLoader):
+    """Leaves all but null as text, to be read as a command line is. YAML takes 0100 for 64, and 3:50 for 230."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def repeated_flags(config: type, argv: Sequence[str]) -> list[str]:
+    """Return a warning for each flag that a later one of the same name overrules."""
+    names = {name: setting.name for setting in settings_of(config) for name in setting.aliases}
+    given: dict[str, Words] = {}
+    warnings = {}
+    for spelling, words in split_flags(argv)[1]:
+        name = names.get(normalize(spelling), normalize(spelling))
+        if given.get(name, words) != words and name not in _REPEATABLE:
+            lost, kept = (" ".join(each)[:100] for each in (given[name], words))
+            warnings[name] = f"{spelling} is given more than once; the last, {kept!r}, counts and {lost!r} does not."
+        given[name] = words
+    return list(warnings.values())
+
+
 def read_yaml(path: str) -> dict[str, Any]:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"--config {path} is over {MAX_CONFIG_BYTES} bytes; it should hold only flags.")
-        values = yaml.safe_load(content)
+        values = yaml.load(content, _AsTyped)
     except OSError as error:
         raise InputError(f"--config {path} cannot be read ({error.strerror}); check the path.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"--config {path} must hold `flag: value` lines, such as `num-layers: 12`.")
-    for name, value in (values or {}).items():
+    values = values or {}
+    for name, value in values.items():
+        if normalize(str(name)) == "chat_template_kwargs" and isinstance(value, dict):
+            value = values[name] = yaml.safe_load(content)[name]
+            value = list(value.values())
         # YAML aliases can nest a small file into a value too large even to print.
         if any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
             raise InputError(f"--config {path}: `{name}` is nested; write flat `flag: value` lines.")
-    return {str(name): value for name, value in (values or {}).items()}
+    return {str(name): value for name, value in values.items()}
 
 
 def from_values(
@@ -93,8 +122,7 @@ def from_values(
         elif unknown is not None:
             unknown += [spelled[name], *(value if isinstance(value, Words) else [str(value)])]
         else:
-            close = difflib.get_close_matches(name, [*settings, *translated], n=1)
-            hint = f"did you mean {dashed(close[0])}?" if close else "--help lists the flags."
+            hint = advice_for(name, [*settings, *translated])
             problems.append(f"unknown flag {spelled.get(name, dashed(name))}; {hint}")
     result = build(config, values, problems)
     if problems or result is None:
@@ -113,6 +141,8 @@ def from_argv(
     unknown: list[str] | None = None,
 ) -> T:
     """Build `config` from a command line, over the files named by --config, over `defaults`."""
+    for warning in repeated_flags(config, argv):
+        warn(warning)
     return from_values(config, defaults or {}, *argv_layers(argv, unknown), translate=translate, unknown=unknown)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from anyshard.config.data import TokenizerConfig
 from anyshard.config.fields import Section, flag
 from anyshard.config.parallel import ParallelConfig
+from anyshard.config.run import Step, ignored_arguments_flag, step_flag
 from anyshard.errors import InputError
 
 
@@ -12,9 +13,12 @@ from anyshard.errors import InputError
 class SourceConfig(Section):
     """Model"""
 
-    load: str | None = flag(None, "A checkpoint of any format and layout.")
-    hf_model: str | None = flag(None, "A Hugging Face model, by name or folder. With --load, only its tokenizer.")
-    ckpt_step: int | None = flag(None, "The iteration of --load to take. Default: the newest.", low=0)
+    load: str | None = flag(None, "A checkpoint of any format and layout.", form="path")
+    hf_model: str | None = flag(
+        None, "A Hugging Face model, by name or folder. With --load, only its tokenizer.", form="path"
+    )
+    ckpt_step: Step | None = step_flag("The iteration of --load to take, if not the newest.")
+    ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     true_vocab_size: int | None = flag(None, "Drop a Megatron checkpoint's padding: the rows from this one on.", low=1)
 
     def check(self) -> None:
@@ -61,7 +65,7 @@ class PromptConfig(Section):
     """Prompts and sampling"""
 
     prompt: str | None = flag(None, "The text to continue. Repeat the flag for several.")
-    prompt_file: str | None = flag(None, "A UTF-8 file with one prompt on each line; - is standard input.")
+    prompt_file: str | None = flag(None, "A UTF-8 file with one prompt on each line; - is standard input.", form="path")
     chat: bool = flag(False, "Make each prompt a user's message, in the tokenizer's chat template.")
     system_prompt: str | None = flag(None, "A system message to put first. Implies --chat.")
     max_new_tokens: int = flag(128, "Most tokens to add to a prompt.", low=1)

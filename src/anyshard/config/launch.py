@@ -26,7 +26,9 @@ class Endpoint(NamedTuple):
 class LaunchConfig(Section):
     """Elastic jobs"""
 
-    machine_list: str | None = flag(None, "A file with one line per host: HOST [SLOTS]. Edit it to change the job.")
+    machine_list: str | None = flag(
+        None, "A file with one line per host: HOST [SLOTS]. Edit it to change the job.", form="path"
+    )
     gpus_per_node: int | None = flag(
         None, "Slots of a host whose line gives none. Default: its GPUs, or 1.", low=1, high=MAX_SLOTS
     )
@@ -50,8 +52,12 @@ class LaunchConfig(Section):
     host: str | None = flag(None, "This host's name in the machine list. Default: its host name or address.")
     join: bool = flag(False, "Join another launcher's store. Implied if --rdzv-endpoint names another machine.")
     started_for: str | None = flag(None, "Set on the agents that ssh starts, which end with that job.")
-    code_dir: str | None = flag(None, "The folder in which the command runs, on every host. Default: this one.")
-    env_file: str | None = flag(None, "NAME=VALUE lines to add to the workers' environment, on every host.")
+    code_dir: str | None = flag(
+        None, "The folder in which the command runs, on every host. Default: this one.", form="path"
+    )
+    env_file: str | None = flag(
+        None, "NAME=VALUE lines to add to the workers' environment, on every host.", form="path"
+    )
     nstages: int | None = flag(None, "Varuna's name for the command's --pp.", low=1)
     chunk_size: int | None = flag(None, "Varuna's name for the command's --micro-batch-size.", low=1)
     batch_size: int | None = flag(None, "Varuna's name for the command's --global-batch-size.", low=1)

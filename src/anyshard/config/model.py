@@ -1,6 +1,7 @@
 """The flags that describe a model, and how they become an Architecture."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from anyshard.config.fields import Section, dashed, flag
 from anyshard.errors import InputError
 
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "identity"}
-_POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rotary": "rope"}
+_POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rotary": "rope", "yarn": "rope"}
 _SAME_VALUE = {
     "num_layers": "num_layers",
     "hidden_size": "hidden_size",
@@ -37,6 +38,13 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "use_post_ln": {"block": "post_norm", "final_norm": False},
     "lima_dropout": {"lima_dropout": True},
 }
+_OF_YARN = (
+    *("rotary_scaling_factor", "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow"),
+    *("mscale", "mscale_all_dim"),
+)
+_PEFT_TARGETS = {
+    f"{theirs}_proj": ours for theirs, ours in zip(("q", "k", "v", "o", "gate", "up", "down"), Lora.targets)
+}
 _ADJUSTABLE = {"attention_dropout", "hidden_dropout", "embedding_dropout", "lima_dropout", "score_head"}
 _ADJUSTABLE_WITHOUT_TABLE = {"max_positions", "rope_base", "rope_scaling"}
 
@@ -45,7 +53,9 @@ _ADJUSTABLE_WITHOUT_TABLE = {"max_positions", "rope_base", "rope_scaling"}
 class ModelConfig(Section):
     """Model"""
 
-    hf_model: str | None = flag(None, "Hugging Face model (name or folder): architecture, tokenizer and weights.")
+    hf_model: str | None = flag(
+        None, "Hugging Face model (name or folder): architecture, tokenizer and weights.", form="path"
+    )
     num_layers: int | None = flag(None, "Transformer blocks.", low=1)
     hidden_size: int | None = flag(None, "Width of the residual stream.", low=1)
     ffn_hidden_size: int | None = flag(None, "MLP width. Default: 4h, or 8h/3 with --swiglu.", low=1)
@@ -67,15 +77,22 @@ class ModelConfig(Section):
     disable_bias_linear: bool = flag(False, "No biases in linear layers.")
     add_qkv_bias: bool = flag(False, "Keep the query, key and value biases.")
     untie_embeddings_and_output_weights: bool = flag(False, "A separate output matrix.")
-    position_embedding_type: Literal["learned_absolute", "absolute", "rope", "rotary", "alibi", "none"] | None = flag(
-        None, "Default: learned_absolute."
-    )
+    position_embedding_type: (
+        Literal["learned_absolute", "absolute", "rope", "rotary", "yarn", "alibi", "none"] | None
+    ) = flag(None, "Default: learned_absolute.")
     rotary_base: float | None = flag(None, "Default: 10000.", aliases=("rope_theta",), low=1)
     rotary_percent: float | None = flag(None, "Share of a head that is rotated. Default: 1.", low=0, high=1)
     rotary_interleaved: bool = flag(False, "Megatron files of this model pair neighbouring channels.")
     rotary_seq_len_interpolation_factor: float | None = flag(None, "Divide positions by this.", low=1)
     use_rope_scaling: bool = flag(False, "Llama 3's frequency scaling.")
     rope_scaling_factor: float = flag(8.0, "The factor of --use-rope-scaling.", low=1)
+    rope_type: Literal["rope", "yarn"] | None = flag(None, "yarn stretches rotary positions by YaRN's rule.")
+    rotary_scaling_factor: float = flag(1.0, "YaRN: how many times longer the context becomes.", low=1)
+    yarn_original_max_position_embeddings: int = flag(4096, "YaRN: the context before it was stretched.", low=1)
+    yarn_beta_fast: float = flag(32.0, "YaRN: channels that turn this often in that context stay.", low=1e-9)
+    yarn_beta_slow: float = flag(1.0, "YaRN: channels that turn this seldom are stretched in full.", low=1e-9)
+    mscale: float = flag(1.0, "YaRN: queries and keys grow by 1 + 0.1 x this x ln(factor).", low=0)
+    mscale_all_dim: float = flag(0.0, "YaRN: they shrink by the same formula with this value.", low=0)
     window_size: tuple[int, ...] = flag((), "W,0: attend to W earlier tokens and the token itself.", low=0)
     apply_residual_connection_post_layernorm: bool = flag(False, "Take the residual from the norm's output.")
     parallel_attn: bool = flag(False, "Attention and MLP side by side.")
@@ -108,8 +125,29 @@ class ModelConfig(Section):
             raise InputError(f"--window-size is {self.window_size}; write W,0, since a decoder cannot look ahead.")
         if (self.num_query_groups or 1) > 1 and not self.group_query_attention:
             raise InputError("--num-query-groups counts only with --group-query-attention; add it, or drop both.")
-        if strange := set(self.lora_targets) - set(Lora.targets):
-            raise InputError(f"--lora-targets has {min(strange)!r}; choose from {', '.join(Lora.targets)}.")
+        if strange := sorted(set(self.lora_targets) - set(Lora.targets)):
+            ours = [_PEFT_TARGETS.get(name, name) for name in self.lora_targets]
+            fix = (
+                f"write {' '.join(ours)}"
+                if set(ours) <= set(Lora.targets)
+                else f"choose from {', '.join(Lora.targets)}"
+            )
+            raise InputError(f"--lora-targets has {strange[0]!r}; {fix}.")
+        if self._yarn and (self.use_rope_scaling or self.rotary_seq_len_interpolation_factor not in (None, 1)):
+            raise InputError("YaRN and another scaling of rotary positions exclude each other; keep one.")
+        if not self._yarn and (
+            idle := [name for name in _OF_YARN if getattr(self, name) != getattr(ModelConfig, name)]
+        ):
+            raise InputError(f"{dashed(idle[0])} has no effect without --rope-type yarn; add that, or drop it.")
+
+    @property
+    def _yarn(self) -> RopeScaling | None:
+        if "yarn" not in (self.rope_type, self.position_embedding_type):
+            return None
+        factor, original = self.rotary_scaling_factor, self.yarn_original_max_position_embeddings
+        grows, shrinks = (1 + 0.1 * scale * math.log(factor) for scale in (self.mscale, self.mscale_all_dim))
+        fast, slow = self.yarn_beta_fast, self.yarn_beta_slow
+        return RopeScaling("yarn", factor, original, beta_fast=fast, beta_slow=slow, attention_factor=grows / shrinks)
 
     def stated(self) -> dict[str, tuple[Any, str]]:
         """Return the Architecture fields that the flags state outright, each with the flag that states it."""
@@ -130,6 +168,8 @@ class ModelConfig(Section):
             by_flag["rotary_seq_len_interpolation_factor"] = {"rope_scaling": RopeScaling("linear", factor)}
         if self.use_rope_scaling:
             by_flag["use_rope_scaling"] = {"rope_scaling": RopeScaling("llama3", self.rope_scaling_factor)}
+        if self._yarn:
+            by_flag["rope_type"] = {"positions": "rope", "rope_scaling": self._yarn}
         if self.window_size:
             by_flag["window_size"] = {"sliding_window": self.window_size[0] + 1}
         if self.parallel_attn:

@@ -23,6 +23,8 @@ class ParallelConfig(Section):
     num_layers_per_virtual_pipeline_stage: int | None = flag(None, "Interleave stages of this many layers.", low=1)
     num_virtual_stages_per_pipeline_rank: int | None = flag(None, "Interleave this many stages per rank.", low=1)
     layer_split: tuple[int, ...] = flag((), "Layers of each stage, such as 17,13. Default: balanced by cost.", low=0)
+    decoder_first_pipeline_num_layers: int | None = flag(None, "Layers of the first pipeline rank.", low=0)
+    decoder_last_pipeline_num_layers: int | None = flag(None, "Layers of the last pipeline rank.", low=0)
     recompute_granularity: Literal["full", "selective", "none"] | None = flag(
         None, "Compute whole blocks, or only attention's scores, again in the backward pass."
     )

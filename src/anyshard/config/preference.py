@@ -14,7 +14,9 @@ class PreferenceConfig(Section):
     dpo_beta: float = flag(0.1, "How strongly the policy is held to the reference model.", low=1e-9)
     dpo_loss: Literal["sigmoid", "ipo"] = flag("sigmoid", "DPO's logistic loss, or IPO's squared one.")
     dpo_label_smoothing: float = flag(0.0, "The chance that a pair is ranked the wrong way round.", low=0, high=0.499)
-    reference_model: str | None = flag(None, "A checkpoint or model name. Default: the model that the run began with.")
+    reference_model: str | None = flag(
+        None, "A checkpoint or model name. Default: the model that the run began with.", form="path"
+    )
 
     def check(self) -> None:
         if self.dpo_loss == "ipo" and self.dpo_label_smoothing:

@@ -13,8 +13,8 @@ class PreprocessConfig(ReadConfig, TokenizerConfig):
     """Flags"""
 
     input: tuple[str, ...] = flag((), "Raw files, folders or globs to tokenize, or indexed datasets to merge.")
-    output_prefix: str = flag("", "P gives P_KEY_document.bin and .idx; when merging, P.bin and P.idx.")
-    hf_model: str | None = flag(None, "Use this Hugging Face model's tokenizer.")
+    output_prefix: str = flag("", "P gives P_KEY_document.bin and .idx; when merging, P.bin and P.idx.", form="path")
+    hf_model: str | None = flag(None, "Use this Hugging Face model's tokenizer.", form="path")
     json_keys: tuple[str, ...] = flag(("text",), "The keys to tokenize, each into its own dataset.")
     append_eod: bool = flag(False, "End each document with the end-of-document token.")
     append_bos: bool = flag(False, "End each document with the start token, unless --append-eod is given.")

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.config.fields import flatten
-from anyshard.config.flags import argv_layers, from_values, normalize
+from anyshard.config.flags import argv_layers, from_values, normalize, repeated_flags
 from anyshard.config.machines import MachinesConfig
 from anyshard.config.megatron.reading import ACCEPTED, LaunchLine
 from anyshard.config.model import ModelConfig
@@ -37,6 +37,7 @@ class TrainConfig:
     log: LogConfig = field(default_factory=LogConfig)
     notes: tuple[str, ...] = ()
     """What the user should be told at start-up about how the flags were read."""
+    warnings: tuple[str, ...] = field(default=(), compare=False)
     _given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The flags that were named, even if with their default value."""
     _open_layers: tuple[Mapping[str, Any], ...] | None = field(default=None, repr=False, compare=False)
@@ -52,7 +53,8 @@ class TrainConfig:
         cls, argv: Sequence[str], defaults: Mapping[str, Any] | None = None, unknown: list[str] | None = None
     ) -> Self:
         """Build from a command line. If `unknown` is given, flags that anyshard lacks are appended to it."""
-        return cls._read([dict(defaults or {}), *argv_layers(argv, unknown)], unknown)
+        config = cls._read([dict(defaults or {}), *argv_layers(argv, unknown)], unknown)
+        return dataclasses.replace(config, warnings=tuple(repeated_flags(cls, argv)))
 
     @classmethod
     def _read(
@@ -80,10 +82,14 @@ class TrainConfig:
         now, defaults = self.to_dict(), type(self)().to_dict()
         return self.replace(**{n: v for n, v in values.items() if n not in self._given and now[n] == defaults[n]})
 
+    def was_given(self, name: str) -> bool:
+        return name in self._given
+
     def to_dict(self) -> dict[str, Any]:
         return flatten(self)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some flags changed."""
         changed = from_values(type(self), self.to_dict(), changes)
-        return dataclasses.replace(changed, notes=self.notes, _given=self._given, _open_layers=self._open_layers)
+        kept = {name: getattr(self, name) for name in ("notes", "warnings", "_given", "_open_layers")}
+        return dataclasses.replace(changed, **kept)

@@ -10,6 +10,7 @@ from anyshard.cost.machine import Speeds
 from anyshard.cost.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, rank_memory
 from anyshard.cost.transformer import Workload, estimate_chain
 from anyshard.errors import InputError
+from anyshard.layout.boxes import share
 from anyshard.layout.grid import Layout
 
 _ANY_SPEED = Speeds(1.0, 1.0, 0.0)
@@ -37,12 +38,26 @@ def resolve_layout(config: ParallelConfig, architecture: Architecture, seq_lengt
     split = config.layer_split or balanced_split(a, seq_length, pp, virtual)
     if size := config.num_layers_per_virtual_pipeline_stage:
         split = config.layer_split or ((size,) * (pp * virtual) if size * pp * virtual == a.num_layers else split)
+    split = config.layer_split or split_with_given_ends(config, a.num_layers) or split
     if sum(split) != a.num_layers or len(split) != pp * virtual or 0 in split[1:-1]:
         raise InputError(
             f"--layer-split {','.join(map(str, split))} must deal out the model's {a.num_layers} layers to "
             f"{pp * virtual} stages; only the first and the last may have none."
         )
     return Layout(tp, pp, replica_count(config, world_size), split)
+
+
+def split_with_given_ends(config: ParallelConfig, layers: int) -> tuple[int, ...] | None:
+    """Return the split that gives the first and last rank what Megatron's flags ask, if they ask and it can be done."""
+    pp, virtual = config.pp, virtual_stages(config, layers)
+    ends = {0: config.decoder_first_pipeline_num_layers, pp - 1: config.decoder_last_pipeline_num_layers}
+    counts = {rank: count for rank, count in ends.items() if count is not None}
+    others, rest = [rank for rank in range(pp) if rank not in counts], layers - sum(counts.values())
+    if pp == 1 or not counts or rest < 0 or (rest and not others):
+        return None
+    counts |= {rank: len(share(rest, len(others), place)) for place, rank in enumerate(others)}
+    split = tuple(len(share(counts[stage % pp], virtual, stage // pp)) for stage in range(pp * virtual))
+    return None if 0 in split[1:-1] else split
 
 
 def virtual_stages(config: ParallelConfig, layers: int) -> int:

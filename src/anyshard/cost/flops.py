@@ -11,11 +11,11 @@ def seen_positions(causal: bool, window: int | None, seq_length: int) -> float:
 
 
 def layer_flops(architecture: Architecture, seq_length: int) -> float:
-    """Return the forward pass's operations per token in one block. The backward pass costs twice that."""
+    """Return the forward pass's operations per token in the mean block. The backward pass costs twice that."""
     a = architecture
     projections = a.hidden_size * a.head_dim * 2 * (a.num_heads + a.num_kv_heads)
     mlp = a.hidden_size * a.ffn_hidden_size * (3 if a.gated else 2)
-    seen = seen_positions(a.causal, a.sliding_window, seq_length)
+    seen = sum(seen_positions(a.causal, a.window(layer), seq_length) for layer in range(a.num_layers)) / a.num_layers
     return 2 * (projections + mlp) + 4 * seen * a.num_heads * a.head_dim
 
 

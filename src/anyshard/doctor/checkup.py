@@ -10,17 +10,18 @@ import torch
 from anyshard.comm.group import Group
 from anyshard.comm.world import World
 from anyshard.config.train import TrainConfig
+from anyshard.data.dataset import check_paths
 from anyshard.doctor.disks import check_cache, check_saves
 from anyshard.doctor.finding import Finding, in_bytes
 from anyshard.doctor.machines import check_devices, check_links
 from anyshard.doctor.rehearsal import check_layout
 from anyshard.layout.boxes import share
 from anyshard.training.execution import Hardware
+from anyshard.training.exports import check_export_folders, check_exports
 from anyshard.training.kernel_choice import with_kernels
 from anyshard.training.origin import candidate_origins
 from anyshard.training.plan import RunPlan, plan_run
 from anyshard.training.start import hardware_of
-from anyshard.training.storage import check_export_folders, check_exports
 
 _SAMPLES_READ = 64
 _MANY_EPOCHS = 4
@@ -41,7 +42,8 @@ def _findings(config: TrainConfig, world: World) -> Iterator[Finding]:
     hardware, warnings = hardware_of(world), list[str]()
 
     def planned() -> RunPlan:
-        check_export_folders(config.checkpoint)
+        check_paths(config.data)
+        check_export_folders(config)
         check_exports(plan := plan_run(config, next(candidate_origins(config, warnings.append)), hardware))
         return plan
 
@@ -50,6 +52,8 @@ def _findings(config: TrainConfig, world: World) -> Iterator[Finding]:
     yield from check_saves(plan, world.host)
     yield _start(plan)
     yield from (Finding("start", "ok", note) for note in plan.notes)
+    yield from (Finding("start", "warning", text) for text in plan.warnings)
+    yield from (Finding("data", "ok", line) for line in plan.data.summary)
     yield Finding("kernels", "ok", plan.kernels.describe())
     yield from (Finding("kernels", "warning", text) for text in plan.kernels.warnings)
     yield from _check_data(plan, world.host)

@@ -24,7 +24,10 @@ _MESSAGE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
 
 
 def check_devices(world: World, dtype: torch.dtype) -> Iterator[Finding]:
-    return judge_devices(world.host.gather_json(_try_device(world, dtype)))
+    yield from judge_devices(world.host.gather_json(_try_device(world, dtype)))
+    if world.size > 1:
+        yield Finding("devices", "ok", f"the ranks exchange tensors over {world.backend}")
+    yield from (Finding("devices", "warning", text) for text in world.warnings)
 
 
 def judge_devices(ranks: Sequence[dict[str, Any]]) -> Iterator[Finding]:
@@ -88,7 +91,7 @@ def _sums_right(group: Group, device: torch.device) -> bool:
 
 
 def _try_device(world: World, dtype: torch.dtype) -> dict[str, Any]:
-    device, local, threads = world.device, world.seat.local_size, torch.get_num_threads()
+    device, threads = world.device, torch.get_num_threads()
     on_gpu = device.type == "cuda"
     try:
         flops, error = _multiply(device, dtype, 4096 if on_gpu else 512)
@@ -98,9 +101,9 @@ def _try_device(world: World, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "device": torch.cuda.get_device_name(device) if on_gpu else f"CPU ({threads} thread{'s' * (threads > 1)})",
-        "memory": device_memory(device, local),
+        "memory": device_memory(device, world.sharers),
         "software": f"anyshard {version('anyshard')}, torch {torch.__version__}",
-        "crowded": 1 < torch.cuda.device_count() < local if on_gpu else local * threads > usable_cores(),
+        "crowded": world.sharers > 1 if on_gpu else world.core_sharers * threads > usable_cores(),
         "flops": flops,
         "problem": problem,
     }

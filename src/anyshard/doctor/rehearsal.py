@@ -40,6 +40,7 @@ def shrunken(architecture: Architecture, tp: int) -> Architecture:
     return dataclasses.replace(
         a, hidden_size=32, ffn_hidden_size=max(41, tp), head_dim=head_dim, vocab_size=max(131, tp),
         max_positions=length, sliding_window=a.sliding_window and 7, token_types=0,
+        lora=a.lora and dataclasses.replace(a.lora, tokens=(1,) if a.lora.tokens else ()),
         lm_head=True, score_head=None, pooler=False, sentence_head=False, num_labels=0,
     )  # fmt: skip
 

@@ -15,7 +15,7 @@ from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
-from anyshard.config.environment import physical_memory
+from anyshard.config.environment import usable_memory
 from anyshard.config.flags import from_values
 from anyshard.config.generate import CapacityConfig, GeneratorConfig, LayoutConfig
 from anyshard.config.parallel import ParallelConfig
@@ -204,7 +204,7 @@ class Generator:
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
         held = sum(bucket.weights.nbytes for bucket in self._flat.buckets) * self.mesh.layout.world_size
-        if held < _PACKED_SHARE_OF_MEMORY * physical_memory():
+        if held < _PACKED_SHARE_OF_MEMORY * usable_memory():
             for stage in self._model.stages.values():
                 for module in stage.modules():
                     if isinstance(module, Linear):

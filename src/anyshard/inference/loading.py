@@ -19,6 +19,7 @@ def open_model(config: GeneratorConfig) -> tuple[Checkpoint, Architecture, Token
     if flags.load and not Path(flags.load).exists():
         raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
     checkpoint = open_checkpoint(flags.load, flags.ckpt_step) if flags.load else open_huggingface(flags.hf_model or "")
+    checkpoint.check_understood(flags.ignore_checkpoint_args)
     if checkpoint.architecture is None:
         raise InputError(f"{checkpoint.path} holds a user's own model; load it from the script that wrote it.")
     if not checkpoint.pieces:

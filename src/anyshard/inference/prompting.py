@@ -1,7 +1,6 @@
 """From text to text: what `anyshard generate` does on each rank."""
 
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +13,7 @@ from anyshard.errors import InputError
 from anyshard.inference.generator import Generator
 from anyshard.inference.loading import open_model
 from anyshard.inference.requests import Completion, Request, Sampling, final_lengths
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from anyshard.terminal import printable
 
 
 def answer_prompts(config: GenerateConfig, prompts: Sequence[str]) -> None:
@@ -23,6 +21,8 @@ def answer_prompts(config: GenerateConfig, prompts: Sequence[str]) -> None:
     checkpoint, architecture, tokenizer = open_model(config.generator)
     if tokenizer is None:
         raise InputError(f"{checkpoint.path} has no tokenizer; give --tokenizer-model.")
+    if flags.chat or flags.system_prompt is not None:
+        tokenizer.add_stops(tokenizer.turn_end_ids)
     requests: list[Request] = []
     for index, text in enumerate(prompts):
         try:
@@ -110,5 +110,5 @@ class Printer:
 
 def _write(text: str) -> None:
     """No escape sequence that a model writes reaches a terminal."""
-    sys.stdout.write(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text) if sys.stdout.isatty() else text)
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()

@@ -1,5 +1,6 @@
 """Whole jobs, on as many processes as their flags ask for."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -34,20 +35,30 @@ def train(config: TrainConfig | Mapping[str, Any], task: "Task | None" = None) -
 
 def _train(config: TrainConfig) -> None:
     if config.run.dry_run:
-        from anyshard.training.dry_run import dry_run
-
-        processes = local_processes(config.parallel)
-        seat = seat_from_environment(os.environ) or Seat(0, processes, 0, processes)
-        if seat.rank == 0:
-            sys.stdout.write(dry_run(config, seat))
+        _dry_run(config, whole=False)
     else:
         on_all_ranks(_train_on_rank, config.parallel, config)
+
+
+def _dry_run(config: TrainConfig, whole: bool) -> None:
+    from anyshard.training.dry_run import dry_run
+    from anyshard.training.evaluation import for_evaluation
+    from anyshard.training.plan import plan_run
+
+    processes = local_processes(config.parallel)
+    seat = seat_from_environment(os.environ) or Seat(0, processes, 0, processes)
+    if seat.rank == 0:
+        planner = functools.partial(plan_run, whole=whole)
+        sys.stdout.write(dry_run(for_evaluation(config) if whole else config, seat, planner))
 
 
 def evaluate(config: TrainConfig | Mapping[str, Any]) -> dict[str, float] | None:
     """Do what `anyshard eval` does. Under torchrun or srun, only rank 0 gets the metrics."""
     config = config if isinstance(config, TrainConfig) else TrainConfig.from_dict(config)
     with automatic_layout(config) as laid_out:
+        if laid_out.run.dry_run:
+            _dry_run(laid_out, whole=True)
+            return None
         return on_all_ranks(_evaluate_on_rank, laid_out.parallel, laid_out)
 
 

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from anyshard.config.environment import seat_from_environment
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import TrainingError
-from anyshard.launch.pool import Pool, handling_stop_signals, start_fork_server, timeout_message
+from anyshard.launch.pool import Pool, start_fork_server, timeout_message
 from anyshard.launch.worker import Kind, Link, Task
+from anyshard.signals import handling_stop_signals
 
 T = TypeVar("T")
 _LEAST_PATIENCE_SECONDS = 5.0
@@ -23,7 +24,7 @@ def spawn(function: Callable[..., T], processes: int, *args: Any) -> list[T]:
     """Call `function(*args)` on that many new local processes, which share a process group, and return the results.
 
     The function, arguments and results must pickle. If one rank fails, all are ended and its error is raised here.
-    SIGTERM and Ctrl-C are passed on, so that a trainer saves and stops.
+    SIGTERM, SIGHUP and Ctrl-C are passed on, so that a trainer saves and stops.
     """
     return _spawn(function, processes, args, math.inf)
 
@@ -41,11 +42,10 @@ def local_processes(config: ParallelConfig) -> int:
 
 
 def _spawn(function: Callable[..., T], processes: int, args: tuple[Any, ...], patience: float) -> list[T]:
-    pool = Pool(patience)
+    pool, signals = Pool(patience), list[int]()
 
     def pass_on(number: int) -> None:
-        if len(pool.pids) < processes:
-            raise KeyboardInterrupt
+        signals.append(number)
         # A terminal sends Ctrl-C to the workers too, and they would take a second one as the order to abort.
         pool.terminate()
 
@@ -58,11 +58,14 @@ def _spawn(function: Callable[..., T], processes: int, args: tuple[Any, ...], pa
     ):
         task = Task(_in_process_group, (str(Path(folder, "store")), function, args), environment)
         pool.start(task, range(processes), processes)
+        # Raised any sooner, this would leave a rank that is being forked with nobody to end it.
+        if signals:
+            raise KeyboardInterrupt
         while not pool.succeeded:
             pool.watch()
             if failure := pool.failure():
                 straggler = pool.straggler() if failure.kind == Kind.TIMED_OUT else None
-                raise TrainingError(timeout_message(straggler)) if straggler else failure.error
+                raise TrainingError(timeout_message(straggler, str(failure.error))) if straggler else failure.error
         return [pool.results[rank] for rank in range(processes)]
 
 

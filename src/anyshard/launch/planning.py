@@ -18,6 +18,7 @@ from anyshard.planner.choose import choose_layout
 from anyshard.planner.job import Job
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import check_writable, write_profile
+from anyshard.terminal import say, warn
 
 _CPU_PROFILING_RANKS = 4
 
@@ -63,7 +64,6 @@ def profile_under_save(config: TrainConfig) -> None:
 def _profile_on_rank(config: TrainConfig, launched: int | None, output: Path, seconds: float) -> None:
     from anyshard.comm.world import World
     from anyshard.planner.profiler import profile_transformer
-    from anyshard.training.report.console import say
 
     with contextlib.closing(World(config.parallel)) as world:
 
@@ -100,8 +100,6 @@ def automatic_layout(config: TrainConfig) -> Iterator[TrainConfig]:
 
 
 def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
-    from anyshard.training.report.console import say
-
     parallel = config.parallel
     gpus = this_machine(parallel, config.precision.dtype_name).devices_per_host
     devices = seat.size if seat else parallel.nproc_per_node or gpus or parallel.tp * parallel.pp
@@ -114,5 +112,5 @@ def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
         problem = f"no layout of this model and batch size fits {devices} processes"
         if seat:
             raise InputError(f"{problem}; start {used}.")
-        say(f"anyshard: warning: {problem}; using {used}.")
+        warn(f"{problem}; using {used}.")
     return settings | {"auto_layout": False}

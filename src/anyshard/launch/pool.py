@@ -7,17 +7,16 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import pickle
 import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from types import FrameType
 from typing import Any
 
 from anyshard.errors import TrainingError
 from anyshard.launch.clock import WatchClock
-from anyshard.launch.worker import BEAT_SECONDS, STOP_SIGNALS, Beat, Facts, Failure, Kind, Stream, Task, run_worker
+from anyshard.launch.worker import BEAT_SECONDS, Beat, Facts, Failure, Kind, Stream, Task, run_worker
+from anyshard.signals import STOP_SIGNALS
 
 # The backward pass imports the second, and with it SymPy, on its first use.
 _PRELOAD = ["anyshard.training.trainer", "torch.fx.experimental.symbolic_shapes"]
@@ -54,8 +53,13 @@ class Pool:
             ours, theirs = context.Pipe()
             args = (task, {name: str(value) for name, value in seat.items()}, theirs, Stream(1), Stream(2))
             process = context.Process(target=run_worker, args=args)
-            process.start()
-            theirs.close()
+            try:
+                process.start()
+            except BaseException:
+                ours.close()
+                raise
+            finally:
+                theirs.close()
             self._workers.append(_Worker(rank, process, ours))
 
     @property
@@ -148,8 +152,10 @@ class Pool:
         return f"rank {worker.rank} is frozen: process {worker.process.pid} gave no sign of life for {seconds:.0f} s."
 
 
-def timeout_message(straggler: str) -> str:
-    return f"{straggler} The job timed out; if that rank is only slow, raise --distributed-timeout-minutes."
+def timeout_message(straggler: str, cause: str) -> str:
+    """cause: what the rank that gave up reported."""
+    aborted = f" Then {cause} NCCL does that to a rank that has waited too long." if "by SIGABRT" in cause else ""
+    return f"{straggler}{aborted} The job timed out; if that rank is only slow, raise --distributed-timeout-minutes."
 
 
 def start_fork_server(more_modules: Sequence[str] = ()) -> None:
@@ -175,26 +181,6 @@ def await_fork_server() -> None:
     process.join()
 
 
-@contextlib.contextmanager
-def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """Hand SIGTERM, SIGUSR1 and the first Ctrl-C to `handle`. A second Ctrl-C aborts."""
-    seen: list[int] = []
-
-    def note(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in seen:
-            raise KeyboardInterrupt
-        seen.append(number)
-        handle(number)
-
-    on_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in (STOP_SIGNALS if on_main else ())}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
 def _death(worker: _Worker) -> Failure:
     worker.process.join(10 * _GRACE_SECONDS)
     code = worker.process.exitcode or 0
@@ -203,4 +189,6 @@ def _death(worker: _Worker) -> Failure:
         return Failure(error, 0.0, Kind.INTERRUPTED)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""
-    return Failure(TrainingError(f"rank {worker.rank} {how}.{hint}"), 0.0)
+    # NCCL's watchdog aborts the ranks that waited too long, which are the healthy ones.
+    kind = Kind.TIMED_OUT if code == -signal.SIGABRT else Kind.ERROR
+    return Failure(TrainingError(f"rank {worker.rank} {how}.{hint}"), 0.0, kind)

@@ -17,10 +17,10 @@ from anyshard.own.task import Task
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import check_writable, write_profile
 from anyshard.planner.task_profiler import profile_task
+from anyshard.terminal import say
 from anyshard.training.dry_run import dry_run
 from anyshard.training.execution import REPLICAS_ONLY, Hardware
 from anyshard.training.origin import Origin
-from anyshard.training.report.console import say
 from anyshard.training.task_plan import TaskPlan, check_task_flags, plan_task, with_best_layout
 from anyshard.training.task_trainer import TaskTrainer
 
@@ -86,4 +86,4 @@ def _dry_run(config: TrainConfig, task: Task) -> None:
     processes = local_processes(config.parallel)
     seat = seat_from_environment(os.environ) or Seat(0, processes, 0, processes)
     if seat.rank == 0:
-        sys.stdout.write(dry_run(config, seat, planner))
+        sys.stdout.write(dry_run(config, seat, planner, own_model=True))

@@ -17,8 +17,8 @@ from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 from anyshard.errors import AnyshardError, TrainingError
+from anyshard.signals import STOP_SIGNALS
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 BEAT_SECONDS = 0.25
 _TIMED_OUT = re.compile(r"[Tt]imed out|[Tt]imeout")
 _LOST_PEER = re.compile(
@@ -109,6 +109,11 @@ def _adopt(duplicate: Any, descriptor: int) -> None:
 def run_worker(task: Task, seat: dict[str, str], pipe: Connection, *streams: object) -> None:
     os.environ.clear()
     os.environ.update(task.environment | seat)
+    try:
+        pipe.send_bytes(pickle.dumps(Beat(None)))
+    except OSError:
+        # The launcher was stopped while this rank was being forked.
+        return
     # Started while stop signals are blocked, its thread never takes one.
     link = Link(pipe)
     try:

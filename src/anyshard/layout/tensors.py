@@ -39,6 +39,11 @@ def weight_name(name: str) -> str:
     return name.rpartition("/")[2]
 
 
+def rows_name(table: str) -> str:
+    """Name what LoRA adds to some rows of the embedding or the output matrix; see `Lora.tokens`."""
+    return table.removesuffix(".weight") + ".lora_rows"
+
+
 def unit_span(architecture: Architecture, unit: Unit, tp: int, tp_rank: int) -> range:
     """Return the channels (or vocabulary rows) of a unit that a tensor-parallel rank holds."""
     if unit == "ffn":
@@ -67,7 +72,7 @@ def input_tensors(architecture: Architecture) -> list[TensorSpec]:
         specs.append(TensorSpec("token_type_embedding.weight", (a.token_types, a.hidden_size)))
     if a.embedding_norm:
         specs += _norm(a, "embedding_norm", a.hidden_size)
-    return _frozen_under_lora(a, specs)
+    return _frozen_under_lora(a, specs) + _token_rows(a, EMBEDDING)
 
 
 def layer_tensors(architecture: Architecture, layer: int) -> list[TensorSpec]:
@@ -119,7 +124,8 @@ def output_tensors(architecture: Architecture) -> list[TensorSpec]:
         task_heads += _dense("score_hidden", width, width) + _dense("score", 1, width)
     elif a.score_head:
         task_heads.append(TensorSpec("score.weight", (1, width)))
-    return _frozen_under_lora(a, specs) + task_heads
+    rows = _token_rows(a, EMBEDDING if a.tied else "head.weight") if a.lm_head else []
+    return _frozen_under_lora(a, specs) + rows + task_heads
 
 
 def stage_tensors(architecture: Architecture, layers: range, first: bool, last: bool) -> dict[str, TensorSpec]:
@@ -159,6 +165,11 @@ def placed_weights(architecture: Architecture, layout: Layout) -> Iterator[Place
 def _norm(architecture: Architecture, name: str, width: int) -> list[TensorSpec]:
     gain = TensorSpec(name + ".weight", (width,), "zeros" if architecture.norm_plus_one else "gain")
     return [gain, TensorSpec(name + ".bias", (width,), "zeros")] if architecture.norm == "layernorm" else [gain]
+
+
+def _token_rows(architecture: Architecture, table: str) -> list[TensorSpec]:
+    count = len(architecture.lora.tokens) if architecture.lora else 0
+    return [TensorSpec(rows_name(table), (count, architecture.hidden_size), "zeros")] if count else []
 
 
 def _dense(name: str, outputs: int, inputs: int) -> list[TensorSpec]:

@@ -42,16 +42,20 @@ class Embedding(nn.Module):
         super().__init__()
         first_shard, self._tp = len(placement.shards), placement.tp
         self._words = placement.shard([EMBEDDING])
+        self._new_words = placement.token_rows(self._words)
         self._positions = placement.optional(["position_embedding.weight"], partial=self._tp.sequence_parallel)
         self._types = placement.optional(["token_type_embedding.weight"], partial=self._tp.sequence_parallel)
         self.norm = optional_norm(placement, "embedding_norm")
         self.shards = placement.shards[first_shard:]
         self._probability, self._dropout = placement.architecture.embedding_dropout, placement.kernels.dropout
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, adapters: bool = True) -> Tensor:
         """-> [own tokens, h]."""
         own = self._tp.own_tokens(len(batch.tokens))
-        x = self._tp.leave(_look_up(self._words, batch.tokens))
+        x = _look_up(self._words, batch.tokens)
+        if self._new_words and adapters:
+            x = x + _look_up(self._new_words.shard, self._new_words.places_of(batch.tokens))
+        x = self._tp.leave(x)
         if self._types:
             x = x + _look_up(self._types, batch.extras.get("token_types", torch.zeros_like(batch.tokens))[own])
         if self._positions:

@@ -1,6 +1,6 @@
 """The model's output: the final norm, and the heads that objectives read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,8 @@ class Heads(nn.Module):
         matrix = placement.optional([EMBEDDING if a.tied else "head.weight"]) if a.lm_head else None
         self.vocabulary = None
         if matrix:
-            self.vocabulary = Vocabulary(matrix, placement.optional(["head.bias"]), placement.mesh.tp, self.kernels)
+            bias, new_words = placement.optional(["head.bias"]), placement.token_rows(matrix)
+            self.vocabulary = Vocabulary(matrix, bias, placement.mesh.tp, self.kernels, new_words)
         self.shards = placement.shards[first_shard:]
 
 
@@ -39,11 +40,12 @@ class Output:
     """[tokens, h], after the final norm; the same on every tensor-parallel rank."""
     heads: Heads
     dropout_keys: Tensor
+    adapters: bool = True
 
     @property
     def vocabulary(self) -> Vocabulary:
         assert self.heads.vocabulary is not None, "the model has no language-model head"
-        return self.heads.vocabulary
+        return self.heads.vocabulary if self.adapters else replace(self.heads.vocabulary, new_words=None)
 
     def features(self, at: Tensor) -> Tensor:
         """-> [n, h]: what the output matrix multiplies."""

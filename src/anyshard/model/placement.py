@@ -12,8 +12,11 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.kernels.interface import Kernels
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import EMBEDDING, TensorSpec, pipeline_rank_tensors, tensor_box
+from anyshard.layout.tensors import EMBEDDING, TensorSpec, pipeline_rank_tensors, rows_name, tensor_box
+from anyshard.model.token_rows import TokenRows
 from anyshard.state.shard import Shard, Slot, WeightGradients
+
+_TIED = (EMBEDDING, rows_name(EMBEDDING))
 
 
 def tied_ranks(architecture: Architecture, pp: int) -> tuple[int, ...]:
@@ -37,7 +40,7 @@ class Placement:
 
         partial: each tensor-parallel rank sees only some of a replicated tensor's uses, so their gradients add up.
         """
-        if names[0] == EMBEDDING and (held := [s for s in self.shards if s.slots[0].name == EMBEDDING]):
+        if names[0] in _TIED and (held := [s for s in self.shards if s.slots[0].name == names[0]]):
             return held[0]
         spec = self.specs[names[0]]
         shard = Shard(
@@ -45,13 +48,18 @@ class Placement:
             tuple(self._slot(self.specs[name], partial) for name in names),
             replicated=spec.unit is None,
             decoupled=spec.name in (EMBEDDING, "head.weight"),
-            tied_ranks=tied_ranks(self.architecture, self.mesh.layout.pp) if spec.name == EMBEDDING else (),
+            tied_ranks=tied_ranks(self.architecture, self.mesh.layout.pp) if spec.name in _TIED else (),
         )
         self.shards.append(shard)
         return shard
 
     def optional(self, names: Sequence[str], partial: bool = False) -> Shard | None:
         return self.shard(names, partial) if names[0] in self.specs else None
+
+    def token_rows(self, table: Shard) -> TokenRows | None:
+        slot, lora = table.slots[0], self.architecture.lora
+        shard = self.optional([rows_name(slot.name)], partial=True)
+        return TokenRows(shard, lora.tokens, slot.box.along(0)) if shard and lora else None
 
     def _slot(self, spec: TensorSpec, partial: bool) -> Slot:
         tp = self.mesh.tp
@@ -60,7 +68,7 @@ class Placement:
         # Boxes overlap only in whole rows, at the start of the later one.
         earlier = box.intersect(boxes[tp.rank - 1]) if tp.rank else None
         owned = range(earlier.numel if earlier else 0, box.numel)
-        if spec.name == EMBEDDING and self.mesh.at.pp > 0:
+        if spec.name in _TIED and self.mesh.at.pp > 0:
             owned = range(0)
         summed: tuple[Box, ...] = ()
         if spec.unit == "kv_heads" or partial:

@@ -42,7 +42,7 @@ class TransformerStage(nn.Module):
         """hidden: [own tokens, h], or None on the first stage. `attend` replaces attention within segments."""
         if self.embedding:
             await_weights(self.embedding.shards)
-            hidden = self.embedding(batch)
+            hidden = self.embedding(batch, self.adapters)
         assert hidden is not None
         rotation = self._rotary.at(batch.positions, self._dtype) if self._rotary else None
         attend = attend or self._attention(batch)
@@ -57,7 +57,7 @@ class TransformerStage(nn.Module):
             return _added(hidden, branch)
         await_weights(self.heads.shards)
         hidden = self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)
-        return Output(self._tp.replicate(hidden, context.tokens), self.heads, batch.dropout_keys)
+        return Output(self._tp.replicate(hidden, context.tokens), self.heads, batch.dropout_keys, self.adapters)
 
     def empty_input(self, batch: MicroBatch) -> Tensor:
         own = self._tp.own_tokens(len(batch.tokens))

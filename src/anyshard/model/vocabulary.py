@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anyshard.comm.group import Group
 from anyshard.kernels.interface import Kernels, Softmax
+from anyshard.model.token_rows import TokenRows
 from anyshard.state.shard import Shard
 
 
@@ -19,6 +20,7 @@ class Vocabulary:
     bias: Shard | None
     group: Group
     kernels: Kernels
+    new_words: TokenRows | None = None
 
     @property
     def rows(self) -> range:
@@ -29,12 +31,14 @@ class Vocabulary:
         if self.weight.packed is None:
             return self.block_of_logits(hidden, slice(None)).float()
         bias = self.bias.parameter.detach() if self.bias else None
-        return self.kernels.products.multiply(hidden.detach(), self.weight.packed, bias)
+        logits = self.kernels.products.multiply(hidden.detach(), self.weight.packed, bias)
+        return self.new_words.add_logits(logits, hidden.detach(), slice(None)) if self.new_words else logits
 
     def block_of_logits(self, hidden: Tensor, rows: slice) -> Tensor:
         """-> [n, rows], in the precision of `hidden`."""
         bias = self.bias.parameter.detach()[rows] if self.bias else None
-        return self.kernels.products.multiply(hidden.detach(), self.weight.parameter.detach()[rows], bias)
+        logits = self.kernels.products.multiply(hidden.detach(), self.weight.parameter.detach()[rows], bias)
+        return self.new_words.add_logits(logits, hidden.detach(), rows) if self.new_words else logits
 
     def log_probs(self, hidden: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
         """hidden: [n, h], labels: [n] -> [n], differentiable. The backward pass computes the logits again."""
@@ -92,6 +96,8 @@ class _Chunk:
             rows, softmax = self._blocks.pop()
             gradient = softmax.gradient(self._log_sums, weights)
             part = products.multiply(gradient, weight.parameter.detach()[rows].T)
+            if new_words := self._vocabulary.new_words:
+                new_words.backpropagate(gradient, self._hidden, rows, part)
             total = part if total is None else total.float().add_(part)
             if weight.gradient is not None:
                 products.add_weight_gradient(weight.gradient[rows], gradient, self._hidden, not weight.written)
@@ -115,9 +121,10 @@ def _backpropagate(
     for tokens in vocabulary.chunks(hidden):
         chunk = _Chunk(vocabulary, hidden[tokens], labels[tokens], temperature, keep=True)
         log_probs[tokens], hidden_gradient[tokens] = chunk.log_probs, chunk.backpropagate(weights[tokens])
-    if vocabulary.weight.gradient is not None:
-        vocabulary.weight.zeroed_gradient()
-        vocabulary.weight.gradient_added()
+    for shard in (vocabulary.weight, vocabulary.new_words and vocabulary.new_words.shard):
+        if shard and shard.gradient is not None:
+            shard.zeroed_gradient()
+            shard.gradient_added()
     return log_probs, vocabulary.group.all_reduce(hidden_gradient)
 
 

@@ -6,29 +6,35 @@ from pathlib import Path
 import yaml
 
 from anyshard.checkpoint.destination import check_destination
-from anyshard.comm.world import choose_device
+from anyshard.comm.world import choose_device, likely_backend
 from anyshard.config.environment import Seat
 from anyshard.config.train import TrainConfig
+from anyshard.data.dataset import check_paths
+from anyshard.terminal import printable, warn
 from anyshard.training.execution import Hardware, device_memory
+from anyshard.training.exports import check_exports
 from anyshard.training.kernel_choice import with_kernels
 from anyshard.training.origin import Origin, candidate_origins
 from anyshard.training.plan import RunPlan, plan_run
-from anyshard.training.report.console import say
 from anyshard.training.report.summary import summarize
-from anyshard.training.storage import check_export_folders, check_exports
 
 
 def dry_run(
-    config: TrainConfig, seat: Seat, planner: Callable[[TrainConfig, Origin, Hardware], RunPlan] = plan_run
+    config: TrainConfig,
+    seat: Seat,
+    planner: Callable[[TrainConfig, Origin, Hardware], RunPlan] = plan_run,
+    own_model: bool = False,
 ) -> str:
     """Return the resolved settings as YAML that --config takes, under the run's summary as comments."""
     flags = config.checkpoint
+    if not own_model:
+        check_paths(config.data)
     if flags.save:
         check_destination(Path(flags.save) / "a-new-checkpoint")
-    device, backend = choose_device(config.parallel, seat)
-    hardware = Hardware(seat.size, device.type, device_memory(device, seat.local_size))
-    plan = with_kernels(planner(config, next(candidate_origins(config, say)), hardware), device)
-    check_export_folders(flags)
+    device = choose_device(config.parallel, seat)
+    backend, sharers = likely_backend(config.parallel, seat, device)
+    hardware = Hardware(seat.size, device.type, device_memory(device, sharers))
+    plan = with_kernels(planner(config, next(candidate_origins(config, warn)), hardware), device)
     check_exports(plan)
     progress, defaults = plan.progress, type(config)().to_dict()
     settings = {name: value for name, value in plan.config.to_dict().items() if value != defaults[name]}
@@ -37,5 +43,6 @@ def dry_run(
     if plan.data.objective != "rl":
         settings |= {"objective": plan.data.objective, "micro_batch_size": plan.execution.micro_batch_size}
     lines = [*summarize(plan, device.type, backend), *(f"note: {note}" for note in plan.notes)]
-    comments = [f"# {line}\n" for line in lines]
+    lines += [f"warning: {warning}" for warning in plan.warnings]
+    comments = [f"# {part}\n" for line in lines for part in printable(line).splitlines()]
     return "".join(comments) + yaml.safe_dump({name.replace("_", "-"): value for name, value in settings.items()})

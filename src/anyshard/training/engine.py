@@ -1,5 +1,6 @@
 """One model on one mesh: the training step, and passes without one."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from anyshard.checkpoint.stored import Checkpoint
+from anyshard.comm.group import Wait
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.readback import Readback
 from anyshard.config.architecture import Architecture
@@ -23,6 +25,7 @@ from anyshard.pipeline.receives import receives_before
 from anyshard.pipeline.schedules import actions_of_rank
 from anyshard.state.flat import FlatWeights, Replicas
 from anyshard.state.shard import Held, Shard, WeightGradients
+from anyshard.training.ballot import Ballot
 from anyshard.training.objectives import Objective, Preparing
 
 
@@ -67,6 +70,8 @@ class Engine:
         self.model, self.mesh, self.config = model, mesh, config
         self.dropout = True
         """Turned off, steps run the model as it is evaluated."""
+        self.changed = False
+        """Set just before an update touches the weights. The owner clears it once its own records have followed."""
         replicas = Replicas(mesh.dp.size, mesh.dp.rank, config.use_distributed_optimizer)
         self.flat = FlatWeights(
             model.shards, dtype, mesh.device, replicas, bucket_size=config.ddp_bucket_size, trainable=bool(optimizer)
@@ -85,41 +90,63 @@ class Engine:
         return getattr(self.model, "architecture", None)
 
     def train_step(
-        self, batches: Sequence[Any], objective: Objective, rates: Rates, number: int, loss_scale: float = 1.0
+        self,
+        batches: Sequence[Any],
+        objective: Objective,
+        rates: Rates,
+        number: int,
+        loss_scale: float = 1.0,
+        ballot: Ballot | None = None,
     ) -> StepResult:
         """Make update `number`, unless the loss or a gradient is not finite on some rank."""
-        *values, tokens, norm = self.launch_step(batches, objective, rates, number, loss_scale).tolist()
+        *values, tokens, norm = self.launch_step(batches, objective, rates, number, loss_scale, ballot).tolist()
+        if ballot:
+            ballot.count(values[len(objective.metrics) :])
         return StepResult(_with_loss(objective, dict(zip(objective.metrics, values))), norm, int(tokens))
 
     def launch_step(
-        self, batches: Sequence[Any], objective: Objective, rates: Rates, number: int, loss_scale: float
+        self,
+        batches: Sequence[Any],
+        objective: Objective,
+        rates: Rates,
+        number: int,
+        loss_scale: float,
+        ballot: Ballot | None = None,
     ) -> Readback:
-        """Run the step without waiting for the device. Returns the metrics, the tokens and the gradient norm."""
+        """Run the step without waiting for the device. Returns the metrics, votes, tokens and gradient norm."""
         assert self._rule is not None, "the model is frozen"
         batches = objective.prepare(batches) if isinstance(objective, Preparing) else batches
-        totals = self.mesh.dp.all_reduce(self._counts(batches, objective))
-        per = dict(zip(objective.metrics, torch.where(totals > 0, 1 / totals, 0.0).float()))
-        shares = torch.zeros_like(totals)
+        totals = self._counts(batches, objective)
+        shares, summed = torch.zeros_like(totals), self._start_sum_over_replicas(totals)
+
+        @functools.cache
+        def per() -> dict[str, Tensor]:
+            summed()
+            return dict(zip(objective.metrics, torch.where(totals > 0, 1 / totals, 0.0).float()))
 
         def finish(output: Any, batch: Any) -> Tensor:
-            values = objective.shares(output, batch, per, loss_scale)
+            values = objective.shares(output, batch, per(), loss_scale)
             shares.add_(torch.stack([values[name].detach() for name in objective.metrics]))
             return torch.stack([values[name] for name in objective.losses]).sum() * loss_scale
 
         self._reducer.begin(len(batches))
         self._run(self.config.pipeline_schedule or "1f1b", batches, finish)
+        per()
         self._gatherer.finish()
         self._reducer.finish()
         with record_function("anyshard.optimizer"), torch.no_grad():
             tokens = shares.new_full((1,), sum(batch.real_tokens for batch in batches))
             squares = sum_of_squares(self._counted, self.mesh.device)[None]
-            summary = self.mesh.world.all_reduce(torch.cat([shares * self._speaks, tokens * self._speaks, squares]))
+            votes = torch.tensor(ballot.cast() if ballot else [], dtype=torch.float64)
+            own = [shares * self._speaks, votes.to(self.mesh.device, non_blocking=True), tokens * self._speaks, squares]
+            summary = self.mesh.world.all_reduce(torch.cat(own))
             norm = summary[-1].sqrt_().div_(loss_scale)
             loss = torch.stack([summary[objective.metrics.index(name)] for name in objective.losses]).sum()
             clipping = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else torch.ones_like(norm)
             skip = (~(norm + loss).isfinite()).float()
             # The host gets the figures while the update runs, and has the next step queued before that ends.
             figures = Readback(summary)
+            self.changed = True
             self._rule(self.flat.trainable, Update(number, rates, (clipping * loss_scale).float(), skip))
             self._gatherer.start()
         return figures
@@ -179,6 +206,12 @@ class Engine:
         posts = receives_before(*shape) if self.mesh.backend == "nccl" and layout.pp > 1 else ()
         actions, early = actions_of_rank(*shape), self.config.overlap_p2p_communication and not posts
         Executor(self.mesh, model.stages, model.weight_gradients, actions, batches, finish, early, posts).run()
+
+    def _start_sum_over_replicas(self, counts: Tensor) -> Wait:
+        """On the replicas' own group, NCCL would queue this behind the weights that are still being gathered."""
+        if self.mesh.dp.size == 1:
+            return lambda: None
+        return self.mesh.world.start_all_reduce(counts.mul_(self._speaks))
 
     def _counts(self, batches: Sequence[Any], objective: Objective) -> Tensor:
         counts = [objective.counts(batch) for batch in batches]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anyshard.config.architecture import Architecture
-from anyshard.config.environment import physical_memory
+from anyshard.config.environment import usable_memory
 from anyshard.config.train import TrainConfig
 from anyshard.cost.choice import Choice
 from anyshard.cost.fit import estimate_memory, preferred_micro_batch_size, resolve_layout
@@ -33,6 +33,8 @@ class Hardware:
     world_size: int = 1
     device_type: str = "cpu"
     memory_per_rank: int = 1 << 62
+    must_fit: bool = False
+    """Whether a plan is about to run, and is not just being looked at."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,11 @@ class Execution:
     """An estimate for the fullest rank."""
 
 
-def device_memory(device: torch.device, local_ranks: int) -> int:
-    """Return one rank's share of the memory of its kind of device."""
+def device_memory(device: torch.device, sharers: int) -> int:
+    """Return one rank's share of its GPU's memory, or of its host's."""
     if device.type == "cuda":
-        sharers = -(-local_ranks // torch.cuda.device_count())
         return torch.cuda.get_device_properties(device).total_memory // sharers
-    return physical_memory() // local_ranks
+    return usable_memory() // sharers
 
 
 def plan_execution(

@@ -23,10 +23,18 @@ class Prefetcher:
         self._thread = ThreadPoolExecutor(1, "anyshard-data")
         self._ahead: tuple[range, int, Future[list[MicroBatch]]] | None = None
 
+    def holds(self, numbers: range, step: int) -> bool:
+        return self._ahead is not None and self._ahead[:2] == (numbers, step)
+
+    def failed(self) -> bool:
+        """Wait for the next step's micro-batches, and return whether they could not be made."""
+        return self._ahead is not None and self._ahead[2].exception() is not None
+
     def get(self, numbers: range, step: int, then: range | None) -> list[MicroBatch]:
         """Return a step's micro-batches, and start on `then`, the numbers of the next step."""
-        ahead, self._ahead = self._ahead, None
-        batches = (ahead[2] if ahead and ahead[:2] == (numbers, step) else self._start(numbers, step)).result()
+        ready = self._ahead if self.holds(numbers, step) and not self.failed() else None
+        self._ahead = None
+        batches = (ready[2] if ready else self._start(numbers, step)).result()
         if then:
             self._ahead = then, step + 1, self._start(then, step + 1)
         return batches

@@ -9,9 +9,14 @@ from typing import Any
 from anyshard.checkpoint.formats import holds_checkpoint, open_checkpoint, whole_checkpoints
 from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.checkpoint.stored import Checkpoint
+from anyshard.config.data import PATH_FLAGS
 from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
+from anyshard.data.tokenized import Resumed
 from anyshard.errors import DamagedCheckpointError, InputError
+
+_READERS = 2
+"""The generation of the data readers. A run records all that it has used; one that records none has used the first."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +65,28 @@ def start_identity(config: TrainConfig) -> dict[str, Any]:
 def run_identity(config: TrainConfig, origin: Origin, data: Sequence[str]) -> dict[str, Any]:
     """Return the record by which a later start knows this run's checkpoints, having checked those found in --save."""
     stored = origin.progress.run if origin.progress else {}
-    if origin.found_in_save and data and stored.get("data") and not set(data) & set(stored["data"]):
+    # Older readers may have made other samples of the same files.
+    reread = "readers" not in stored and reads_the_same_paths(config, origin)
+    if origin.found_in_save and data and stored.get("data") and not set(data) & set(stored["data"]) and not reread:
         raise _another_run(config, "was trained on other data")
     starts = list(stored.get("starts", []))
     if start_identity(config) not in starts:
         starts.append(start_identity(config))
-    return {"starts": starts, "data": list(data)}
+    readers = stored.get("readers", [1] if stored else [])
+    return {"starts": starts, "data": list(data), "readers": sorted({*readers, _READERS})}
+
+
+def reads_the_same_paths(config: TrainConfig, origin: Origin) -> bool:
+    settings = origin.checkpoint.settings if origin.checkpoint else {}
+    given = {name: getattr(config.data, name) for name in PATH_FLAGS}
+    return config.data.has_paths and all(list(settings.get(n) or ()) == list(v or ()) for n, v in given.items())
+
+
+def resumed_as(config: TrainConfig, origin: Origin) -> Resumed:
+    if not (origin.progress and origin.progress.run) or origin.reset_progress:
+        return None
+    is_old = origin.progress.run.get("readers", [1])[0] < _READERS
+    return "released" if is_old and reads_the_same_paths(config, origin) else "yes"
 
 
 def restart_warnings(config: TrainConfig, origin: Origin) -> list[str]:
@@ -74,7 +95,7 @@ def restart_warnings(config: TrainConfig, origin: Origin) -> list[str]:
     if not (stored and flags.save and stored.path.resolve().parent == Path(flags.save).resolve()):
         return []
     again = ["--no-load-optim"] * (not origin.load_optimizer)
-    again += ["--ckpt-step"] * (origin.progress is not None and flags.ckpt_step == origin.progress.iteration)
+    again += ["--ckpt-step"] * (origin.progress is not None and flags.ckpt_step in (origin.progress.iteration, "best"))
     return [f"{name} will apply again at every restart; drop it once the run has saved." for name in again]
 
 

@@ -1,13 +1,14 @@
 """Everything about a run that can be settled, and checked, before any process talks to another."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from anyshard.checkpoint.assets import tokenizer_and_assets
+from anyshard.checkpoint.assets import tokenizer_and_assets, tokenizer_doubts, with_stops
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.stored import Checkpoint
@@ -15,9 +16,9 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.data import DataConfig
 from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
-from anyshard.cost.fit import replica_count, resolve_layout
+from anyshard.cost.fit import replica_count, resolve_layout, split_with_given_ends
 from anyshard.cost.flops import training_flops
-from anyshard.data.dataset import DataRequest, TrainingData, open_data
+from anyshard.data.dataset import DataRequest, TrainingData, check_paths, open_data
 from anyshard.data.tokenizer import Tokenizer
 from anyshard.errors import InputError
 from anyshard.kernels.choice import check_flag
@@ -25,11 +26,13 @@ from anyshard.kernels.interface import Kernels
 from anyshard.kernels.reference import REFERENCE
 from anyshard.planner.choose import choose_layout
 from anyshard.training.class_names import with_class_names, with_stored_classes
+from anyshard.training.differences import differences
 from anyshard.training.encoder_objectives import as_new_encoder
 from anyshard.training.execution import Execution, Hardware, plan_execution
 from anyshard.training.length import BatchSizes
+from anyshard.training.limits import check_fits
 from anyshard.training.objectives import with_heads_for
-from anyshard.training.origin import Origin, candidate_origins, restart_warnings
+from anyshard.training.origin import Origin, candidate_origins, restart_warnings, resumed_as
 from anyshard.training.resume import completed, starting_progress, with_optimizer
 from anyshard.training.timetable import check_length, with_schedule
 
@@ -56,6 +59,17 @@ class RunPlan:
     notes: tuple[str, ...]
     kernels: Kernels = field(default=REFERENCE, kw_only=True)
     """Choosing takes the devices themselves, so it is left to `with_kernels`."""
+    warnings: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def samples_per_validation(self) -> int:
+        """At most, of each set."""
+        run = self.config.run
+        return (
+            sys.maxsize
+            if run.full_validation
+            else run.eval_iters * (run.eval_global_batch_size or self.batch_sizes.final)
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,7 +96,7 @@ class RunPlan:
 def plan_run(
     config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool = False, opener: DataOpener = open_data
 ) -> RunPlan:
-    """whole: only evaluate, on all of the data."""
+    """whole: only evaluate, on the held-out data or else on all."""
     check_flag(hardware.device_type, config.parallel)
     config = with_stored_classes(completed(config, origin), origin)
     notes, trains = list(config.notes), not (whole or config.run.skip_train)
@@ -92,15 +106,21 @@ def plan_run(
     progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
     assert progress.seq_length and progress.global_batch_size and progress.seed is not None
     resolve_layout(config.parallel, architecture, progress.seq_length, hardware.world_size)
-    sizes, load_optimizer = BatchSizes(progress.global_batch_size, config.run.rampup_batch_size), False
+    sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
+    if hardware.must_fit:
+        check_fits(config, architecture, progress.seq_length, sizes.final, hardware, trains)
     if trains:
         check_length(config)
         progress, load_optimizer = with_optimizer(config, origin, progress, notes)
         notes += restart_warnings(config, origin)
 
-    data = _open_data(config, tokenizer, architecture, progress, sizes, whole, opener)
-    notes += data.notes
+    data = _open_data(config, origin, tokenizer, architecture, progress, sizes, whole, opener)
+    warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
     assets = with_class_names(assets, data.label_names)
+    if tokenizer and trains:
+        tokenizer.add_stops(data.stop_ids)
+        assets = with_stops(assets, tokenizer.stop_ids) if data.stop_ids else assets
+        architecture = _with_trained_tokens(architecture, origin, tokenizer, warnings)
     architecture = with_heads_for(data.objective, architecture, data.num_labels, not config.data.bert_no_binary_head)
     last_iteration = progress.iteration
     if trains:
@@ -109,13 +129,15 @@ def plan_run(
         data.check_prompts_fit(config.data, progress.seq_length or 1)
         epoch, fingerprint = data.samples_per_epoch, data.fingerprint
         progress, last_iteration = with_schedule(config, origin, progress, sizes, epoch, fingerprint, notes)
+        warnings += differences(config, origin, architecture)
     else:
         progress = dataclasses.replace(progress, schedule=None)
     source = starting_weights(config, origin, architecture, progress.seed or 0, notes)
     execution = plan_execution(config, architecture, progress.seq_length or 1, sizes.final, hardware)
+    warnings += _flags_without_effect(config, origin, architecture)
     return RunPlan(
         config, origin, source, architecture, tokenizer, assets, data, progress, load_optimizer, sizes,
-        last_iteration, execution, tuple(notes),
+        last_iteration, execution, tuple(notes), warnings=tuple(warnings),
     )  # fmt: skip
 
 
@@ -138,6 +160,7 @@ def _origin_without_weights(config: TrainConfig) -> Origin:
 
 def plan_data(config: TrainConfig) -> tuple[Tokenizer | None, TrainingData]:
     """Open the data as `train` would at its first step. A tokenizer and the data flags are enough."""
+    check_paths(config.data)
     origin = _origin_without_weights(config)
     config = completed(config, origin)
     parallel = config.parallel
@@ -148,8 +171,8 @@ def plan_data(config: TrainConfig) -> tuple[Tokenizer | None, TrainingData]:
     )
     seq_length = _seq_length(config, origin, architecture)
     progress = dataclasses.replace(progress, iteration=0, consumed_samples=0, data_position=None, seq_length=seq_length)
-    sizes = BatchSizes(progress.global_batch_size or 1, config.run.rampup_batch_size)
-    return tokenizer, _open_data(config, tokenizer, architecture, progress, sizes, whole=False)
+    sizes = BatchSizes.of(config.run, progress.global_batch_size or 1, seq_length)
+    return tokenizer, _open_data(config, origin, tokenizer, architecture, progress, sizes, whole=False)
 
 
 def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer | None) -> Architecture:
@@ -161,6 +184,7 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
         if not vocab_size:
             raise InputError("a new model needs a vocabulary; give --tokenizer-model, or --vocab-size.")
         return as_new_encoder(architecture, config)
+    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args)
     if checkpoint.architecture is None:
         raise InputError(f"{checkpoint.path} holds a user's own model; load it from the script that wrote it.")
     stored_wins = config.checkpoint.use_checkpoint_args
@@ -170,6 +194,40 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
     if tokenizer and beyond and set(tokenizer.vocabulary.added().values()).issuperset(beyond):
         architecture = dataclasses.replace(architecture, vocab_size=tokenizer.vocab_size)
     return architecture
+
+
+def _with_trained_tokens(
+    architecture: Architecture, origin: Origin, tokenizer: Tokenizer, warnings: list[str]
+) -> Architecture:
+    """Under LoRA, the rows of new tokens must train: a frozen model could never learn to end a turn with one."""
+    lora, stored = architecture.lora, origin.checkpoint and origin.checkpoint.architecture
+    if not (lora and stored):
+        return architecture
+    new = {*tokenizer.new_ids, *range(stored.vocab_size, architecture.vocab_size)}
+    tokens = tuple(sorted(number for number in new if number < architecture.vocab_size))
+    if not stored.lora:
+        return dataclasses.replace(architecture, lora=dataclasses.replace(lora, tokens=tokens))
+    if frozen := [str(tokenizer.vocabulary.token_of(number)) for number in tokens if number not in lora.tokens]:
+        warnings.append(
+            f"the stored adapters leave the rows of {', '.join(frozen[:5])} frozen, so those tokens cannot be learned. "
+            "Merge the adapters with `anyshard checkpoint convert --merge-lora`, and start new ones from the result."
+        )
+    return architecture
+
+
+def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Architecture) -> list[str]:
+    parallel, scaling, warnings = config.parallel, architecture.rope_scaling, []
+    ends = (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
+    if ends != (None, None) and (parallel.layer_split or not split_with_given_ends(parallel, architecture.num_layers)):
+        why = "the split is already set" if parallel.layer_split else f"--pp {parallel.pp} cannot split the layers so"
+        warnings.append(f"--decoder-first-pipeline-num-layers and its twin for the last rank have no effect: {why}.")
+    stored = origin.checkpoint and origin.checkpoint.architecture
+    if stored and scaling and scaling.kind == "dynamic" and architecture.max_positions > stored.max_positions:
+        warnings.append(
+            f"the model's dynamic rope scaling acts beyond --max-position-embeddings, so raising that from "
+            f"{stored.max_positions} turns it off here and in the export. --rope-type yarn stretches positions instead."
+        )
+    return warnings
 
 
 def starting_weights(
@@ -200,6 +258,7 @@ def _seq_length(config: TrainConfig, origin: Origin, architecture: Architecture 
 
 def _open_data(
     config: TrainConfig,
+    origin: Origin,
     tokenizer: Tokenizer | None,
     architecture: Architecture | None,
     progress: Progress,
@@ -210,18 +269,20 @@ def _open_data(
     run = config.run
     steps = run.train_iters if run.train_samples is None else sizes.steps_until(0, run.train_samples, finish=False)
     validations = (steps or 0) // run.eval_interval + 1 if run.eval_interval else 1
+    per_validation = run.eval_iters * (run.eval_global_batch_size or sizes.final)
     request = DataRequest(
         seq_length=progress.seq_length or 1,
         seed=progress.seed or 0,
         vocab_size=architecture.vocab_size if architecture else None,
-        order="megatron" if progress.data_order == "megatron" and not whole else "anyshard",
+        order="megatron" if progress.data_order == "megatron" and (config.data.holds_out or not whole) else "anyshard",
         train_samples=run.train_samples or (steps and steps * sizes.final),
-        valid_samples=validations * run.eval_iters * sizes.final,
-        test_samples=run.eval_iters * sizes.final,
+        valid_samples=None if run.full_validation else validations * per_validation,
+        test_samples=None if run.full_validation else per_validation,
         consumed_samples=0 if whole else progress.consumed_samples,
         position=None if whole else progress.data_position,
         encoder=architecture is not None and not architecture.causal,
         dialect=run.dialect,
         whole=whole,
+        resumed=resumed_as(config, origin),
     )
     return opener(config.data, tokenizer, request)

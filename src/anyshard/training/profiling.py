@@ -1,7 +1,6 @@
 """--profile: a Chrome trace per rank, and a table of where a step's time went."""
 
 import json
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from anyshard.comm.world import World
 from anyshard.config.environment import silence_tracer
 from anyshard.config.run import LogConfig
+from anyshard.terminal import say, warn
 from anyshard.training.gpu_timeline import STEP, gpu_seconds
 
 PARTS = ("compute", "communication", "bubble", "optimizer", "data", "other")
@@ -51,12 +51,15 @@ class StepProfiler:
             torch.cuda.synchronize(self._world.device)
         recorded.stop()
         folder = Path(self._config.profile_dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        recorded.export_chrome_trace(str(trace := folder / f"rank-{self._world.rank:05d}.json"))
-        if on_gpu:
-            by_part, by_kernel = gpu_seconds(json.loads(trace.read_text(errors="replace"))["traceEvents"])
-        else:
-            by_part, by_kernel = seconds_by_part(recorded.events()), {}
+        by_part = seconds_by_part([] if on_gpu else recorded.events())
+        by_kernel: Mapping[str, float] = {}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            recorded.export_chrome_trace(str(trace := folder / f"rank-{self._world.rank:05d}.json"))
+            if on_gpu:
+                by_part, by_kernel = gpu_seconds(json.loads(trace.read_text(errors="replace"))["traceEvents"])
+        except (OSError, RuntimeError, ValueError) as error:
+            warn(f"--profile-dir {folder} cannot be written ({error}). Training goes on without the trace.")
         by_rank = self._world.host.gather_json({part: by_part[part] for part in PARTS}, to=0)
         if self._world.rank == 0:
             lines = [f"Milliseconds per step, over {self._steps} steps; traces are in {folder}"]
@@ -67,7 +70,7 @@ class StepProfiler:
                 lines.append("The longest kernels of rank 0:")
             for name, total in sorted(by_kernel.items(), key=lambda item: -item[1])[:_KERNELS_SHOWN]:
                 lines.append(f"{1e3 * total / self._steps:>9.1f}  {name.removeprefix('void '):.110}")
-            print(*lines, sep="\n", file=sys.stderr)
+            say("\n".join(lines))
 
     def close(self) -> None:
         if self._profile:

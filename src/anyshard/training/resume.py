@@ -27,9 +27,11 @@ def completed(config: TrainConfig, origin: Origin) -> TrainConfig:
         # Megatron stores the iterations that it derived from --train-samples beside them.
         name = next((name for name in LENGTH_FLAGS[::-1] if settings.get(name) is not None), None)
         config = config.replace(**({name: settings[name]} if name else {}))
-    if origin.progress and not config.run.rampup_batch_size and settings.get("rampup_batch_size"):
+    growths = ("rampup_batch_size", "step_batch_size_schedule")
+    if origin.progress and not any(getattr(config.run, name) for name in growths):
         same_batch = config.run.global_batch_size in (None, origin.progress.global_batch_size)
-        config = config.replace(rampup_batch_size=settings["rampup_batch_size"]) if same_batch else config
+        stored = next(({name: settings[name]} for name in growths[::-1] if settings.get(name)), None)
+        config = config.replace(**stored) if stored and same_batch else config
     return config
 
 
@@ -49,7 +51,7 @@ def starting_progress(config: TrainConfig, origin: Origin, dp: int, notes: list[
         seed = progress.seed
     micro = config.parallel.micro_batch_size
     stored_size = progress.global_batch_size
-    size = _first(run.global_batch_size, stored_size, micro and micro * dp, DEFAULT_GLOBAL_BATCH_SIZE)
+    size = _first(run.final_batch_size, stored_size, micro and micro * dp, DEFAULT_GLOBAL_BATCH_SIZE)
     if stored_size not in (None, size):
         notes.append(f"--global-batch-size changes from {stored_size} to {size}.")
     order = _first(config.data.data_order, progress.data_order, "anyshard")

@@ -1,6 +1,9 @@
 """From flags to a planned run and a loaded model, with all ranks agreeing on any failure."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
+
+import torch
 
 from anyshard.comm.group import Group
 from anyshard.comm.world import World
@@ -17,7 +20,9 @@ from anyshard.training.task_plan import TaskPlan
 
 
 def hardware_of(world: World) -> Hardware:
-    memory = min(world.host.gather_json(device_memory(world.device, world.seat.local_size)))
+    shares = torch.zeros(world.size, dtype=torch.int64)
+    shares[world.rank] = device_memory(world.device, world.sharers)
+    memory = int(world.host.all_reduce(shares).min())
     return Hardware(world.size, world.device.type, memory)
 
 
@@ -41,7 +46,9 @@ def start_run(
     load_others: Callable[[RunPlan, Engine], None] = lambda plan, engine: None,
 ) -> tuple[RunPlan, Engine]:
     """Plan the run and load its models, falling back to an earlier checkpoint if any rank finds damage."""
-    hardware, origins = hardware_of(world), candidate_origins(config, warn)
+    hardware, origins = dataclasses.replace(hardware_of(world), must_fit=True), candidate_origins(config, warn)
+    for warning in world.warnings:
+        warn(warning)
 
     def agreed_origins() -> Iterator[Origin]:
         while origin := _same_everywhere(world.host.together(lambda: next(origins, None)), world.host):

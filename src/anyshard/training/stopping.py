@@ -1,56 +1,49 @@
 """The reasons to stop before the run's end, which all ranks must agree on."""
 
-import signal
-import threading
+import math
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from types import FrameType
 
-import torch
-
-from anyshard.comm.group import Group
 from anyshard.config.run import RunConfig
-
-_REASONS = ("signal", "request", "exit-duration", "kill-switch", "exit-interval")
+from anyshard.signals import handling_stop_signals
+from anyshard.training.ballot import Ballot
 
 
 class Stopper:
     def __init__(self, config: RunConfig) -> None:
         self._config, self._started = config, time.monotonic()
-        self._signals: list[int] = []
+        self.signalled_at = math.inf
         self.requested = False
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Turn SIGTERM, SIGUSR1 and the first Ctrl-C into a stop at the next step boundary."""
-        on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if on_main else ()
-        previous = {number: signal.signal(number, self._note) for number in numbers}
+        """Turn the stop signals into a stop at the next step boundary."""
+
+        def note(number: int) -> None:
+            self.signalled_at = min(self.signalled_at, time.monotonic())
+
         try:
-            yield
+            with handling_stop_signals(note):
+                yield
         finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler or signal.SIG_DFL)
-            self._signals.clear()
+            self.signalled_at = math.inf
 
-    def reason(self, iteration: int, group: Group) -> str | None:
-        config = self._config
-        minutes = (time.monotonic() - self._started) / 60
-        found = [
-            bool(self._signals),
-            self.requested,
-            config.exit_duration_in_mins is not None and minutes >= config.exit_duration_in_mins,
-            bool(config.kill_switch_path) and Path(config.kill_switch_path or "").exists(),
-            bool(config.exit_interval) and iteration % (config.exit_interval or 1) == 0,
-        ]
-        votes = group.all_reduce(torch.tensor(found, dtype=torch.int64)).tolist()
-        if reason := next((reason for reason, vote in zip(_REASONS, votes) if vote), None):
+    @property
+    def questions(self) -> dict[str, Callable[[], object]]:
+        """Each reason, with this rank's view of it."""
+        minutes, switch = self._config.exit_duration_in_mins, self._config.kill_switch_path
+        return {
+            "signal": lambda: self.signalled_at < math.inf,
+            "request": lambda: self.requested,
+            "exit-duration": lambda: minutes is not None and time.monotonic() - self._started >= 60 * minutes,
+            "kill-switch": lambda: switch and os.path.exists(switch),
+        }
+
+    def reason(self, iteration: int, ballot: Ballot) -> str | None:
+        if reason := next(filter(ballot.carried, self.questions), None):
             self.requested = False
-        return reason
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._signals:
-            raise KeyboardInterrupt
-        self._signals.append(number)
+            return reason
+        interval = self._config.exit_interval
+        return "exit-interval" if interval and iteration % interval == 0 else None

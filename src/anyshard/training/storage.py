@@ -1,46 +1,54 @@
 """A run's checkpoints and exports."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
 
-from anyshard.checkpoint.destination import check_destination
-from anyshard.checkpoint.huggingface.peft import check_peft_exportable, write_peft
-from anyshard.checkpoint.huggingface.write import check_exportable, write_huggingface
+from anyshard.checkpoint.huggingface.peft import write_peft
+from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.checkpoint.live import read_on_first_rank
 from anyshard.checkpoint.native.folder import iteration_folder
 from anyshard.checkpoint.native.read import FORMAT
-from anyshard.checkpoint.native.save import Saver, lock_folder
+from anyshard.checkpoint.native.save import FolderLock, Saver
 from anyshard.checkpoint.stored import Base, Checkpoint
 from anyshard.comm.world import World
 from anyshard.config.progress import Progress
-from anyshard.config.run import CheckpointConfig
-from anyshard.errors import InputError
+from anyshard.config.train import TrainConfig
+from anyshard.errors import AnyshardError, InputError
 from anyshard.training.companions import Companion, base_for, outside
 from anyshard.training.engine import Engine
+from anyshard.training.exports import check_export_folders, check_exports, deliver, free_folder_near
 from anyshard.training.plan import RunPlan
+
+Placing = Callable[[Path, Callable[[Path], None]], None]
+"""Gets an export's folder and the function that writes the export into a new folder."""
+
+
+def _directly(folder: Path, write: Callable[[Path], None]) -> None:
+    write(folder)
 
 
 class Storage:
     """Holds the lock on --save for as long as the run lives."""
 
-    def __init__(self, config: CheckpointConfig, world: World) -> None:
-        self._config, self._world = config, world
-        self._lock: IO[bytes] | None = None
+    def __init__(self, flags: TrainConfig, world: World) -> None:
+        config = self._config = flags.checkpoint
+        self._world = world
+        self._lock: FolderLock | None = None
         self._saver: Saver | None = None
         self._base: Base | None = None
         self._companions: Mapping[str, Companion] = {}
         self.saved_at: int | None = None
         """The iteration whose checkpoint --save is known to hold."""
-        world.host.on_first(self._claim)
+        world.host.on_first(lambda: self._claim(flags))
         if config.save:
             group = world.new_host_group() if config.async_save else world.host
             self._saver = Saver(Path(config.save), group, config.keep_last, config.async_save)
 
     def check(self, plan: RunPlan) -> None:
         """Refuse now what would otherwise fail at the end of the run."""
-        check_exports(plan)
+        if self._world.rank == 0:
+            check_exports(plan)
         stored, iteration = plan.origin.checkpoint, plan.progress.iteration
         own = self._saver and iteration_folder(self._saver.root, iteration).resolve()
         self.saved_at = iteration if stored and stored.path.resolve() == own else None
@@ -56,6 +64,9 @@ class Storage:
             saver = Saver(Path(folder), self._world.host)
         if saver is None:
             raise InputError("there is no folder to save in; set --save, or pass one.")
+        if saver is self._saver:
+            self.wait()
+            self._world.host.on_first(self._renew_lock)
         with_optimizer = plan.trains and not self._config.no_save_optim
         progress = dataclasses.replace(
             progress,
@@ -73,19 +84,41 @@ class Storage:
             self.saved_at = progress.iteration
         return path
 
-    def export_hf(self, plan: RunPlan, engine: Engine, folder: Path) -> None:
-        held = engine.flat.owned(optimizer=False)
-        read_on_first_rank(
-            self._world.host, held, describe(plan, None), lambda live: write_huggingface(live, folder, plan.dtype)
-        )
+    def export_hf(self, plan: RunPlan, engine: Engine, folder: Path, placing: Placing = _directly) -> None:
+        def write(live: Checkpoint) -> None:
+            placing(folder, lambda place: write_huggingface(live, place, plan.dtype))
 
-    def export_peft(self, plan: RunPlan, engine: Engine, folder: Path) -> None:
-        held, about = engine.flat.owned(optimizer=False), dataclasses.replace(describe(plan, None), base=self._base)
-        read_on_first_rank(self._world.host, held, about, lambda live: write_peft(live, folder))
+        read_on_first_rank(self._world.host, engine.flat.owned(optimizer=False), describe(plan, None), write)
+
+    def export_peft(self, plan: RunPlan, engine: Engine, folder: Path, placing: Placing = _directly) -> None:
+        def write(live: Checkpoint) -> None:
+            placing(folder, lambda place: write_peft(live, place))
+
+        about = dataclasses.replace(describe(plan, None), base=self._base)
+        read_on_first_rank(self._world.host, engine.flat.owned(optimizer=False), about, write)
+
+    def deliver_exports(self, plan: RunPlan, engine: Engine) -> Iterator[str]:
+        """Write the exports that the flags ask for, and yield each one's folder."""
+        for folder, export in ((self._config.export_hf, self.export_hf), (self._config.export_peft, self.export_peft)):
+            if folder:
+                export(plan, engine, Path(folder), deliver)
+                yield folder
+
+    def folder_for_rescue(self) -> Path | None:
+        """Return where to save a run without --save, if it was meant to leave a model behind."""
+        export, host = self._config.export_hf or self._config.export_peft, self._world.host
+        if not export:
+            return None
+        folder = host.together(lambda: None if host.rank else str(free_folder_near(Path(export), "checkpoint")))
+        return Path(host.broadcast_json(folder, 0))
 
     def wait(self) -> None:
-        if self._saver:
-            self._saver.wait()
+        try:
+            if self._saver:
+                self._saver.wait()
+        except AnyshardError:
+            self.saved_at = None
+            raise
 
     def close(self) -> None:
         if self._saver:
@@ -93,27 +126,14 @@ class Storage:
         if self._lock:
             self._lock.close()
 
-    def _claim(self) -> None:
-        check_export_folders(self._config)
+    def _claim(self, flags: TrainConfig) -> None:
+        check_export_folders(flags)
         if self._config.save:
-            self._lock = lock_folder(Path(self._config.save))
+            self._lock = FolderLock(Path(self._config.save))
 
-
-def check_export_folders(config: CheckpointConfig) -> None:
-    given = {"--export-hf": config.export_hf, "--export-peft": config.export_peft, "--save": config.save}
-    folders = {flag: Path(folder) for flag, folder in given.items() if folder}
-    for flag in (flag for flag in folders if flag != "--save"):
-        check_destination(folders[flag])
-        for other, folder in folders.items():
-            if other != flag and folder.resolve().is_relative_to(folders[flag].resolve()):
-                raise InputError(f"{flag} must be a folder of its own, but {other} lies in it; choose another.")
-
-
-def check_exports(plan: RunPlan) -> None:
-    if plan.config.checkpoint.export_hf:
-        check_exportable(plan.architecture)
-    if plan.config.checkpoint.export_peft:
-        check_peft_exportable(plan.architecture)
+    def _renew_lock(self) -> None:
+        assert self._lock is not None
+        self._lock.renew()
 
 
 def describe(plan: RunPlan, progress: Progress | None) -> Checkpoint:

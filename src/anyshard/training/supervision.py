@@ -23,8 +23,11 @@ class Supervisor:
         """Return a planner that makes the layout suit the ranks that there are."""
         return planner
 
-    def wants_pause(self, ranks: Group) -> bool:
-        """Asked before each step. If so, the trainer saves and reports a stop."""
+    def before_step(self) -> None:
+        pass
+
+    def wants_pause(self) -> bool:
+        """This rank's vote. If any says yes, the trainer saves and reports a stop before its next step."""
         return False
 
     def observe(self, record: dict[str, Any]) -> None:

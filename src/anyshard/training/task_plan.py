@@ -22,6 +22,8 @@ from anyshard.own.stages import OwnStages, tied_ranks
 from anyshard.own.task import Task
 from anyshard.planner.choose import choose_for
 from anyshard.planner.task_job import TaskJob
+from anyshard.training.ballot import Ballot
+from anyshard.training.differences import differences
 from anyshard.training.engine import Engine, StepResult
 from anyshard.training.execution import Execution, Hardware
 from anyshard.training.length import BatchSizes
@@ -71,9 +73,15 @@ class TaskEngine(Engine):
     model: OwnStages
 
     def train_step(
-        self, batches: Sequence[Any], objective: Objective, rates: Rates, number: int, loss_scale: float = 1.0
+        self,
+        batches: Sequence[Any],
+        objective: Objective,
+        rates: Rates,
+        number: int,
+        loss_scale: float = 1.0,
+        ballot: Ballot | None = None,
     ) -> StepResult:
-        result = super().train_step(batches, objective, rates, number, loss_scale)
+        result = super().train_step(batches, objective, rates, number, loss_scale, ballot)
         self.model.finish_step(sum(batch.weight for batch in batches), updated=not result.skipped)
         return result
 
@@ -133,7 +141,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
     notes = [*config.notes, *_unused_flags(config)]
     progress = starting_progress(config, origin, replica_count(config.parallel, hardware.world_size), notes)
     assert progress.seed is not None and progress.global_batch_size
-    sizes, seed = BatchSizes(progress.global_batch_size, config.run.rampup_batch_size), progress.seed
+    sizes, seed = BatchSizes.of(config.run, progress.global_batch_size, config.data.seq_length), progress.seed
     valid = {} if task.valid_dataset is None else {"": Examples(task, task.valid_dataset, seed, shuffle=False)}
     data: Any = TaskData(Examples(task, task.dataset, seed, task.shuffle), valid, {})
     if config.run.skip_train:
@@ -155,7 +163,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
     nothing: Any = None
     return TaskPlan(
         config, origin, source, nothing, None, {}, data, progress, load_optimizer, sizes, last, execution,
-        tuple(notes), model,
+        tuple(notes), model, warnings=(*config.warnings, *differences(config, origin, None)),
     )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """The training loop, given a user's own model and data."""
 
 import contextlib
+import functools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,6 +46,9 @@ class TaskTrainer(Trainer):
         self._model = plan.model
         return with_best_layout(plan, hardware, self._world.host) if automatic else plan
 
+    def _check_early(self, config: TrainConfig) -> None:
+        """The script reads the data flags for itself, if at all."""
+
     def _announce(self, plan: RunPlan) -> None:
         assert self._model is not None
         if plan.origin.progress is None:
@@ -56,6 +60,16 @@ class TaskTrainer(Trainer):
         self._objective = MeanLoss(self._model.anatomy)
 
     def _batches(self, numbers: range) -> list[Any]:
+        def load() -> list[Any]:
+            return self._watchdog.run("the task's dataset", lambda: self._next_batches(numbers))
+
+        try:
+            return self._world.host.together(load, users_code=True)
+        except BaseException:
+            self._end_stream()
+            raise
+
+    def _next_batches(self, numbers: range) -> list[Any]:
         if self._stream and self._streams_for is self._engine:
             step, batches = next(self._stream)
             if step == (self.iteration, numbers):
@@ -69,7 +83,8 @@ class TaskTrainer(Trainer):
     def _measure(self, samples: Any, numbers: Sequence[int]) -> dict[str, float]:
         loader, layout = self._loader(samples, 0), self._plan.execution.layout
         count = self._plan.execution.micro_batch_size * layout.dp * layout.pp * _ROUNDS_PER_STAGE
-        rounds = (loader.batches(numbers[start : start + count]) for start in range(0, len(numbers), count))
+        parts = (numbers[start : start + count] for start in range(0, len(numbers), count))
+        rounds = (self._between_rounds(functools.partial(loader.batches, part)) for part in parts)
         return self._engine.evaluate(rounds, self._objective)
 
     def _loader(self, examples: Any, seed: int) -> Loader:

@@ -9,13 +9,15 @@ from anyshard.config.train import TrainConfig
 from anyshard.errors import TrainingError
 from anyshard.optim.loss_scale import can_still_adapt, next_scale
 from anyshard.optim.schedule import rates_at
+from anyshard.training.ballot import Ballot
 from anyshard.training.engine import Engine
 from anyshard.training.objectives import Objective
 
 
 class Updater:
-    def __init__(self, config: TrainConfig) -> None:
-        self._config, self._failures, self._updates = config, 0, 0
+    def __init__(self, config: TrainConfig, ballot: Ballot | None = None) -> None:
+        self._config, self._ballot, self._failures, self._updates = config, ballot, 0, 0
+        self.diverged = False
 
     def update(
         self, engine: Engine, progress: Progress, batches: Sequence[Any], objective: Objective, samples: int
@@ -24,7 +26,7 @@ class Updater:
         assert progress.schedule is not None
         rates, scaling = rates_at(progress.schedule, progress.schedule_clock), progress.loss_scale
         result = engine.train_step(
-            batches, objective, rates, progress.optimizer_steps + 1, scaling.scale if scaling else 1
+            batches, objective, rates, progress.optimizer_steps + 1, scaling.scale if scaling else 1, self._ballot
         )
         record = {**result.metrics, "grad_norm": result.grad_norm, "learning_rate": rates.lr, "tokens": result.tokens}
         record |= {"loss_scale": scaling.scale} if scaling else {}
@@ -41,6 +43,7 @@ class Updater:
         if self._failures >= self._config.optimizer.max_skipped_steps or (
             finished and self._failures and not self._updates
         ):
+            self.diverged = True
             raise TrainingError(
                 f"the loss or the gradient was not finite in {self._failures} steps in a row. None of them reached the "
                 "weights or a checkpoint. Lower --lr, or check the data and the starting weights."

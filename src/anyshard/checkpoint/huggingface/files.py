@@ -106,8 +106,6 @@ def _from_hub(repository: str, revision: str | None, weights: bool) -> Path:
     try:
         config = huggingface_hub.try_to_load_from_cache(repository, CONFIG, revision=revision)
         cached = Path(config).parent if isinstance(config, str) and usable(Path(config).parent) else None
-        if cached and any((cached / name).exists() for name in _VOCABULARIES):
-            return cached
         folder = download_small(repository, list(_ASSETS), revision)
         for name in _WEIGHTS:
             if (folder / CONFIG).exists() and not usable(folder):

@@ -12,12 +12,13 @@ from anyshard.checkpoint.huggingface.choice import choose_family
 from anyshard.checkpoint.huggingface.family import Json, Rows
 from anyshard.checkpoint.huggingface.files import CONFIG
 from anyshard.checkpoint.huggingface.write import export_tensor, huggingface_views, write_assets, write_json
+from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.checkpoint.tensorfile import TensorFileWriter
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
-from anyshard.layout.tensors import model_tensors
+from anyshard.layout.tensors import model_tensors, rows_name
 
 _PREFIX = "base_model.model."
 
@@ -29,7 +30,7 @@ def check_peft_exportable(architecture: Architecture | None) -> None:
 
 
 def write_peft(source: Checkpoint, destination: Path, dtype: torch.dtype | None = None) -> None:
-    """Write the adapters, the trained heads, and an embedding that has grown beyond the base's."""
+    """Write the adapters, the trained heads, and an embedding that has new tokens."""
     check_peft_exportable(a := source.architecture)
     assert a is not None and a.lora is not None
     specs, dtype = model_tensors(a), dtype or torch.float32
@@ -46,8 +47,10 @@ def write_peft(source: Checkpoint, destination: Path, dtype: torch.dtype | None 
         elif parts and specs[parts[0].name].trainable:
             tensors[name] = export_tensor(source, view, dtype)
             heads.add(module)
-        elif parts and source.base and parts[0].name not in source.base.tensors:
-            tensors[name] = export_tensor(source, view, dtype)
+        elif parts and (
+            rows_name(parts[0].name) in specs or (source.base and parts[0].name not in source.base.tensors)
+        ):
+            tensors[name] = export_tensor(merged(source), view, dtype)
     with new_folder(destination) as folder:
         write_assets(
             folder, dataclasses.replace(source, assets={n: c for n, c in source.assets.items() if n != CONFIG})
@@ -82,18 +85,20 @@ def _config(source: Checkpoint, ranks: dict[str, int], heads: list[str], transpo
     a, base = source.architecture, source.base
     assert a is not None and a.lora is not None
     name, _, revision = (base.hub_name or "").partition("@") if base else ("", "", "")
-    fused = {module: rank for module, rank in ranks.items() if rank != a.lora.rank}
+    # vLLM sizes its buffers by r and reads no pattern, so r is the largest. The scale, alpha / rank, is one for all.
+    largest = max(ranks.values(), default=a.lora.rank)
+    others = {module: rank for module, rank in ranks.items() if rank != largest}
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if a.score_head or a.num_labels else "CAUSAL_LM" if a.causal else None,
         "base_model_name_or_path": name or (str(base.path) if base else None),
         "revision": revision or None,
-        "r": a.lora.rank,
-        "lora_alpha": a.lora.alpha,
+        "r": largest,
+        "lora_alpha": a.lora.alpha * largest / a.lora.rank,
         "lora_dropout": a.lora.dropout,
         "target_modules": sorted(ranks),
-        "rank_pattern": fused,
-        "alpha_pattern": {module: a.lora.alpha * rank / a.lora.rank for module, rank in fused.items()},
+        "rank_pattern": others,
+        "alpha_pattern": {module: a.lora.alpha * rank / a.lora.rank for module, rank in others.items()},
         "modules_to_save": heads or None,
         "fan_in_fan_out": transposed,
         "bias": "none",

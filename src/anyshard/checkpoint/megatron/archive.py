@@ -18,6 +18,7 @@ from torch import Tensor
 from anyshard.checkpoint.megatron.unpickle import Global, PickleError, unpickle
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Shape
+from anyshard.retry import is_lasting, retried, unreadable
 
 STORAGE_CLASSES = {
     torch.float64: "DoubleStorage",
@@ -45,7 +46,9 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise DamagedCheckpointError(f"{path} is missing; restore it, or use another iteration.") from None
     except OSError as error:
-        raise DamagedCheckpointError(f"{path} cannot be read ({error.strerror or error}).") from None
+        if is_lasting(error):
+            raise DamagedCheckpointError(f"{path} cannot be read ({error.strerror or error}).") from None
+        raise unreadable(path, error) from None
     except (PickleError, zipfile.BadZipFile, NotImplementedError) as error:
         raise damaged(path, str(error)) from None
     except KeyError as error:
@@ -94,10 +97,17 @@ class StoredTensor:
         if not self.span:
             return torch.empty(self.shape, dtype=self.dtype)
         storage, width = self.storage, self.dtype.itemsize
-        with reading(storage.path), storage.path.open("rb", buffering=0) as file:
-            start = (_data_start(file, storage.position) if storage.header else storage.position) + self.offset * width
-            skip = start % mmap.ALLOCATIONGRANULARITY
-            pages = mmap.mmap(file.fileno(), skip + self.span * width, access=mmap.ACCESS_COPY, offset=start - skip)
+
+        def map_pages() -> tuple[mmap.mmap, int]:
+            with storage.path.open("rb", buffering=0) as file:
+                start = _data_start(file, storage.position) if storage.header else storage.position
+                start += self.offset * width
+                skip = start % mmap.ALLOCATIONGRANULARITY
+                length = skip + self.span * width
+                return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start - skip), skip
+
+        with reading(storage.path):
+            pages, skip = retried(storage.path, map_pages)
         return torch.frombuffer(pages, dtype=self.dtype, offset=skip).as_strided(self.shape, self.stride)
 
 
@@ -111,9 +121,14 @@ class Archive:
 
     def load(self) -> Any:
         """Return the saved value, with a StoredTensor for each tensor and stand-ins for all classes."""
-        with reading(self.path), self.path.open("rb") as file:
-            entries = self._entries(file)
-            return self._load_old(file) if entries is None else self._load_zip(file, entries)
+
+        def read() -> Any:
+            with self.path.open("rb") as file:
+                entries = self._entries(file)
+                return self._load_old(file) if entries is None else self._load_zip(file, entries)
+
+        with reading(self.path):
+            return retried(self.path, read)
 
     def check(self) -> None:
         """Compare every byte with the checksums of the zip format. The format before it has none."""

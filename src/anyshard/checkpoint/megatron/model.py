@@ -13,6 +13,7 @@ from anyshard.checkpoint.megatron.archive import StoredTensor, damaged
 from anyshard.checkpoint.megatron.names import TIED_HEAD, Naming, Parameter, style_of
 from anyshard.checkpoint.megatron.run_state import data_parallel_size, read_progress, read_settings
 from anyshard.checkpoint.megatron.shards import Sharding
+from anyshard.checkpoint.megatron.unknown import unknown_arguments
 from anyshard.checkpoint.stored import Checkpoint, Piece, by_name
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
@@ -134,6 +135,7 @@ class StoredModel:
             assets={name: _read_asset(asset_path(folder, name)) for name in self.record.get("assets", ())},
             settings=read_settings(self.args, self.dialect, self.record),
             unreadable_state=self.unreadable,
+            unknown_arguments=unknown_arguments(self.args),
         )
 
     def _check_states(self, specs: Mapping[str, Any], masters: dict[str, list[Piece]]) -> None:

@@ -26,6 +26,11 @@ def is_megatron(path: Path) -> bool:
 def open_megatron(path: Path, iteration: int | None = None) -> Checkpoint:
     """Open the iteration that is asked for, or else the one that the tracker file names."""
     folder = path if _format_of(path) else _iteration_folder(path, iteration)
+    if _format_of(folder) == "dcp":
+        raise InputError(
+            f"{folder} is a plain torch.distributed.checkpoint, as Megatron's --ckpt-format torch_dcp and fsdp_dtensor "
+            "write, which anyshard does not read; save it from Megatron again with --ckpt-format torch_dist."
+        )
     opener = {"dist": open_dist, "deepspeed": open_deepspeed}.get(_format_of(folder) or "", open_ranks)
     checkpoint = opener(folder)
     found = checkpoint.progress.iteration if checkpoint.progress else 0
@@ -55,6 +60,8 @@ def _format_of(folder: Path) -> str | None:
         names = {entry.name for entry in folder.iterdir()}
     if COMMON_FILE in names or {INDEX_FILE, BACKEND_FILE} <= names:
         return "dist"
+    if INDEX_FILE in names and any(name.endswith(".distcp") for name in names):
+        return "dcp"
     if any(name.endswith("model_states.pt") for name in names):
         return "deepspeed"
     return "ranks" if any(name.startswith("mp_rank_") for name in names) else None

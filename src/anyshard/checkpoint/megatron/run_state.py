@@ -15,6 +15,7 @@ SETTINGS = (
     *("data_path", "split", "seq_length", "seed", "dataloader_type"),
     *("eod_mask_loss", "reset_position_ids", "reset_attention_mask"),
     *("train_iters", "train_samples", "global_batch_size", "micro_batch_size", "rampup_batch_size"),
+    *("step_batch_size_schedule", "null_tokenizer_eod_id", "null_tokenizer_pad_id"),
     *("optimizer", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "clip_grad"),
     *("lr", "min_lr", "lr_decay_style", "weight_decay"),
     *("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis"),

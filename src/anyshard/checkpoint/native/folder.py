@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from anyshard.checkpoint.native.manifest import MANIFEST
+from anyshard.retry import retried
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _ITERATION = re.compile(r"iter_([0-9]{7,18})")
@@ -25,8 +26,11 @@ def iterations_in(root: Path) -> list[int]:
 
 
 def tracked_iteration(root: Path) -> int | None:
-    try:
+    def read() -> bytes:
         with (root / TRACKER).open("rb") as file:
-            return int(file.read(32))
+            return file.read(32)
+
+    try:
+        return int(retried(root / TRACKER, read))
     except (OSError, ValueError):
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from anyshard.checkpoint.tensorfile import checksum
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.retry import retried
 
 MANIFEST = "manifest.json"
 VERSION = 1
@@ -26,9 +27,9 @@ def write_manifest(folder: Path, content: Mapping[str, Any]) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
-        if path.stat().st_size > MAX_MANIFEST_BYTES:
+        if retried(path, path.stat).st_size > MAX_MANIFEST_BYTES:
             raise DamagedCheckpointError(f"{path} is over {MAX_MANIFEST_BYTES} bytes, which no manifest is.")
-        text = path.read_bytes()
+        text = retried(path, path.read_bytes)
     except OSError as error:
         raise DamagedCheckpointError(f"{path} cannot be read ({error.strerror}).") from None
     head = _HEAD.match(text)

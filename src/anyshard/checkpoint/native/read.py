@@ -18,6 +18,7 @@ from anyshard.config.records import read_record
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
+from anyshard.retry import retried
 
 FORMAT = "anyshard"
 _VERIFY_ELEMENTS = 1 << 24
@@ -82,9 +83,9 @@ def _companion(folder: Path, role: str) -> Checkpoint:
 
 
 def _check_size(path: Path, expected: int) -> None:
-    if not path.is_file():
+    if not retried(path, path.is_file):
         raise DamagedCheckpointError(f"{path} is missing.")
-    if (size := path.stat().st_size) != expected:
+    if (size := retried(path, path.stat).st_size) != expected:
         raise DamagedCheckpointError(f"{path} has {size} bytes but was written with {expected}.")
 
 

@@ -1,13 +1,12 @@
 """Saving from many ranks at once: all or nothing, and never at the cost of an earlier checkpoint."""
 
-import errno
-import fcntl
 import itertools
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,34 +17,52 @@ from anyshard.checkpoint.destination import sync_path
 from anyshard.checkpoint.native.folder import TRACKER, is_native, iteration_folder, iterations_in
 from anyshard.checkpoint.native.manifest import write_synced
 from anyshard.checkpoint.native.read import open_native, verify_checkpoint
+from anyshard.checkpoint.native.snapshot import host_copies
 from anyshard.checkpoint.native.write import write_boxes, write_description
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.group import Group
 from anyshard.errors import InputError, TrainingError
+from anyshard.locks import try_lock
 from anyshard.state.shard import Held
+from anyshard.terminal import warn
 
 _UNFINISHED = ".unfinished"
+_LOCK = ".lock"
 _ByRole = Mapping[str, Sequence[Held]]
 
 
-def lock_folder(root: Path) -> IO[bytes]:
-    """Make sure that `root` can be written, and keep other jobs out until the file is closed or the process dies."""
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
-        lock = (root / ".lock").open("ab")
-    except OSError as error:
-        raise InputError(f"--save {root} cannot be written ({error.strerror}); choose another folder.") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks at all, which is no reason to refuse them.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            lock.close()
-            raise InputError(f"--save {root} is in use by another job; stop it, or choose another folder.") from None
-    for leftover in root.glob(f"iter_*{_UNFINISHED}"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    return lock
+class FolderLock:
+    """Makes sure that `root` can be written, and keeps other jobs out until it is closed or the process dies."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._file = self._take()
+        for leftover in root.glob(f"iter_*{_UNFINISHED}"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def renew(self) -> None:
+        """Lock the folder again if it has been deleted or moved, which takes the lock's file with it."""
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(self._file.fileno()), (self._root / _LOCK).stat()):
+                return
+        self._file.close()
+        self._file = self._take()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _take(self) -> IO[bytes]:
+        root = self._root
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
+            file = (root / _LOCK).open("ab")
+        except OSError as error:
+            raise InputError(f"--save {root} cannot be written ({error.strerror}); choose another folder.") from None
+        if not try_lock(file):
+            file.close()
+            raise InputError(f"--save {root} is in use by another job; stop it, or choose another folder.")
+        return file
 
 
 class Saver:
@@ -84,7 +101,7 @@ class Saver:
 
     def _copy(self, held: Sequence[Held]) -> list[Held]:
         if [(t.shape, t.dtype) for t in self._snapshot] != [(h.tensor.shape, h.tensor.dtype) for h in held]:
-            self._snapshot = [torch.empty_like(h.tensor, device="cpu", pin_memory=h.tensor.is_cuda) for h in held]
+            self._snapshot = host_copies([h.tensor for h in held], pinned=any(h.tensor.is_cuda for h in held))
         copies = [h._replace(tensor=to.copy_(h.tensor, non_blocking=True)) for h, to in zip(held, self._snapshot)]
         if any(h.tensor.is_cuda for h in held):
             torch.cuda.synchronize()
@@ -134,7 +151,18 @@ class Saver:
         for iteration in older[self._keep_last or len(older) :]:
             old = iteration_folder(self.root, iteration)
             if iteration != about.progress.best_iteration and is_native(old):
-                shutil.rmtree(old.rename(old.with_name(old.name + _UNFINISHED)))
+                _remove(old)
+
+
+def _remove(folder: Path) -> None:
+    """Of a checkpoint that was moved elsewhere and linked back, only the link goes."""
+    try:
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            shutil.rmtree(folder.rename(folder.with_name(folder.name + _UNFINISHED)))
+    except OSError as error:
+        warn(f"--keep-last cannot remove {folder} ({error.strerror}).")
 
 
 @contextmanager

@@ -21,13 +21,19 @@ SWITCHES = frozenset(
     disable_tp_comm_overlap_ag disable_tp_comm_overlap_rs disable_tp_comm_split_ag disable_tp_comm_split_rs
     disable_tp_comm_bulk_dgrad disable_tp_comm_bulk_wgrad tp_comm_overlap_rs_dgrad standalone_embedding_stage
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split use_mp_args_from_checkpoint_args
-    use_torch_fsdp2 use_megatron_fsdp use_custom_fsdp
+    use_torch_fsdp2 use_megatron_fsdp use_custom_fsdp fsdp_double_buffer fsdp_manual_registration
+    torch_fsdp2_no_reshard_after_forward keep_fp8_transpose_cache enable_full_sharding_in_hsdp create_all_gather_group
+    disable_symmetric_registration no_gradient_reduce_div_fusion reuse_grad_buf_for_mxfp8_param_ag
+    no_clone_scatter_output_in_embedding enable_experimental fused_residual_rmsnorm no_bias_geglu_fusion
 
     distribute_saved_activations distribute_checkpointed_activations use_cpu_initialization no_initialization
     init_model_with_meta_device manual_gc no_manual_gc_eval optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d
     no_mmap_bin_files mmap_warmup no_create_attention_mask_in_dataloader dist_ckpt_optim_fully_reshardable
     use_dist_ckpt auto_detect_ckpt_format ckpt_fully_parallel_save no_ckpt_fully_parallel_save
     ckpt_fully_parallel_load ckpt_assume_constant_structure use_persistent_ckpt_worker
+    dataloader_fast_cache_load dataloader_defer_npy_index_mmap use_torch_optimizer_for_cpu_offload no_pin_cpu_grads
+    no_pin_cpu_params fine_grained_activation_offloading disable_msc no_strict_fsdp_dtensor_load
+    distrib_optim_fully_reshardable_mem_efficient check_for_spiky_loss check_for_large_grads log_device_memory_used
 
     log_progress log_straggler log_energy no_one_logger enable_one_logger use_pytorch_profiler record_memory_history
     no_barrier_with_level_1_timing no_check_for_nan_in_loss_and_grad no_log_loss_scale_to_tensorboard
@@ -51,9 +57,13 @@ WITH_VALUES = frozenset(
     context_parallel_size cp_comm_type hierarchical_context_parallel_sizes local_rank rank DDP_impl ddp_num_buckets
     tp_comm_overlap_cfg tp_comm_bootstrap_backend nccl_communicator_config_path high_priority_stream_groups
     num_distributed_optimizer_instances data_parallel_sharding_strategy wgrad_deferral_limit
-    decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers pipeline_model_parallel_layout
+    pipeline_model_parallel_layout sharp_enabled_group symmetric_ar_type suggested_communication_unit_size
+    pipeline_model_parallel_comm_backend outer_dp_sharding_strategy
     microbatch_group_size_per_virtual_pipeline_stage distributed_timeout_seconds_after_init
 
+    eval_micro_batch_size cpu_offloading_num_layers offload_modules min_offloaded_tensor_size object_storage_cache_path
+    ckpt_fully_parallel_load_exchange_algo ckpt_fully_parallel_save_process_group per_dataset_sequences_path
+    ckpt_fully_parallel_load_process_group log_memory_interval config_logger_dir
     recompute_modules empty_unused_memory_level manual_gc_interval optimizer_offload_fraction num_workers
     valid_num_workers num_dataset_builder_threads data_impl tensorboard_queue_size dist_ckpt_format
     dist_ckpt_strictness inference_batch_times_seqlen_threshold max_tokens_to_oom
@@ -84,6 +94,8 @@ REMARKED = {
         ("fp8_recipe", "fp8_margin", "fp8_interval", "fp8_amax_history_len", "fp8_amax_compute_algo"), _PRESENT_SCALES
     ),
     "ckpt_format": "saves are in anyshard's format; `anyshard checkpoint convert` writes Megatron's",
+    "padded_vocab_size": "a new model has just its tokenizer's ids, and a stored one keeps its rows",
+    "exit_signal": "SIGTERM, SIGUSR1, SIGHUP and Ctrl-C all save at the next step and exit",
     "metrics": "validation reports the loss and perplexity; `anyshard eval` adds accuracy",
     "train_tokens": "the run's length comes from --train-iters or --train-samples, as in BigScience's fork",
 }

@@ -11,7 +11,7 @@ from anyshard.config.megatron.deepspeed import read_deepspeed_config
 from anyshard.config.megatron.dialect import dialect_signs, missing_for_model_name, model_defaults, run_defaults
 from anyshard.config.megatron.execution import ALWAYS_ON, REMARKED, SWITCHES, WITH_VALUES
 from anyshard.config.megatron.spellings import SPELLINGS, Spelling
-from anyshard.config.megatron.unsupported import why_unsupported
+from anyshard.config.megatron.unsupported import is_off, why_unsupported
 from anyshard.errors import InputError
 
 ACCEPTED = {
@@ -55,7 +55,7 @@ class LaunchLine:
         spelling = None if name in self._settings else ACCEPTED.get(name)
         setting: Setting | None = spelling.setting(name) if spelling else self._settings.get(name)
         if setting is None:
-            if reason := why_unsupported(name):
+            if (reason := why_unsupported(name)) and not is_off(name, value):
                 self._problems.append(f"{dashed(name)} is unsupported: {reason}.")
             return reason is not None
         try:

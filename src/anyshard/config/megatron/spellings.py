@@ -71,6 +71,8 @@ SPELLINGS = {
         "--recompute-granularity full --recompute-method",
         lambda method: {**_RECOMPUTE_ALL, "recompute_method": method},
     ),
+    "dataloader_inter_document_masking": _switch(reset_attention_mask=True, reset_position_ids=True),
+    "yarn_correction_range_round_to_int": Spelling(bool, "What YaRN does here anyway"),
     # epfLLM
     "model_name": Spelling(
         Literal["gpt", "llama", "llama2", "codellama", "falcon", "mistral"],

@@ -1,6 +1,7 @@
 """Flags of Megatron and its forks that would change the result, and that anyshard does not implement."""
 
 from fnmatch import fnmatchcase
+from typing import Any
 
 UNSUPPORTED = {
     "mixture-of-experts models are not supported": (
@@ -10,8 +11,7 @@ UNSUPPORTED = {
         "fp8_quantizer_factory fp8_*_attention fp4* use_bnb_optimizer"
     ),
     "latent attention is not supported": (
-        "multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim mscale "
-        "mscale_all_dim rotary_scaling_factor rope_type cache_mla_latents"
+        "multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim cache_mla_latents"
     ),
     "encoder-decoder models such as T5 are not supported": (
         "decoder_num_layers decoder_seq_length encoder_*_parallel_size pipeline_model_parallel_split_rank "
@@ -27,15 +27,15 @@ UNSUPPORTED = {
     "this variant of the transformer is not supported": (
         "spec quick_geglu glu_linear_offset activation_func_clamp_value softmax_type qk_l2_norm qk_clip* no_rope_freq "
         "window_attn_skip_freq attention_output_gate mrope_section embedding_init_method_std use_mup mup_* "
-        "bert_embedder_type output_bert_embeddings"
+        "bert_embedder_type output_bert_embeddings softmax_scale *mhc_* no_yarn_correction_range_round_to_int"
     ),
     "this variant of the optimizer is not supported": (
         "muon_* main_params_dtype exp_avg_dtype exp_avg_sq_dtype no_weight_decay_cond_type apply_wd_to_qk_layernorm "
-        "decrease_batch_size_if_needed step_batch_size_schedule lr_warmup_tokens"
+        "decrease_batch_size_if_needed lr_warmup_tokens"
     ),
     "this way of building samples is not supported": (
         "fim_* curriculum_* data_efficiency_* random_ltd no_data_sharding legacy_tokenizer "
-        "phase_transition_iterations multiple_validation_sets"
+        "phase_transition_iterations multiple_validation_sets allow_ambiguous_pad_tokens"
     ),
     "anyshard never runs code that comes with a model": "trust_remote_code",
     "put the blend on the command line or in a --config file": "data_args_path per_split_data_args_path",
@@ -44,11 +44,27 @@ UNSUPPORTED = {
     ),
     "use --objective sft, which is the default for chats and pairs": "sft sft_tokenizer_prompt_format",
     "use --objective classification with --data-path and --valid-data-path": "task train_data valid_data",
+    "it belongs to Megatron's own RL or inference; see `anyshard rl` and `anyshard generate`": (
+        "rl_* grpo_* langrl_* perform_rl_step inference_* flash_decode"
+    ),
+    "restarts are the launcher's; see `anyshard launch`": "inprocess_* ft_* enable_ft_package calc_ft_timeouts",
     "it belongs to the launcher: `torchrun LAUNCHER_FLAGS -m anyshard train FLAGS`": (
         "nnodes node_rank master_addr master_port rdzv_* standalone"
     ),
 }
 """By the reason given to the user: names, in which * stands for anything."""
+
+
+_OFF = {"expert_model_parallel_size": "1", "expert_tensor_parallel_size": "1", "ep_world_size": "1", "num_experts": "1"}
+_OFF |= {"mtp_num_layers": "0", "softmax_type": "vanilla", "mlp_type": "standard", "hybrid_attention_ratio": "0"}
+_OFF |= dict.fromkeys(("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "fp32")
+_OFF |= dict.fromkeys(("moe_aux_loss_coeff", "glu_linear_offset", "hybrid_mlp_ratio"), "0")
+
+
+def is_off(name: str, value: Any) -> bool:
+    """Whether an unsupported flag has a value that asks for nothing."""
+    words = [str(word).lower().removesuffix(".0") for word in (value if isinstance(value, list) else [value])]
+    return len(words) == 1 and words[0] in ("false", "none", _OFF.get(name))
 
 
 def why_unsupported(name: str) -> str | None:

@@ -1,7 +1,6 @@
 """Progress on stderr: a bar on a terminal, Megatron's log lines anywhere else."""
 
 import math
-import re
 import sys
 from datetime import datetime
 from typing import Any
@@ -13,17 +12,12 @@ from rich.progress import Progress as Bar
 
 from anyshard.config.progress import Progress
 from anyshard.optim.schedule import rates_at
+from anyshard.terminal import say
 from anyshard.training.plan import RunPlan
 
 # Dense 16-bit peaks from NVIDIA's data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
 _OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def say(text: str) -> None:
-    """Print to stderr. Text from users' files stays text: no escape sequence in it reaches the terminal."""
-    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), file=sys.stderr, flush=True)
 
 
 class Console:
@@ -35,6 +29,7 @@ class Console:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" and plan.dtype != torch.float32 else ""
         self._peak = self._log.peak_tflops or next((peak for gpu, peak in PEAK_TFLOPS.items() if gpu in name), None)
         self._bar: Bar | None = None
+        self._predicts_tokens = plan.data.objective not in ("dpo", "reward", "rl", "classification")
 
     def report(self, record: dict[str, Any], progress: Progress) -> None:
         event = record.get("event")
@@ -48,7 +43,7 @@ class Console:
         elif event == "save":
             say(f"{'saving' if self._plan.config.checkpoint.async_save else 'saved'} {record['path']}")
         elif event == "export":
-            say(f"exported {record['path']}")
+            say(f"exported {record['path']}{_beside_the_best(progress)}")
         elif event == "skipped_step":
             say(f"step {record['iteration']} is skipped: {record['reason']}")
         elif event == "stop":
@@ -98,7 +93,7 @@ class Console:
         fields += [f"throughput per GPU (TFLOP/s/GPU): {self._tflops(speed):.1f}"] * self._show_speed
         fields.append(f"learning rate: {rates_at(progress.schedule, progress.schedule_clock).lr:.6E}")
         fields.append(f"global batch size: {progress.consumed_samples - self._consumed:5d}")
-        for key, label in (("lm_loss" if "lm_loss" in record else "loss", "lm loss"), ("sop_loss", "sop loss")):
+        for key, label in (("lm_loss" if "lm_loss" in record else "loss", self._loss_name), ("sop_loss", "sop loss")):
             if good and key in record:
                 fields.append(f"{label}: {sum(step[key] for step in good) / len(good):.6E}")
         for key in (key for key in _OF_ALIGNMENT if good and record.get(key) is not None):
@@ -112,6 +107,11 @@ class Console:
             fields.append(f"tokens/s per device: {speed / self._plan.execution.layout.world_size:.1f}")
             fields += [f"MFU: {self._tflops(speed) / self._peak:.1%}"] if self._peak else []
         return " " + " | ".join(fields) + " |"
+
+    @property
+    def _loss_name(self) -> str:
+        objective = self._plan.data.objective
+        return "lm loss" if self._predicts_tokens else "policy loss" if objective == "rl" else f"{objective} loss"
 
     def _tflops(self, tokens_per_second: float) -> float:
         return tokens_per_second * self._plan.flops_per_token / self._plan.execution.layout.world_size / 1e12
@@ -128,8 +128,20 @@ class Console:
         if sys.stderr.isatty():
             say(f"held-out loss at {where}: {loss:.4f}" + "".join(f", {key} {v:.4f}" for key, v in others.items()))
             return
-        line = (
-            f" validation loss at {where} | lm loss value: {loss:.6E} | lm loss PPL: {math.exp(min(20, loss)):.6E} | "
-        )
+        line = f" validation loss at {where} | {self._loss_name} value: {loss:.6E} | "
+        if self._predicts_tokens:
+            line += f"lm loss PPL: {math.exp(min(20, loss)):.6E} | "
         line += "".join(f"{key} value: {value:.6E} | " for key, value in others.items())
         say("\n".join(["-" * (len(line) + 1), line, "-" * (len(line) + 1)]))
+
+
+def _beside_the_best(progress: Progress) -> str:
+    if progress.best_iteration is None or progress.best_valid_loss is None:
+        return ""
+    best = f"the best validation loss, {progress.best_valid_loss:.4f}"
+    if progress.best_iteration == progress.iteration:
+        return f" from step {progress.iteration}, which has {best}"
+    return (
+        f" from the last step, {progress.iteration}. Step {progress.best_iteration} has {best}; "
+        "`anyshard checkpoint convert --ckpt-step best` exports that one"
+    )

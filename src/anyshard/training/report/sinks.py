@@ -40,17 +40,19 @@ class MetricsFile:
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             self._file = Path(path).open("ab+", buffering=0)  # noqa: SIM115
+            # A killed run or a full disk may leave half a line.
+            self._in_a_line = False
             if self._file.seekable() and self._file.seek(0, 2):
                 self._file.seek(-1, 2)
-                # A killed run may have left half a line.
-                self._file.write(b"" if self._file.read(1) == b"\n" else b"\n")
+                self._in_a_line = self._file.read(1) != b"\n"
         except OSError as error:
             raise InputError(f"--metrics-file {path} cannot be written ({error.strerror}); choose another.") from None
 
     def report(self, record: dict[str, Any], progress: Progress | None = None) -> None:
         # JSON has no NaN or infinity.
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
-        self._file.write(json.dumps(finite).encode() + b"\n")
+        line = (b"\n" if self._in_a_line else b"") + json.dumps(finite).encode() + b"\n"
+        self._in_a_line = self._file.write(line) != len(line)
 
     def close(self) -> None:
         self._file.close()
