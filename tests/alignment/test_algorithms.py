@@ -19,6 +19,7 @@ from tests.support.alignment import (
     trl_settings,
     write_records,
 )
+from tests.support.insides import gradient_boxes
 from tests.support.tokenizers import write_tokenizer
 
 TEMPERATURE, LR = 0.7, 0.05
@@ -58,7 +59,7 @@ class Watched(anyshard.RlTrainer):
 
 
 def assert_gradients(engine, model):
-    held = [(name, box, tensor.numpy()) for name, box, tensor in engine.flat.gradients()]
+    held = [(name, box, tensor.numpy()) for name, box, tensor in gradient_boxes(engine)]
     assert_same_gradients(held, engine.architecture, model, rel=1e-3)
 
 

@@ -1,13 +1,17 @@
 """Running tiny jobs on real processes, and comparing them."""
 
 import json
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import anyshard
+from anyshard.checkpoint.formats import open_checkpoint
+from tests.support import insides
 
 # Nothing in it divides evenly, and its weights are large enough for a mistake to show.
 AWKWARD = {
@@ -46,8 +50,10 @@ GPT2 = AWKWARD | {
 @dataclass
 class Run:
     records: list
-    state: list
-    """Every rank's boxes of the weights, master weights and optimizer state at the end."""
+    saved: dict
+    """The weights and optimizer state in a checkpoint of the run's end."""
+    copies: list
+    """Every rank's boxes of the same. A checkpoint holds each element once, and cannot show that copies agree."""
     gradients: list
 
     @property
@@ -62,33 +68,44 @@ class Run:
         return [record[key] for record in self.steps]
 
     def tensors(self):
-        return join_boxes(self.state)
+        join_boxes(self.copies)
+        return {name: torch.from_numpy(values) for name, values in self.saved.items()}
 
 
-def train_each(configs, kind=None):
+def finished_run(trainer, records, folder):
+    """Return this rank's part of the Run of a trainer that has trained."""
+    with insides.unreported(trainer):
+        stored = open_checkpoint(trainer.save(folder))
+    first = not dist.is_initialized() or dist.get_rank() == 0
+    saved = {name: stored.read(name, dtype=torch.float32).numpy() for name in stored.pieces if first}
+    return Run(records, saved, insides.state(trainer), insides.gradients(trainer))
+
+
+def train_each(configs, kind, folder):
     """Train one config after another on this rank."""
     runs = []
-    for config in configs:
+    for number, config in enumerate(configs):
         records = []
         with (kind or anyshard.Trainer)(config, [lambda _, record, records=records: records.append(record)]) as trainer:
             trainer.train()
-            engine = trainer._engine
-            engine.settle()
-            masters_only = engine.flat.dtype != torch.float32
-            state = engine.flat.owned() if masters_only else engine.flat.everything()
-            runs.append(Run(records, _copies(state), _copies(engine.flat.gradients())))
+            runs.append(finished_run(trainer, records, Path(folder, str(number))))
     return runs
+
+
+def on_ranks(processes, train, *arguments):
+    """Return the Runs of `train(*arguments, folder)`, with the boxes of all ranks."""
+    with tempfile.TemporaryDirectory() as folder:
+        alone = processes == 1
+        by_rank = [train(*arguments, folder)] if alone else anyshard.spawn(train, processes, *arguments, folder)
+    return [
+        replace(runs[0], copies=[h for r in runs for h in r.copies], gradients=[h for r in runs for h in r.gradients])
+        for runs in zip(*by_rank)
+    ]
 
 
 def run_all(processes, configs, kind=None):
     """Return a Run for each config. One start of the processes serves them all."""
-    if processes == 1:
-        return train_each(configs, kind)
-    by_rank = anyshard.spawn(train_each, processes, configs, kind)
-    return [
-        Run(runs[0].records, [h for run in runs for h in run.state], [h for run in runs for h in run.gradients])
-        for runs in zip(*by_rank)
-    ]
+    return on_ranks(processes, train_each, configs, kind)
 
 
 def run(config, processes=None):
@@ -138,10 +155,6 @@ def read_records(path):
 
 def read_steps(path):
     return [record for record in read_records(path) if "loss" in record]
-
-
-def _copies(held):
-    return [(name, box, tensor.detach().float().cpu().numpy().copy()) for name, box, tensor in held]
 
 
 def assert_on_the_curve(steps, config):

@@ -1,6 +1,8 @@
 """Small models of users' own, and running them on real processes."""
 
 import random
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,7 +12,8 @@ from torch import nn
 import anyshard
 from anyshard import CutPoint, Task
 from anyshard.own.ghosts import Ghost
-from tests.support.runs import Run
+from tests.support import insides
+from tests.support.runs import finished_run, on_ranks
 
 FLAGS = {"global_batch_size": 7, "train_iters": 4, "lr": 0.01, "quiet": True, "threads": 1, "eval_interval": 2}
 
@@ -122,26 +125,21 @@ def normed_task(model=normed):
     return Task(model, dataset, valid_dataset=dataset, loss=classify, shuffle=False)
 
 
-def train_tasks(cases):
+def train_tasks(cases, folder):
     """Train one (make_task, flags) after another on this rank. A Run's `gradients` are the names that stayed real."""
     runs = []
-    for make_task, flags in cases:
+    for number, (make_task, flags) in enumerate(cases):
         records = []
         with anyshard.TaskTrainer(FLAGS | flags, make_task(), [lambda _, r, to=records: to.append(r)]) as trainer:
             trainer.train()
-            trainer._engine.settle()
-            state = [(name, box, t.float().cpu().numpy().copy()) for name, box, t in trainer._engine.flat.everything()]
-            parameters = trainer._plan.model.runner.module.named_parameters()
-            runs.append(Run(records, state, [{name for name, p in parameters if not isinstance(p, Ghost)}]))
+            parameters = insides.plan_of(trainer).model.runner.module.named_parameters()
+            real = {name for name, parameter in parameters if not isinstance(parameter, Ghost)}
+            runs.append(replace(finished_run(trainer, records, Path(folder, str(number))), gradients=[real]))
     return runs
 
 
 def run_tasks(processes, cases):
-    by_rank = [train_tasks(cases)] if processes == 1 else anyshard.spawn(train_tasks, processes, cases)
-    return [
-        Run(runs[0].records, [h for run in runs for h in run.state], [h for run in runs for h in run.gradients])
-        for runs in zip(*by_rank)
-    ]
+    return on_ranks(processes, train_tasks, cases)
 
 
 def plain_training(model, task, steps, batch_size, lr, micro_batch_size=None):

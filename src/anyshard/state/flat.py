@@ -149,10 +149,6 @@ class FlatWeights:
         """Return the weights that the model computes with."""
         return [held for bucket in self.buckets for held in bucket.cut(bucket.weights, range(len(bucket.weights)))]
 
-    def gradients(self) -> list[Held]:
-        """Return the gradients of the last step, for the elements that this rank updates."""
-        return [held for bucket in self.trainable for held in bucket.cut(bucket.own_gradients, bucket.updated)]
-
     def everything(self, optimizer: bool = True) -> list[Held]:
         """Return all that a load must fill: weights, master weights and, if asked for, optimizer state."""
         masters = [held for b in self.buckets if b.has_master for held in b.cut(b.master, b.updated)]

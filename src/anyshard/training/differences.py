@@ -13,6 +13,7 @@ _ANNOUNCED_OR_IDLE = {
     *("train_iters", "train_samples", "epochs", "global_batch_size", "seed", "data_order", "dialect"),
     *("exit_interval", "exit_duration_in_mins", "kill_switch_path", "dry_run", "data_cache_path"),
     *("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler", "log_completions"),
+    *("num_labels", "label_names"),
 }
 _MODEL_FLAGS = {"max_positions": "max_position_embeddings", "rope_base": "rotary_base", "rope_scaling": "rope_type"}
 
