@@ -24,7 +24,7 @@ from anyshard.checkpoint.stored import Checkpoint, Piece, by_name
 from anyshard.config.architecture import Architecture
 from anyshard.config.convert import ConvertConfig
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import model_tensors
+from anyshard.model.tensors import model_tensors
 
 # The child reports its own high-water mark: the one that wait4 gives starts from the parent's.
 COMMAND = """

@@ -14,8 +14,8 @@ import numpy as np
 from anyshard.cli.main import main as anyshard
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.data.dataset import DataRequest, open_data
-from anyshard.data.indexed import HEADER, MAGIC
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.files.indexed import HEADER, MAGIC
+from anyshard.data.text.tokenizer import load_tokenizer
 
 DOCUMENT = 2000
 

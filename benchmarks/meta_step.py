@@ -14,14 +14,15 @@ from anyshard.config.optimizer import OptimizerConfig, PrecisionConfig
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import MicroBatch, collate
 from anyshard.data.sample import Row, Sample
+from anyshard.engine.engine import Engine
 from anyshard.kernels import choice
 from anyshard.kernels.demands import Demands
 from anyshard.layout.grid import Layout
-from anyshard.model.placement import tied_ranks
+from anyshard.layout.specs import tied_ranks
+from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
+from anyshard.objectives.causal import CrossEntropy
 from anyshard.optim.rules import Rates
-from anyshard.training.engine import Engine
-from anyshard.training.objectives import CrossEntropy
 
 META = torch.device("meta")
 H100 = (9, 0)
@@ -34,11 +35,11 @@ def meta_engine(
     architecture = demands.architecture
     assert architecture is not None
     layout = layout or Layout(layer_split=(architecture.num_layers,))
-    mesh = Mesh(layout, META, backend="fake", tied_ranks=[tied_ranks(architecture, layout.pp)])
+    mesh = Mesh(layout, META, backend="fake", tied_ranks=tied_ranks(model_tensors(architecture).values(), layout))
     with mock.patch.object(choice, "card_capability", lambda device: card):
         kernels = choice.choose_kernels(demands, META, config)
-    model = Transformer(architecture, mesh, demands.dtype, config, kernels)
-    return Engine(model, mesh, demands.dtype, config, OptimizerConfig(), kernels)
+    model = Transformer(architecture, demands.row_length or 1, str(demands.dtype).removeprefix("torch."))
+    return Engine(model, mesh, config, OptimizerConfig(), kernels)
 
 
 def training(

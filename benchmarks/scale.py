@@ -11,13 +11,13 @@ from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import OptimizerConfig
 from anyshard.config.parallel import ParallelConfig
-from anyshard.cost.fit import resolve_layout
+from anyshard.engine.engine import Engine
 from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.reshard import plan_reshard
-from anyshard.layout.tensors import count_parameters, placed_weights
+from anyshard.model.tensors import count_parameters
 from anyshard.model.transformer import Transformer
 from anyshard.pipeline.schedules import actions_of_rank
-from anyshard.training.engine import Engine
+from benchmarks.placing import placed_weights
 
 RANK, WORLD = 333, 1024
 LLAMA_70B = Architecture(
@@ -34,11 +34,10 @@ def main() -> None:
     started = time.perf_counter()
     dist.init_process_group("fake", rank=RANK, world_size=WORLD, store=FakeStore())
     config = ParallelConfig(8, 8, sequence_parallel=True, use_distributed_optimizer=True)
-    before = resolve_layout(config, LLAMA_70B, 8192, WORLD)
-    after = resolve_layout(ParallelConfig(4, 16), LLAMA_70B, 8192, WORLD // 2)
+    before = Transformer(LLAMA_70B, 8192).layout(config, WORLD)
+    after = Transformer(LLAMA_70B, 8192).layout(ParallelConfig(4, 16), WORLD // 2)
     mesh = Mesh(before, torch.device("meta"), backend="fake")
-    model = Transformer(LLAMA_70B, mesh, torch.bfloat16, config, REFERENCE)
-    engine = Engine(model, mesh, torch.bfloat16, config, OptimizerConfig(), REFERENCE)
+    engine = Engine(Transformer(LLAMA_70B, 8192, "bfloat16"), mesh, config, OptimizerConfig(), REFERENCE)
     actions = actions_of_rank("1f1b", before.pp, before.virtual, 128, mesh.at.pp)
     moves = plan_reshard(placed_weights(LLAMA_70B, before), placed_weights(LLAMA_70B, after))
     seconds, memory = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

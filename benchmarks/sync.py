@@ -27,7 +27,7 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.config.progress import Progress
 from anyshard.layout.grid import Layout
 from anyshard.layout.reshard import plan_reshard
-from anyshard.layout.tensors import placed_weights
+from benchmarks.placing import placed_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PIPELINED, SPLIT = Layout(pp=2, layer_split=(15, 15)), Layout(tp=2, layer_split=(30,))
@@ -64,7 +64,7 @@ def measure(first_target: int, repeats: int, folder: Path) -> tuple[dict[str, fl
     def through_disk() -> None:
         if source:
             about = Checkpoint("anyshard", folder, stored.architecture, {}, Progress(), PIPELINED)
-            Saver(folder / "run", source.mesh.host).save(source._flat.owned(optimizer=False), about)
+            Saver(folder / "run", source.mesh.host).save(source._parameters.owned(optimizer=False), about)
         world.host.all_reduce(torch.zeros(1))
         if target:
             target.load(open_checkpoint(folder / "run"))

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from anyshard import TrainConfig
 from anyshard.config.parallel import ParallelConfig
-from anyshard.training.plan import plan_model
+from anyshard.run.plan import plan_model
 from benchmarks.gpu.shapes import SHAPES
 from benchmarks.meta_step import meta_batch, meta_engine, step, training, triton_launches
 
@@ -100,7 +100,8 @@ def fused_norm(x: Tensor, shape: Any, gain: Tensor, eps: float) -> Tensor:
 def count(shape: str, triton: bool = True, fp8: bool = False) -> Traffic:
     """Count a step on an H100. Without `triton` it has the kernels that a GPU falls back to."""
     config = TrainConfig.from_dict(SHAPES[shape].flags())
-    architecture, length, batch_size = plan_model(config, replicas=1)
+    model, batch_size = plan_model(config, replicas=1)
+    architecture, length = model.architecture, model.seq_length
     rows, traffic = config.parallel.micro_batch_size or 1, Traffic()
     with nullcontext() if triton else mock.patch("anyshard.kernels.choice._triton_operations", dict):
         engine = meta_engine(training(architecture, torch.bfloat16, length, fp8), ParallelConfig())

@@ -5,11 +5,15 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from anyshard.launch import pool
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=60
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# PyTorch's recomputation imports it, which would cost each rank of each test two seconds.
+pool._PRELOAD.append("torch._dynamo")
 
 
 @pytest.fixture(scope="session")

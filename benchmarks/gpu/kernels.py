@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from anyshard.training.gpu_timeline import WORK_ON_A_GPU
+from anyshard.training.report.gpu_timeline import WORK_ON_A_GPU
 
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|c10::|std::")
 

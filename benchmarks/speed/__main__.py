@@ -12,11 +12,11 @@ import torch
 
 import anyshard
 from anyshard.checkpoint.huggingface.read import huggingface_assets
-from anyshard.cost.fit import resolve_layout
-from anyshard.cost.flops import training_flops
 from anyshard.kernels.eager.products import cpu_lacks
-from anyshard.layout.tensors import count_parameters, placed_weights
-from anyshard.training.plan import plan_data
+from anyshard.model.tensors import count_parameters
+from anyshard.model.transformer import Transformer
+from anyshard.run.plan import plan_data
+from benchmarks.placing import placed_weights
 from benchmarks.speed import checkpoints, ours, peers
 from benchmarks.speed.turns import Contender, Result, race
 
@@ -61,7 +61,7 @@ def dense(model: str, options: argparse.Namespace) -> Rows:
         yield versus(f"Dense, `transformers` {variant}", own, results[variant])
     yield memory_versus("Peak memory, `transformers` eager", own.peak_bytes[0], eager.peak_bytes[0])
     flops, peak = (
-        training_flops(huggingface_assets(model)[0], 256),
+        Transformer(huggingface_assets(model)[0], 256).flops_per_token,
         max(results["mm"], results["chosen"], key=lambda r: r.rate),
     )
     share = own.speedup_over(peak) * flops
@@ -116,7 +116,7 @@ def split(model: str, options: argparse.Namespace) -> Rows:
         one, two, *others = race(contenders, options.rounds).values()
         yield versus(f"{name}, our single process", two, one)
         yield from (versus(f"{name}, zero-bubble, our single process", other, one) for other in others)
-        grid = resolve_layout(anyshard.TrainConfig.from_dict(layout).parallel, architecture, 256, 2)
+        grid = Transformer(architecture, 256).layout(anyshard.TrainConfig.from_dict(layout).parallel, 2)
         for rank, peak in enumerate(two.peak_bytes):
             held = sum(place.box.numel for place in placed_weights(architecture, grid) if place.rank == rank)
             due = (one.peak_bytes[0] - one.idle_bytes) * held / count_parameters(architecture)

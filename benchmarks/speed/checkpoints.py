@@ -35,7 +35,7 @@ def measure(flags: dict[str, Any], folder: Path, rounds: int) -> dict[str, tuple
         contests = {
             "save": (lambda: saver.save(folder / "ours"), lambda: dcp.save(by_rows, checkpoint_id=folder / "peer")),
             "load": (
-                lambda: loader._engine.load(open_checkpoint(folder / "ours"), optimizer=True),
+                lambda: loader._run.engine.load(open_checkpoint(folder / "ours"), optimizer=True),
                 lambda: dcp.load(by_columns, checkpoint_id=folder / "peer"),
             ),
             "stall": (saver.save, lambda: pending.append(dcp.async_save(by_rows, checkpoint_id=folder / "peer-async"))),

@@ -16,11 +16,11 @@ def training(flags: dict[str, Any], examples: bool = False) -> Turn:
 
     def turn() -> float:
         record = trainer.step()
-        trainer._engine.settle()
+        trainer._run.engine.parameters.settle()
         if not examples:
             return record["tokens"]
         numbers = range(record["consumed_samples"] - flags["global_batch_size"], record["consumed_samples"])
-        return sum(int(trainer._plan.data.train[number].rows[0].segment_ids.max()) for number in numbers)
+        return sum(int(trainer._run.plan.data.train[number].rows[0].segment_ids.max()) for number in numbers)
 
     return turn
 

@@ -24,7 +24,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "WeightSync": "inference.sync",
     "evaluate": "launch.jobs",
-    "load_weights": "own.model",
+    "load_weights": "own.weights",
     "parse_args": "config.script",
     "spawn": "launch.local",
     "stream_weights": "inference.stream",

@@ -30,3 +30,8 @@ def release_dead_streams() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def abbreviated(number: int) -> str:
+    unit, letter = next(((u, letter) for u, letter in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if number >= u), (1, ""))
+    return f"{number / unit:.1f}{letter}"

@@ -48,14 +48,16 @@ class Watched(anyshard.RlTrainer):
 
     def __init__(self, config):
         super().__init__(config)
-        self.seen = []
+        self.seen, score = [], self._recipe._score
+
+        def watch(run, drawn, episodes):
+            rollouts = score(run, drawn, episodes)
+            self.seen.append((drawn, rollouts.rewards.tolist()))
+            return rollouts
+
+        self._recipe._score = watch
         with self:
             self.records = [self.step() for _ in range(config["train_iters"])]
-
-    def _score(self, drawn, episodes):
-        rollouts = super()._score(drawn, episodes)
-        self.seen.append((drawn, rollouts.rewards.tolist()))
-        return rollouts
 
 
 def assert_gradients(engine, model):
@@ -103,7 +105,7 @@ def test_grpo_matches_trl(flags, tmp_path, monkeypatch):
     expected = [(first["loss"] + second["loss"]) / 2 for first, second in zip(logs[::2], logs[1::2])]
     assert [record["loss"] for record in ours.records] == pytest.approx(expected, rel=1e-3)
     assert ours.records[1]["kl"] == pytest.approx(logs[2]["kl"], rel=1e-3)
-    assert_gradients(ours._engine, theirs.model)
+    assert_gradients(ours._run.engine, theirs.model)
 
 
 def test_ppo_matches_the_paper(flags, tmp_path):
@@ -143,8 +145,8 @@ def test_ppo_matches_the_paper(flags, tmp_path):
         assert record["clip_fraction"] > 0
         assert record["loss"] == pytest.approx(sum(losses) / 2, rel=1e-3)
         assert record["value_loss"] == pytest.approx(sum(value_losses) / 2, rel=1e-4)
-    assert_gradients(ours._engine, policy)
-    assert_gradients(ours._critic.engine, critic)
+    assert_gradients(ours._run.engine, policy)
+    assert_gradients(ours._recipe._critic.engine, critic)
 
 
 def test_advantage_estimation_gives_a_worked_example_whatever_the_padding():
@@ -168,7 +170,7 @@ def test_online_dpo_matches_the_paper_and_passes_over_ties(flags, tmp_path):
             pairs = [(a, b) for a, b in itertools.permutations(range(start, start + 3), 2) if rewards[a] > rewards[b]]
             by_prompt.append(sum(-F.logsigmoid(0.3 * (gains[a] - gains[b])) for a, b in pairs) / len(pairs))
         assert record["loss"] == pytest.approx(descend(policy, sum(by_prompt) / 3), rel=1e-4)
-    assert_gradients(ours._engine, policy)
+    assert_gradients(ours._run.engine, policy)
 
 
 @pytest.mark.parametrize("own_tokenizer", [False, True])

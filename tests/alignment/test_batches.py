@@ -12,7 +12,7 @@ TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=5)
 
 def replica(rank, dp, pp=1):
     dp = SimpleNamespace(rank=rank, size=dp)
-    return SimpleNamespace(dp=dp, layout=SimpleNamespace(pp=pp), device=torch.device("cpu"))
+    return SimpleNamespace(batch=dp, in_step=False, layout=SimpleNamespace(pp=pp), device=torch.device("cpu"))
 
 
 def contexts(batch):

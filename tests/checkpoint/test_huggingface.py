@@ -15,7 +15,7 @@ from anyshard.checkpoint.stored import Checkpoint, by_name, piece_in_memory
 from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import model_tensors
+from anyshard.model.tensors import model_tensors
 from tests.support.models import MODELS, VOCAB_SIZE, save_tiny_model, tiny_model
 
 TOKENS = torch.randint(VOCAB_SIZE, (2, 40), generator=torch.Generator().manual_seed(0))

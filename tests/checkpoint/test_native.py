@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from anyshard.checkpoint import tensorfile
 from anyshard.checkpoint.formats import open_checkpoint
-from anyshard.checkpoint.native.manifest import write_manifest
+from anyshard.checkpoint.native.manifest import read_manifest, write_manifest
 from anyshard.checkpoint.native.read import verify_checkpoint
 from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import Checkpoint, by_name, piece_in_memory
@@ -25,11 +25,14 @@ RESUME = {"load": SAMPLE, "data_path": SAMPLE / "corpus.txt", "quiet": True, "de
 LARGE = torch.arange(1500 * 1001, dtype=torch.float32).view(1500, 1001)
 
 
-def test_a_version_1_checkpoint_resumes_as_it_did_when_it_was_written():
-    """It was saved at TP 2 x DP 2. Never write it anew: users hold checkpoints like it."""
-    verify_checkpoint(open_checkpoint(SAMPLE))
-    expected = json.loads((SAMPLE / "next-steps.json").read_text())
-    steps = run(RESUME).steps
+@pytest.mark.parametrize(("version", "data"), [(1, {}), (2, {"data_path": (), "mock_data": True})])
+def test_a_checkpoint_of_each_version_resumes_as_it_did_when_it_was_written(version, data):
+    """Never write one anew: users hold checkpoints like it. The first was saved at TP 2 x DP 2."""
+    sample = SAMPLE.with_name(f"version-{version}")
+    verify_checkpoint(open_checkpoint(sample))
+    assert read_manifest(sample / "iter_0000002")["version"] == version
+    expected = json.loads((sample / "next-steps.json").read_text())
+    steps = run(RESUME | {"load": sample} | data).steps
     assert [step["iteration"] for step in steps] == [3, 4]
     for key, values in expected.items():
         assert [step[key] for step in steps] == pytest.approx(values, rel=1e-5)
@@ -91,9 +94,9 @@ def test_any_flipped_bit_of_any_file_is_found(scratch, data):
         file.write_bytes(original)
 
 
-def rewritten(folder, change):
+def rewritten(folder, change, original=SAMPLE / "iter_0000002"):
     """Alter the manifest and give it a right checksum, as a faulty writer would."""
-    manifest = json.loads((SAMPLE / "iter_0000002" / "manifest.json").read_text())
+    manifest = json.loads((original / "manifest.json").read_text())
     del manifest["format"], manifest["checksum"]
     change(manifest)
     write_manifest(folder, manifest)
@@ -111,9 +114,30 @@ def test_a_manifest_cannot_point_outside_its_folder(tmp_path, name):
             open_checkpoint(rewritten(folder, change))
 
 
-def test_a_later_version_asks_for_an_upgrade(tmp_path):
-    with pytest.raises(InputError, match="upgrade anyshard"):
-        open_checkpoint(rewritten(tmp_path, lambda manifest: manifest.update(version=2)))
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest.update(version=3),
+        lambda manifest: manifest["architecture"].update(experts=8),
+        lambda manifest: manifest["architecture"].update(activation="a new one"),
+        lambda manifest: manifest["layout"].update(new_axis=2),
+        lambda manifest: manifest["progress"]["schedule"].update(new_phase=1),
+    ],
+)
+def test_a_later_release_asks_for_an_upgrade_and_no_earlier_checkpoint_takes_its_place(tmp_path, change):
+    run(RESUME | {"save": tmp_path, "save_interval": 1})
+    rewritten(tmp_path / "iter_0000004", change, tmp_path / "iter_0000004")
+    with pytest.raises(InputError, match=r"[Uu]pgrade anyshard") as raised:
+        run(RESUME | {"save": tmp_path})
+    assert not isinstance(raised.value, DamagedCheckpointError)
+
+
+def test_a_run_that_uses_nothing_new_writes_the_fields_of_version_1(tmp_path):
+    run(RESUME | {"save": tmp_path})
+    written, released = read_manifest(tmp_path / "iter_0000004"), read_manifest(SAMPLE / "iter_0000002")
+    assert written["version"] == 1
+    for record in ("architecture", "progress", "layout"):
+        assert written[record].keys() == released[record].keys()
 
 
 @given(st.data())

@@ -8,7 +8,7 @@ import torch
 import anyshard
 from anyshard.cli.main import main
 from anyshard.config.data import TokenizerConfig
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.inference.prompting import Printer
 from tests.support.models import save_tiny_model
 from tests.support.runs import AWKWARD

@@ -4,7 +4,7 @@ from unittest import mock
 import torch
 
 import anyshard
-from anyshard.comm import group as groups
+from anyshard.comm.transports import gloo
 from anyshard.comm.world import World
 from anyshard.config.parallel import ParallelConfig
 
@@ -16,7 +16,7 @@ def term(shape, rank):
 
 
 def sums_in_small_pieces():
-    with contextlib.closing(World(ParallelConfig(threads=1))) as world, mock.patch.object(groups, "_PIECE_BYTES", 16):
+    with contextlib.closing(World(ParallelConfig(threads=1))) as world, mock.patch.object(gloo, "_PIECE_BYTES", 16):
         whole = [world.host.all_reduce(term(shape, world.rank)).tolist() for shape in SHAPES]
         scattered = [term(shape, world.rank) for shape in SHAPES[1:]]
         for wait in [world.host.start_reduce_scatter(tensor) for tensor in scattered]:

@@ -16,7 +16,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
-from anyshard.layout.tensors import placed_weights
+from benchmarks.placing import placed_weights
 
 SIZES = st.lists(st.integers(1, 9), max_size=3)
 TRAFFIC = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), SIZES, st.sampled_from([torch.float32, torch.half])))
@@ -74,7 +74,7 @@ def test_in_a_large_job_each_rank_plans_little_and_replicas_share_the_sending():
 def move_random_boxes():
     transfer._SMALL_BYTES = 64
     world, crossed = World(ParallelConfig(threads=1)), 0
-    through_sockets, through_memory = world.host, world.host.with_board()
+    through_sockets, through_memory = world.host, world.host.with_shared_memory()
     for seed in range(12):
         world.device_group = lambda seed=seed: through_memory if seed % 2 else through_sockets
         chance, held, wanted, expected = random.Random(seed), [], [], []

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import anyshard
 from anyshard.checkpoint.native.snapshot import pack_into_slabs
-from anyshard.comm import group, placement, world
+from anyshard.comm import handles, placement, world
 from anyshard.config.parallel import ParallelConfig
 from anyshard.layout.grid import Layout
 from anyshard.training.start import hardware_of
@@ -61,7 +61,7 @@ def look_around():
     mesh, bound, real = job.mesh(Layout(dp=2)), [], dist.new_group
     dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
     dist.new_group = lambda *arguments: bound.append(dist.group.WORLD.bound_device_id) or real(*arguments)
-    group.new_handle([0, 1], job.timeout, "gloo")
+    handles.new_handle([0, 1], job.timeout, "gloo")
     return {
         "threads": torch.get_num_threads(),
         "sockets": resource.getrlimit(resource.RLIMIT_NOFILE)[0] == hard,

@@ -10,9 +10,9 @@ from anyshard.config.advice import FROM_TRANSFORMERS
 from anyshard.config.alignment import RlConfig
 from anyshard.config.architecture import Architecture
 from anyshard.config.train import TrainConfig
-from anyshard.cost.fit import resolve_layout
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.errors import InputError
+from anyshard.model.transformer import Transformer
 
 
 def read(line):
@@ -78,7 +78,7 @@ def test_todays_megatron_flags_take_effect():
 )
 def test_the_first_and_last_stages_get_the_layers_asked_for(line, split):
     parallel = read(line).parallel
-    assert resolve_layout(parallel, Architecture(12, 8, 8, 2, 2, 4, 9, 9), 9, parallel.pp).layer_split == split
+    assert Transformer(Architecture(12, 8, 8, 2, 2, 4, 9, 9), 9).layout(parallel, parallel.pp).layer_split == split
 
 
 def test_the_last_of_a_repeated_flag_wins_with_a_warning():

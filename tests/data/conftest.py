@@ -4,8 +4,8 @@ import pytest
 
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.data.dataset import DataRequest, open_data
-from anyshard.data.indexed_writer import IndexedWriter
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.files.indexed_writer import IndexedWriter
+from anyshard.data.text.tokenizer import load_tokenizer
 from tests.support.tokenizers import write_tokenizer
 
 

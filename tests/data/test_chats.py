@@ -9,7 +9,7 @@ import pytest
 
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.data.prompts import read_prompts
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.errors import InputError
 from tests.data.test_tokenizer import in_transformers
 from tests.support.tokenizers import CHAT_TEMPLATE
@@ -227,8 +227,8 @@ def test_a_last_turn_of_the_assistant_under_prompt_is_continued(tiny, jsonl):
     ],
 )
 def test_a_template_that_would_not_end_is_refused(under, trained, monkeypatch, source):
-    monkeypatch.setattr("anyshard.data.chat.sandbox._STEPS", 2000)
-    monkeypatch.setattr("anyshard.data.chat.sandbox._LONGEST", 1 << 20)
+    monkeypatch.setattr("anyshard.data.text.chat.sandbox._STEPS", 2000)
+    monkeypatch.setattr("anyshard.data.text.chat.sandbox._LONGEST", 1 << 20)
     with pytest.raises(InputError, match="than any chat needs"):
         trained(under("", source + CHAT_TEMPLATE), {"messages": PLAIN})
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from anyshard.cli.main import main
-from anyshard.data import cache
+from anyshard.data.files import cache
 from tests.support.tokenizers import CHAT_TEMPLATE, write_tokenizer
 
 NULL = "--tokenizer-type NullTokenizer --vocab-size 200"

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyshard.cli.main import main
-from anyshard.data.indexed import DTYPES, open_indexed
-from anyshard.data.indexed_writer import IndexedWriter
+from anyshard.data.files.indexed import DTYPES, open_indexed
+from anyshard.data.files.indexed_writer import IndexedWriter
 from anyshard.errors import InputError
 
 NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "200"]

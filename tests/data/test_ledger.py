@@ -18,10 +18,11 @@ from hypothesis import strategies as st
 
 from anyshard.cli.main import main
 from anyshard.config.data import TokenizerConfig
-from anyshard.data import cache, tokenized
-from anyshard.data.files import zstd
-from anyshard.data.megatron_order import GreedyMixture
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.files import cache
+from anyshard.data.files.opening import zstd
+from anyshard.data.mixture.megatron_order import GreedyMixture
+from anyshard.data.text import tokenized
+from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.errors import InputError
 from tests.data.test_tokenizer import flags_for
 from tests.support.tokenizers import write_tokenizer

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyshard.cli.main import main
-from anyshard.data.megatron_order import GreedyMixture
-from anyshard.data.order import EvenMixture, permuted
-from anyshard.data.packing import pack
+from anyshard.data.mixture.megatron_order import GreedyMixture
+from anyshard.data.mixture.order import EvenMixture, permuted
+from anyshard.data.samples.packing import pack
 from anyshard.errors import InputError
 
 

@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from anyshard.config.data import ReadConfig
-from anyshard.data import tokenized
-from anyshard.data.listing import find_files
-from anyshard.data.readers import Reader
+from anyshard.data.files.listing import find_files
+from anyshard.data.files.readers import Reader
+from anyshard.data.text import tokenized
 from anyshard.errors import InputError
 
 RECORDS = [{"prompt": 'Né, "a"\nb', "completion": "1;2"}, {"prompt": "c", "completion": "d"}]

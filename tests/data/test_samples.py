@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyshard.config.data import DataConfig, TokenizerConfig
-from anyshard.data.examples import ExampleMaker, fit
-from anyshard.data.indexed import Corpus
+from anyshard.data.files.indexed import Corpus
 from anyshard.data.prompts import read_prompts
-from anyshard.data.rows import Recipe
-from anyshard.data.sources import Source
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.samples.examples import ExampleMaker, fit
+from anyshard.data.samples.rows import Recipe
+from anyshard.data.text.sources import Source
+from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.errors import InputError
 from tests.support.tokenizers import write_bert_tokenizer
 

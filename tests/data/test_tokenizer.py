@@ -6,8 +6,8 @@ import pytest
 import sentencepiece
 
 from anyshard.config.data import TokenizerConfig
-from anyshard.data.tokenizer import load_tokenizer
-from anyshard.data.tokenizer_files import fetch
+from anyshard.data.text.tokenizer import load_tokenizer
+from anyshard.data.text.tokenizer_files import fetch
 from tests.support.tokenizers import CHAT_TEMPLATE, VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
 
 TEXT = "In the end, 48 ants\n\n1 ran."

@@ -6,7 +6,7 @@ import pytest
 import anyshard
 from anyshard.cli.main import main
 from anyshard.doctor import checkup, disks, machines
-from anyshard.optim.reduce import GradientReducer
+from anyshard.state.gradients import GradientReducer
 from tests.support.runs import AWKWARD, as_argv
 
 FLAGS = AWKWARD | {"eval_iters": 0}
@@ -31,7 +31,7 @@ def test_a_sound_job_passes_every_check_and_writes_nothing(tmp_path, capfd):
 @pytest.mark.parametrize("flags", [{}, {"keep_last": 2}, {"optimizer": "sgd"}, {"no_save_optim": True}])
 def test_the_disk_estimate_is_what_the_run_writes(tmp_path, flags):
     with anyshard.Trainer(FLAGS | flags | {"save": tmp_path, "save_interval": 3, "hidden_size": 96}) as trainer:
-        count, size = disks.checkpoints_at_once(trainer._plan), disks.checkpoint_bytes(trainer._plan)
+        count, size = disks.checkpoints_at_once(trainer._run.plan), disks.checkpoint_bytes(trainer._run.plan)
         trainer.train()
     assert count == len(list(tmp_path.glob("iter_*"))) + ("keep_last" in flags)
     written = sum(file.stat().st_size for file in (tmp_path / "iter_0000010").glob("*.safetensors"))
@@ -56,7 +56,7 @@ def sabotaged(flags, folder):
     """Rank 1 reads other data, and shared key-value heads miss each other's gradients."""
     import torch.distributed as dist
 
-    GradientReducer._sum_over_tensor_ranks = lambda self: None
+    GradientReducer._reduce_over_tp = lambda self: None
     config = anyshard.TrainConfig.from_dict(flags | {"data_path": [folder / f"{dist.get_rank()}.txt"]})
     return [finding for _, finding in checkup.examine_run(config)]
 

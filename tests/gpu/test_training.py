@@ -7,8 +7,8 @@ import torch
 
 import anyshard
 from anyshard.cli.main import main
+from anyshard.objectives.causal import CrossEntropy
 from anyshard.optim.rules import Rates
-from anyshard.training.objectives import CrossEntropy
 from drills.features import DECODER_TASKS, ENCODER_TASKS, model_folder, write_data
 from tests.support.models import DECODERS, MODELS
 from tests.support.ranks import train_as_hosts
@@ -134,10 +134,10 @@ def test_a_checkpoint_goes_from_a_gpu_to_the_cpu(tmp_path):
 def test_a_step_never_waits_for_the_gpu(more):
     with anyshard.Trainer(FUSED | GPU | more) as trainer:
         trainer.step()
-        batches = trainer._batches(range(7, 14))
+        batches = trainer._recipe.batches(trainer._run, range(7, 14))
         torch.cuda.set_sync_debug_mode("error")
         try:
-            figures = trainer._engine.launch_step(batches, CrossEntropy(), Rates(1e-3, 1e-3, 0.1), 2, 1.0)
+            figures = trainer._run.engine.launch_step(batches, CrossEntropy(), Rates(1e-3, 1e-3, 0.1), 2, 1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert figures.tolist()[1] == sum(batch.real_tokens for batch in batches)

@@ -3,7 +3,7 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyshard.inference.batching import Lane, Row
+from anyshard.inference.batching import DecodeBatch, Decoding
 
 JOBS = st.lists(
     st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=9), st.integers(1, 5)), min_size=1, max_size=12
@@ -12,10 +12,10 @@ JOBS = st.lists(
 
 @given(JOBS, st.integers(1, 5), st.integers(1, 8))
 def test_each_slot_holds_its_rows_tokens_and_no_slot_idles_while_rows_wait(jobs, slots, prompt_tokens):
-    rows = [Row(index, 0, list(prompt), len(prompt) + new) for index, (prompt, new) in enumerate(sorted(jobs))]
+    rows = [Decoding(index, 0, list(prompt), len(prompt) + new) for index, (prompt, new) in enumerate(sorted(jobs))]
     waiting, cache = deque(rows), [[None] * 14 for _ in range(slots)]
-    lane = Lane(waiting, slots, prompt_tokens)
-    while step := lane.next_step():
+    decode_batch = DecodeBatch(waiting, slots, prompt_tokens)
+    while step := decode_batch.next_step():
         for source, target, length in step.moves:
             cache[target][:length] = cache[source][:length]
         for slot, span in enumerate(step.spans):

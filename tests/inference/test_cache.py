@@ -8,7 +8,7 @@ from anyshard import Generator, Sampling
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
-from anyshard.inference.batching import Lane, Row
+from anyshard.inference.batching import DecodeBatch, Decoding
 from anyshard.inference.cache import CachedAttention, KeyValueCache, _runs
 from anyshard.inference.sampler import sample
 from anyshard.layout.grid import Layout
@@ -22,8 +22,8 @@ def test_a_pass_makes_no_tensor_on_the_wrong_device_and_reads_no_value(positions
     device, devices = torch.device("meta"), set()
     mesh = Mesh(Layout(layer_split=(2,)), device)
     generator = Generator(dataclasses.replace(MODEL, positions=positions), mesh, torch.bfloat16, ParallelConfig())
-    rows = deque(Row(0, 0, prompt, 9) for prompt in ([1, 2, 3], [1, 2, 4, 5, 6, 7]))
-    attention = CachedAttention(KeyValueCache(2, 9), Lane(rows, 2, 8).next_step(), device)
+    rows = deque(Decoding(0, 0, prompt, 9) for prompt in ([1, 2, 3], [1, 2, 4, 5, 6, 7]))
+    attention = CachedAttention(KeyValueCache(2, 9), DecodeBatch(rows, 2, 8).next_step(), device)
     with triton_launches(
         lambda name, arguments: devices.update(x.device for x in arguments.values() if torch.is_tensor(x))
     ):

@@ -133,7 +133,7 @@ def test_half_precision_stays_close(models, llama, flag):
 @pytest.mark.skipif(not can_pack(torch.float32), reason="this processor packs no weights")
 def test_weights_are_packed_only_once_enough_is_asked_of_them(llama):
     with llama.updating():
-        matrices = [shard for shard in llama._model.shards if len(shard.shape) == 2]
+        matrices = [shard for shard in llama._parameters.params if len(shard.shape) == 2]
     for packed in (False, True):
         llama.generate([Request([1], max_new_tokens=20)], GREEDY)
         assert {shard.packed is not None for shard in matrices} == {packed}

@@ -14,16 +14,16 @@ from anyshard.config.architecture import Architecture, Lora
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import collate
 from anyshard.data.sample import Row, Sample
+from anyshard.engine.engine import Engine
 from anyshard.errors import TrainingError
 from anyshard.inference import generator as generator_module
 from anyshard.inference.sync import check_compatible
 from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
-from anyshard.layout.tensors import model_tensors
-from anyshard.model.placement import tied_ranks
+from anyshard.layout.specs import tied_ranks
+from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
-from anyshard.training.engine import Engine
 from tests.support.generation import REQUESTS
 from tests.support.runs import AWKWARD
 
@@ -48,12 +48,15 @@ def random_mesh(chance, world, architecture):
     stages = pp * (chance.choice([1, 2]) if pp == 2 else 1)
     cuts = [0, *sorted(chance.sample(range(6), stages - 1)), 5]
     layout = Layout(tp, pp, dp, tuple(cuts[stage + 1] - cuts[stage] for stage in range(stages)))
-    return world.mesh(layout, [tied_ranks(architecture, pp)], sorted(chance.sample(range(4), layout.world_size)))
+    return world.mesh(
+        layout,
+        tied_ranks(model_tensors(architecture).values(), layout),
+        sorted(chance.sample(range(4), layout.world_size)),
+    )
 
 
 def engine_on(mesh, architecture):
-    model = Transformer(architecture, mesh, torch.float32, CONFIG, REFERENCE)
-    return Engine(model, mesh, torch.float32, CONFIG, None, REFERENCE)
+    return Engine(Transformer(architecture, 17), mesh, CONFIG, None, REFERENCE)
 
 
 def sync_random_pairs(seeds):

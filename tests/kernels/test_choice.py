@@ -100,7 +100,11 @@ def train_with_faults_on_rank_1(flags):
     if dist.get_rank() == 1:
         softmax.Softmax, attention._launch = NoTemperature, no_compiler
     with anyshard.Trainer(flags) as trainer:
-        return [trainer.step(), trainer.step()], trainer._plan.kernels.describe(), trainer._plan.kernels.warnings
+        return (
+            [trainer.step(), trainer.step()],
+            trainer._run.plan.kernels.describe(),
+            trainer._run.plan.kernels.warnings,
+        )
 
 
 def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all(capfd):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyshard
-from anyshard.state.shard import WeightGradients
+from anyshard.state.param import WeightGradients
 from tests.support.runs import AWKWARD, GPT2, assert_same_steps, run, run_all
 
 ROOT = Path(__file__).parents[2]

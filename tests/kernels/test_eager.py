@@ -20,8 +20,9 @@ from anyshard.kernels.eager.pointwise import dropout
 from anyshard.kernels.hashing import site_key
 from anyshard.kernels.logit_blocks import LogitBlocks
 from anyshard.layout.boxes import Box
-from anyshard.model.vocabulary import Vocabulary
-from anyshard.state.shard import Shard, Slot
+from anyshard.layout.specs import Dim, Slot, TensorSpec
+from anyshard.model.vocabulary import VocabParallelHead
+from anyshard.state.param import Param
 from tests.support.kernels import LLAMA
 
 multiply, add_weight_gradient = products.CpuProducts().multiply, products.CpuProducts().add_weight_gradient
@@ -75,10 +76,12 @@ def test_the_chunked_loss_is_cross_entropy(fused, kernels):
     hidden, labels, weights = normal(tokens, 8).requires_grad_(), torch.arange(tokens) * 37 % rows, normal(tokens)
     shards = []
     for values in (normal(rows, 8), normal(rows)):
-        slot = Slot("w", values.shape, Box.whole(values.shape), range(values.numel()))
-        shards.append(Shard(torch.nn.Parameter(values), (slot,), gradient=torch.full_like(values, torch.nan)))
+        slot = Slot(
+            TensorSpec("w", tuple(map(Dim, values.shape)), "embedding"), Box.whole(values.shape), range(values.numel())
+        )
+        shards.append(Param(torch.nn.Parameter(values), (slot,), gradient=torch.full_like(values, torch.nan)))
     chosen = choose_kernels(Demands(LLAMA, torch.float32, 8), torch.device("cpu"), ParallelConfig(kernels=kernels))
-    vocabulary = Vocabulary(*shards, Group(), chosen)
+    vocabulary = VocabParallelHead(*shards, Group(), chosen)
     if fused:
         got = vocabulary.cross_entropy(hidden, labels, weights, loss_scale=4.0)
     else:

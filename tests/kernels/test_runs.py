@@ -92,7 +92,7 @@ def test_a_relayout_may_change_the_kernels():
     with anyshard.Trainer(AWKWARD | SMALL | REFERENCE) as trainer:
         steps = [trainer.step()]
         trainer.relayout(kernels="triton")
-        assert trainer._plan.kernels.names["adamw"] == "Triton"
+        assert trainer._run.plan.kernels.names["adamw"] == "Triton"
         steps.append(trainer.step())
     assert_same_steps(steps, run(AWKWARD | SMALL).steps)
 

@@ -15,8 +15,8 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from anyshard.config.launch import Endpoint
 from anyshard.errors import InputError
-from anyshard.launch.elastic.etcd import EtcdBoard
-from anyshard.launch.elastic.stores import HostedBoard, RemoteBoard
+from anyshard.launch.elastic.etcd import EtcdStore
+from anyshard.launch.elastic.stores import HostedStore, RemoteStore
 from tests.support.jobs import ANYSHARD, ENDLESS, await_end, free_port, running, wait_until
 from tests.support.runs import assert_on_the_curve
 
@@ -108,10 +108,10 @@ def check_board(board):
 
 
 def test_the_built_in_store_keeps_its_content_when_it_opens_a_port_and_its_loss_is_an_error():
-    hosted = HostedBoard()
+    hosted = HostedStore()
     assert hosted.swap("early", b"", b"kept") and hosted.endpoint is None
     hosted.listen("127.0.0.1")
-    remote = RemoteBoard(hosted.endpoint, 60)
+    remote = RemoteStore(hosted.endpoint, 60)
     check_board(remote)
     assert remote.read(["early"]) == [b"kept"] and hosted.read(["a"]) == [b"3"]
     del hosted
@@ -122,7 +122,7 @@ def test_the_built_in_store_keeps_its_content_when_it_opens_a_port_and_its_loss_
 def test_a_store_that_never_answers_does_not_hold_up_its_caller():
     with socket.create_server(("127.0.0.1", 0)) as mute:
         endpoint = Endpoint(*mute.getsockname())
-        for board in (RemoteBoard(endpoint, 0.2), EtcdBoard([endpoint], 0.2)):
+        for board in (RemoteStore(endpoint, 0.2), EtcdStore([endpoint], 0.2)):
             with pytest.raises(RendezvousConnectionError):
                 board.read(["a"])
 
@@ -132,7 +132,7 @@ def test_etcd_serves_as_the_store_and_a_dead_member_is_passed_over(tmp_path):
     client, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     flags = {"data-dir": tmp_path / "etcd", "listen-peer-urls": peer}
     flags |= {"listen-client-urls": client, "advertise-client-urls": client}
-    board = EtcdBoard([Endpoint("127.0.0.1", free_port()), Endpoint("127.0.0.1", int(client.split(":")[2]))], 30)
+    board = EtcdStore([Endpoint("127.0.0.1", free_port()), Endpoint("127.0.0.1", int(client.split(":")[2]))], 30)
 
     def answers():
         try:
@@ -163,4 +163,4 @@ def test_an_etcd_that_wants_a_user_name_is_refused_by_name():
     with http.server.HTTPServer(("127.0.0.1", 0), Guarded) as server:
         threading.Thread(target=server.handle_request).start()
         with pytest.raises(InputError, match="authentication turned on"):
-            EtcdBoard([Endpoint("127.0.0.1", server.server_port, False)], 10).read(["key"])
+            EtcdStore([Endpoint("127.0.0.1", server.server_port, False)], 10).read(["key"])

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from anyshard.config.launch import LaunchConfig
 from anyshard.errors import InputError
 from anyshard.launch.elastic.rounds import advance
-from anyshard.launch.elastic.state import Job, Report
-from anyshard.launch.worker import Kind
+from anyshard.launch.elastic.state import JobState, Report
+from anyshard.launch.worker import FailureKind
 
 
 class Cluster:
     def __init__(self, listed, **flags):
-        self.job, self.config = Job("id", listed=listed), LaunchConfig(**flags)
+        self.job, self.config = JobState("id", listed=listed), LaunchConfig(**flags)
         self.reports = {host: Report(host, ready=True, devices=8, address=host) for host in listed}
         self.events = []
         self.tick()
@@ -26,7 +26,7 @@ class Cluster:
             if self.reports[host].round != self.job.round:
                 self.reports[host] = Report(host, ready=True, devices=8, address=host, round=self.job.round, busy=True)
 
-    def fail(self, host, kind=Kind.ERROR, status=1):
+    def fail(self, host, kind=FailureKind.ERROR, status=1):
         self.reports[host].failure = {"kind": kind, "when": 0, "message": f"{host}'s error", "status": status}
 
     def end_round(self):
@@ -59,7 +59,7 @@ def test_the_restart_limit_holds_across_hosts_and_a_new_checkpoint_renews_it():
         cluster.fail(host)
         cluster.end_round()
         assert cluster.job.exit_status is None
-    cluster.fail("a", Kind.LOST_PEER)
+    cluster.fail("a", FailureKind.LOST_PEER)
     cluster.fail("b")
     cluster.end_round()
     assert (cluster.job.exit_status, cluster.job.message) == (1, "b's error")
@@ -67,7 +67,7 @@ def test_the_restart_limit_holds_across_hosts_and_a_new_checkpoint_renews_it():
 
 def test_a_lost_host_is_no_failure_and_the_next_round_waits_until_the_old_workers_are_gone():
     cluster = Cluster({"a": 2, "b": 1}, max_restarts=0)
-    cluster.fail("b", Kind.LOST_PEER)
+    cluster.fail("b", FailureKind.LOST_PEER)
     del cluster.reports["a"]
     for _ in range(3):
         cluster.tick()
@@ -86,7 +86,7 @@ def test_an_agent_that_was_started_again_does_not_pass_for_the_one_before():
 
 def test_a_timeout_names_the_straggler_on_another_host():
     cluster = Cluster({"a": 1, "b": 1}, max_restarts=0)
-    cluster.fail("a", Kind.TIMED_OUT)
+    cluster.fail("a", FailureKind.TIMED_OUT)
     cluster.reports["b"].straggler = "rank 1 is frozen."
     cluster.end_round()
     assert cluster.job.message.startswith("rank 1 is frozen.")
@@ -106,7 +106,9 @@ def test_too_few_slots_are_announced_once():
     assert [event["event"] for event in cluster.events] == ["waiting"] and not cluster.job.seats
 
 
-@pytest.mark.parametrize(("kind", "status"), [(Kind.INTERRUPTED, 0), (Kind.ERROR, 1), (Kind.TIMED_OUT, 1)])
+@pytest.mark.parametrize(
+    ("kind", "status"), [(FailureKind.INTERRUPTED, 0), (FailureKind.ERROR, 1), (FailureKind.TIMED_OUT, 1)]
+)
 def test_a_stop_succeeds_only_if_the_save_did_not_fail(kind, status):
     cluster = Cluster({"a": 1})
     cluster.reports["a"].wish = "stop"
@@ -118,7 +120,7 @@ def test_a_stop_succeeds_only_if_the_save_did_not_fail(kind, status):
 
 def test_version_1_of_the_shared_state_is_read_and_any_other_refused():
     job, report = (Path(__file__).parent / "state-1.jsonl").read_bytes().splitlines()
-    assert Job.decode(job).ranks_of("b") == range(2, 3) and Report.decode(report).busy
+    assert JobState.decode(job).ranks_of("b") == range(2, 3) and Report.decode(report).busy
     for content in (job.replace(b'"version": 1', b'"version": 2'), b"[]", b"\x80\x04", b'{"version": 1, "x": 1}'):
         with pytest.raises(InputError, match="another version"):
-            Job.decode(content)
+            JobState.decode(content)

@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyshard.config.architecture import Architecture
-from anyshard.cost.flops import split_layers
+from anyshard.cost.splits import split_layers
 from anyshard.layout.boxes import Box, share
 from anyshard.layout.grid import Layout
 from anyshard.layout.reshard import Placed, UncoveredError, plan_reshard
-from anyshard.layout.tensors import model_tensors, placed_weights
+from anyshard.model.tensors import model_tensors
+from benchmarks.placing import placed_weights
 
 SHAPE = (5, 4, 3)
 AWKWARD = Architecture(5, 12, 7, 6, 2, 2, 13, 4)

@@ -12,7 +12,7 @@ import anyshard
 from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
-from anyshard.training.plan import plan_data
+from anyshard.run.plan import plan_data
 from tests.support.models import DECODERS, ENCODERS, VOCAB_SIZE, save_tiny_model
 from tests.support.runs import assert_same_steps, join_boxes, run, run_all
 from tests.support.tokenizers import write_bert_tokenizer, write_tokenizer

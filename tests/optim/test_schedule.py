@@ -6,7 +6,7 @@ from anyshard.config.optimizer import PrecisionConfig
 from anyshard.config.progress import Schedule
 from anyshard.optim.loss_scale import next_scale, starting_scale
 from anyshard.optim.schedule import rates_at
-from anyshard.training.length import BatchSizes
+from anyshard.run.length import BatchSizes
 
 
 @pytest.mark.parametrize(

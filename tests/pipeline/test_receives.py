@@ -9,7 +9,7 @@ import torch
 from anyshard.pipeline.executor import Executor
 from anyshard.pipeline.receives import receives_before
 from anyshard.pipeline.schedules import actions_of_rank
-from anyshard.state.shard import WeightGradients
+from anyshard.state.param import WeightGradients
 from anyshard.training.trainer import Trainer
 from tests.support.runs import AWKWARD, assert_same_steps, run, run_all
 
@@ -70,7 +70,7 @@ def test_posting_as_early_as_gloo_allows_would_hang():
 class InCommonOrder(Trainer):
     def train(self):
         # Only the choice of order reads this; the groups are made, and stay gloo's.
-        self._engine.mesh.backend = "nccl"
+        self._run.engine.mesh.backend = "nccl"
         super().train()
 
 

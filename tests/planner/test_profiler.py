@@ -15,14 +15,15 @@ from anyshard.cli.main import main
 from anyshard.comm.group import Group
 from anyshard.comm.world import World
 from anyshard.config.train import TrainConfig
-from anyshard.cost.transformer import Workload, estimate_chain
 from anyshard.launch.planning import describe_job
+from anyshard.model import made_up
+from anyshard.model.transformer import Transformer
 from anyshard.planner import profiler
 from anyshard.planner.bench import Bench, Subject
 from anyshard.planner.job import Job
 from anyshard.planner.machines import cpu_machine
 from anyshard.planner.profile import read_profile, write_profile
-from anyshard.state.shard import WeightGradients
+from anyshard.state.param import WeightGradients
 from tests.support.runs import AWKWARD, GPT2, as_argv, assert_same_steps, read_steps, run, run_all
 
 JOB = AWKWARD | {"train_iters": 2, "global_batch_size": 4}
@@ -39,7 +40,7 @@ def profile_here(flags):
     config = TrainConfig.from_dict(flags)
     with contextlib.closing(World(config.parallel)) as world:
         job = describe_job(config)
-        return job, profiler.profile_transformer(job, world, 0.0, lambda line: None)
+        return job, profiler.profile_model(job, world, 0.0, lambda line: None)
 
 
 def plans_of(capsys, *words):
@@ -115,7 +116,7 @@ def test_the_estimate_of_a_blocks_memory_is_what_the_block_keeps(flags):
     (measured,), machine = profile.measurements, profile.machine
     assert [section.name for section in measured.sections] == ["embedding", "block", "head"]
     cost = measured.sections[1].at(1)
-    estimate = estimate_chain(job.workload, machine.speeds, True, 1, False, [1]).layers[0].at(1)
+    estimate = job.costs(machine.speeds, True, 1, False, [1]).layers[0].at(1)
     assert (estimate.kept, estimate.output) == pytest.approx((cost.kept, cost.output), rel=0.12)
     assert min(cost.forward, cost.backward, cost.recompute, measured.update_seconds, measured.norm_seconds) > 0
 
@@ -124,14 +125,14 @@ def test_each_kind_of_block_is_measured_and_a_shortened_sequence_is_scaled_up(mo
     monkeypatch.setattr(profiler, "_LONGEST_PASS_SECONDS", 0.0)
     config = TrainConfig.from_dict(JOB)
     architecture = dataclasses.replace(
-        describe_job(config).workload.architecture, sliding_window=32, full_attention_layers=(1,)
+        describe_job(config).model.architecture, sliding_window=32, full_attention_layers=(1,)
     )
-    job = Job(config, Workload(architecture, 512), 1)
+    job = Job(config, Transformer(architecture, 512), 1)
     with contextlib.closing(World(config.parallel)) as world:
-        profile = profiler.profile_transformer(job, world, 0.0, lambda line: None)
+        profile = profiler.profile_model(job, world, 0.0, lambda line: None)
     (measured,) = profile.measurements
     assert [section.name for section in measured.sections] == ["embedding", "windowed block", "block", "head"]
-    layers = job.plans(profile.machine, 1, profile)[0].predictor.chain.layers
+    layers = job.plans(profile.machine, 1, profile)[0].predictor.model.layers
     assert [layer.name for layer in layers[:3]] == ["windowed block", "block", "windowed block"]
     assert measured.seq_length == 128 and layers[1].at(1).kept == pytest.approx(4 * measured.sections[2].at(1).kept)
 
@@ -139,13 +140,13 @@ def test_each_kind_of_block_is_measured_and_a_shortened_sequence_is_scaled_up(mo
 def test_only_one_section_is_held_at_a_time(monkeypatch):
     buffers, alive = [], []
 
-    class Watched(profiler.FlatWeights):
+    class Watched(made_up.Parameters):
         def __init__(self, *arguments):
             alive.append(sum(reference() is not None for reference in buffers))
             super().__init__(*arguments)
-            buffers.extend(weakref.ref(shard) for shard in self.shards)
+            buffers.extend(weakref.ref(shard) for shard in self.params)
 
-    monkeypatch.setattr(profiler, "FlatWeights", Watched)
+    monkeypatch.setattr(made_up, "Parameters", Watched)
     profile_here(JOB | {"global_batch_size": 1})
     assert alive == [0, 0, 0]
 
@@ -168,6 +169,10 @@ def test_an_allocation_that_fails_ends_the_sizes():
     passes, too_large = bench.section(subject, [1, 2, 4, 8], room=1e30)
     assert ({size: cost.kept for size, cost in passes.items()}, too_large) == ({1: 1024, 2: 2048}, 4)
     assert bench.section(subject, [1, 2], room=passes[1].kept + passes[1].working)[1] == 2
+
+
+def test_a_profile_of_version_2_is_planned(capsys):
+    assert plans_of(capsys, "--profile-file", SAMPLE.with_name("profile-v2.json"), "--devices", 2)
 
 
 def test_measured_times_reach_the_plan(tmp_path, capsys):
@@ -193,10 +198,10 @@ def test_a_profile_of_another_model_is_refused_by_name(command, change, named, c
     [
         (lambda text: text[:200], "is not a profile, or is cut short"),
         (lambda text: "[]", "is not a profile"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "of version 2, not 1"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3; upgrade"),
         (lambda text: text.replace('"tp": 1', '"tp": 0'), "is zero"),
         (lambda text: text.replace('"kept": ', '"kept": -'), "is damaged: kept cannot be -"),
-        (lambda text: text.replace('"latency"', '"delay"'), "is damaged: within has other fields"),
+        (lambda text: text.replace('"latency"', '"delay"'), "is damaged: within has the field 'delay'"),
         (lambda text: text.replace('"num_heads": 6', '"num_heads": "6"'), "not the profile of a transformer"),
         (lambda text: text.replace('"seq_length": 17', '"seq_length": "17"'), "not the profile of a transformer"),
     ],

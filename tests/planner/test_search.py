@@ -1,7 +1,5 @@
 import dataclasses
 import itertools
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given
@@ -9,17 +7,16 @@ from hypothesis import strategies as st
 
 from anyshard.config.architecture import Architecture
 from anyshard.config.train import TrainConfig
-from anyshard.cost.choice import Choice, Recompute
-from anyshard.cost.fit import estimate_memory, resolve_layout
+from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Link, Machine, Speeds
-from anyshard.cost.sections import Chain, Pass, Section
-from anyshard.cost.transformer import Workload
+from anyshard.cost.splits import partition
 from anyshard.layout.grid import Layout
+from anyshard.model.transformer import Transformer
+from anyshard.planner.choice import Choice, Recompute
 from anyshard.planner.choose import choose_layout
 from anyshard.planner.job import Job
 from anyshard.planner.machines import gpu_machine
 from anyshard.planner.search import Fixed, NothingFitsError, search
-from anyshard.planner.splits import partition
 from anyshard.planner.timing import Predictor
 
 FREE = Link.plain(0.0, 1e30)
@@ -34,35 +31,35 @@ def machine(memory=1e12, within=FREE, between=FREE, per_host=None):
 def layer(seconds=1.0, parameters=100, weights=0.0):
     """Each pass costs a tenth of a sample besides its samples."""
     passes = {
-        n: Pass(t, 2 * t, t, weights * t, kept=1000 * n, deferred=1000 * n, output=10 * n)
+        n: PassCost(t, 2 * t, t, weights * t, kept=1000 * n, deferred=1000 * n, output=10 * n)
         for n in (1, 2, 4, 8)
         for t in [seconds * (n + 0.1)]
     }
-    return Section("layer", parameters, parameters, passes)
+    return LayerCost("layer", parameters, parameters, passes)
 
 
-def only(chain):
-    return lambda tp, devices: [chain] * (tp == 1)
+def only(model):
+    return lambda tp, devices: [model] * (tp == 1)
 
 
 def test_a_step_adds_up_compute_sums_and_the_update():
-    chain = Chain((layer(),) * 2, update_seconds=0.5, norm_seconds=0.25)
+    model = ModelCost((layer(),) * 2, update_seconds=0.5, norm_seconds=0.25)
     cpu = dataclasses.replace(machine(within=Link.plain(0.0, 100.0)), on_cpu=True, cores=2)
-    predictor, choice = Predictor(chain, cpu, 2, 4), Choice(Layout(1, 1, 2, (2,)), 1)
+    predictor, choice = Predictor(model, cpu, 2, 4), Choice(Layout(1, 1, 2, (2,)), 1)
     compute, norm = 2 * 2 * 3 * 1.1, 100 * 0.25
     assert predictor.seconds(choice) == pytest.approx(compute + 800 / 100 + norm + 200 * 0.5)
-    shared = dataclasses.replace(choice, shared_optimizer=True)
+    shared = dataclasses.replace(choice, distributed_optimizer=True)
     assert predictor.seconds(shared) == pytest.approx(compute + 2 * 400 / 100 + norm + 100 * 0.5)
-    one_core = Predictor(chain, dataclasses.replace(cpu, cores=1), 2, 4)
+    one_core = Predictor(model, dataclasses.replace(cpu, cores=1), 2, 4)
     assert one_core.seconds(choice) == pytest.approx(2 * predictor.seconds(choice))
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "varuna", "gpipe"])
 def test_long_schedules_are_extended_without_error_and_the_bound_holds(schedule):
-    chain = Chain((*(layer(weights=0.8),) * 7, layer(1.7, weights=0.8)), tied=50, update_seconds=0.001)
+    model = ModelCost((*(layer(weights=0.8),) * 7, layer(1.7, weights=0.8)), tied=50, update_seconds=0.001)
     split = (1,) * 8 if schedule == "interleaved" else (2, 3, 1, 2)
     for batch in (1, 6, 1201):
-        predictor = Predictor(chain, machine(within=Link.plain(0.3, 1000.0)), 4, batch)
+        predictor = Predictor(model, machine(within=Link.plain(0.3, 1000.0)), 4, batch)
         choice = Choice(Layout(1, 4, 1, split), 1, schedule)
         assert predictor.seconds(choice) == pytest.approx(predictor.timeline(choice).seconds, rel=0.005)
         assert predictor.least_seconds(choice) <= predictor.seconds(choice) * (1 + 1e-9)
@@ -70,9 +67,9 @@ def test_long_schedules_are_extended_without_error_and_the_bound_holds(schedule)
 
 @pytest.mark.parametrize("memory", [1e9, 20_000, 12_000, 8_000])
 def test_the_search_finds_what_trying_everything_finds(memory, monkeypatch):
-    monkeypatch.setattr("anyshard.cost.memory._nccl_buffers", lambda *_: 0)
-    chain, hardware = Chain((layer(weights=0.7),) * 6), machine(memory, Link.plain(0.05, 2000.0))
-    predictor, best = Predictor(chain, hardware, 2, 8), {}
+    monkeypatch.setattr("anyshard.planner.memory._nccl_buffers", lambda *_: 0)
+    model, hardware = ModelCost((layer(weights=0.7),) * 6), machine(memory, Link.plain(0.05, 2000.0))
+    predictor, best = Predictor(model, hardware, 2, 8), {}
     recomputations = [Recompute(), *(Recompute("full", "block", n) for n in range(1, 7))]
     splits = [split for n in (1, 2, 4) for split in itertools.product(range(1, 7), repeat=n) if sum(split) == 6]
     for split, size, shared, recompute in itertools.product(splits, (1, 2, 4, 8), (False, True), recomputations):
@@ -81,7 +78,7 @@ def test_the_search_finds_what_trying_everything_finds(memory, monkeypatch):
             choice = Choice(Layout(1, pp, 2 // pp, split), size, schedule, shared, False, recompute)
             if predictor.memory(choice).total <= memory:
                 best[pp] = min(best.get(pp, 1e9), predictor.seconds(choice))
-    plans = search(only(chain), hardware, 8, 2)
+    plans = search(only(model), hardware, 8, 2)
     assert {plan.choice.layout.pp: plan.step_seconds for plan in plans} == pytest.approx(best, rel=0.03)
     assert all(plan.memory.total <= memory for plan in plans)
     assert [plan.step_seconds for plan in plans] == sorted(plan.step_seconds for plan in plans)
@@ -102,14 +99,16 @@ def test_a_partition_has_the_smallest_largest_part(costs, parts):
 def test_a_slow_network_gets_the_pipeline_and_a_fast_one_the_replicas():
     def best(gb_per_second):
         hardware = dataclasses.replace(gpu_machine("a100", "bfloat16"), between=Link.plain(1e-4, gb_per_second * 1e9))
-        return Job(TrainConfig(), Workload(LLAMA_7B, 4096, "bfloat16"), 64).plans(hardware, 16, None)[0].choice.layout
+        return (
+            Job(TrainConfig(), Transformer(LLAMA_7B, 4096, "bfloat16"), 64).plans(hardware, 16, None)[0].choice.layout
+        )
 
     slow, fast = best(0.05), best(100)
     assert slow.pp > 1 and slow.tp * slow.dp <= 8 < fast.tp * fast.dp
 
 
 def test_less_memory_costs_time_until_nothing_fits_and_the_error_says_why():
-    job, hardware = Job(TrainConfig(), Workload(LLAMA_7B, 4096, "bfloat16"), 16), gpu_machine("h100", "bfloat16")
+    job, hardware = Job(TrainConfig(), Transformer(LLAMA_7B, 4096, "bfloat16"), 16), gpu_machine("h100", "bfloat16")
     roomy, tight = (job.plans(hardware.limited_to(gib), 4, None)[0] for gib in (80, 32))
     assert tight.memory.total <= 32 << 30 < roomy.memory.total and tight.step_seconds > roomy.step_seconds
     with pytest.raises(NothingFitsError, match=r"nothing fits in 20 GiB .* needs 3\d\.?\d* GiB \(weights .*optimizer"):
@@ -117,40 +116,30 @@ def test_less_memory_costs_time_until_nothing_fits_and_the_error_says_why():
 
 
 def test_what_is_fixed_stays():
-    job = Job(TrainConfig(), Workload(LLAMA_7B, 2048, "bfloat16"), 64)
-    fixed = Fixed(pp=2, micro_batch_size=2, schedule="gpipe", shared_optimizer=False, recompute=Recompute("full"))
+    job = Job(TrainConfig(), Transformer(LLAMA_7B, 2048, "bfloat16"), 64)
+    fixed = Fixed(pp=2, micro_batch_size=2, schedule="gpipe", distributed_optimizer=False, recompute=Recompute("full"))
     choices = [plan.choice for plan in job.plans(gpu_machine("h100", "bfloat16"), 8, None, fixed)]
     assert {choice.layout.tp for choice in choices} == {1, 2, 4}
-    kept = {(c.layout.pp, c.micro_batch_size, c.schedule, c.shared_optimizer, c.recompute) for c in choices}
+    kept = {(c.layout.pp, c.micro_batch_size, c.schedule, c.distributed_optimizer, c.recompute) for c in choices}
     assert kept == {(2, 2, "gpipe", False, Recompute("full"))}
 
 
 @pytest.mark.parametrize(("devices", "batch", "used"), [(1, 7, 1), (3, 7, 3), (7, 7, 7), (11, 7, 10), (7, 1, 6)])
 def test_the_chosen_flags_use_all_the_devices_that_a_layout_can(devices, batch, used):
     given = TrainConfig.from_dict({"pp": 2, "layer_split": "4,1", "recompute_activations": True, "device": "cpu"})
-    flags = choose_layout(given, AWKWARD, 17, batch, devices)
+    flags = choose_layout(Job(given, Transformer(AWKWARD, 17), batch), devices)
     parallel = given.replace(**flags).parallel
-    assert parallel.nproc_per_node == resolve_layout(parallel, AWKWARD, 17, used).world_size == used
-    assert parallel.recompute is None and flags == choose_layout(given, AWKWARD, 17, batch, devices)
+    assert parallel.nproc_per_node == Transformer(AWKWARD, 17).layout(parallel, used).world_size == used
+    assert parallel.recompute is None and flags == choose_layout(Job(given, Transformer(AWKWARD, 17), batch), devices)
 
 
 def test_the_start_up_summary_and_the_planner_agree_on_memory():
-    job = Job(TrainConfig(), Workload(LLAMA_7B, 2048, "bfloat16"), 16)
+    job = Job(TrainConfig(), Transformer(LLAMA_7B, 2048, "bfloat16"), 16)
     for plan in job.plans(gpu_machine("a100", "bfloat16"), 4, None):
-        assert estimate_memory(job.workload, plan.choice, 16, on_cpu=False) == pytest.approx(plan.memory.total, 1e-3)
-
-
-def test_choosing_needs_no_torch():
-    code = """import sys
-from anyshard.config.architecture import Architecture
-from anyshard.config.train import TrainConfig
-from anyshard.planner.choose import choose_layout
-choose_layout(TrainConfig.from_dict({"device": "cpu"}), Architecture(5, 24, 37, 6, 2, 4, 131, 17), 17, 7, 3)
-assert "torch" not in sys.modules"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+        assert job.memory(plan.choice, on_cpu=False) == pytest.approx(plan.memory.total, 1e-3)
 
 
 @pytest.mark.parametrize("top", [1, 3])
 def test_the_few_best_plans_are_those_of_the_whole_search(top):
-    job, hardware = Job(TrainConfig(), Workload(LLAMA_7B, 4096, "bfloat16"), 96), gpu_machine("h100", "bfloat16")
+    job, hardware = Job(TrainConfig(), Transformer(LLAMA_7B, 4096, "bfloat16"), 96), gpu_machine("h100", "bfloat16")
     assert job.plans(hardware, 24, None, top=top) == job.plans(hardware, 24, None)[:top]

@@ -6,18 +6,20 @@ import torch
 
 
 def engine_of(trainer):
-    return trainer._engine
+    return trainer._run.engine
 
 
 def plan_of(trainer):
-    return trainer._plan
+    return trainer._run.plan
 
 
 def state(trainer):
     """Return this rank's boxes of the weights and the optimizer's state. 16-bit runs give their master weights."""
     engine = engine_of(trainer)
-    engine.settle()
-    return as_arrays(engine.flat.everything() if engine.flat.dtype == torch.float32 else engine.flat.owned())
+    engine.parameters.settle()
+    return as_arrays(
+        engine.parameters.resident() if engine.parameters.dtype == torch.float32 else engine.parameters.owned()
+    )
 
 
 def gradients(trainer):
@@ -26,7 +28,7 @@ def gradients(trainer):
 
 def gradient_boxes(engine):
     """Return the last step's gradients, for the elements that this rank updates."""
-    return [held for bucket in engine.flat.trainable for held in bucket.cut(bucket.own_gradients, bucket.updated)]
+    return [held for bucket in engine.parameters.trainable for held in bucket.cut(bucket.own_gradients, bucket.updated)]
 
 
 def unreported(trainer):

@@ -14,7 +14,8 @@ from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.config.convert import ConvertConfig
 from anyshard.config.progress import Progress, Schedule
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import model_tensors, state_name
+from anyshard.layout.specs import state_name
+from anyshard.model.tensors import model_tensors
 
 GPT = Architecture(
     num_layers=4,

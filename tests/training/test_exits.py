@@ -18,7 +18,7 @@ import anyshard
 from anyshard import retry
 from anyshard.checkpoint.native.folder import tracked_iteration
 from anyshard.cli.main import main
-from anyshard.data.indexed_writer import IndexedWriter
+from anyshard.data.files.indexed_writer import IndexedWriter
 from anyshard.training import watchdog
 from tests.support.alignment import QUESTIONS, save_chat_model, write_records
 from tests.support.jobs import ANYSHARD, ENDLESS, Metrics, await_end, running, wait_until
@@ -269,13 +269,13 @@ def test_a_deleted_save_folder_is_locked_again():
 
 
 def test_a_signal_cuts_a_validation_short(monkeypatch):
-    rounds, forward = [], anyshard.training.engine.Engine.forward
+    rounds, forward = [], anyshard.engine.engine.Engine.forward
 
     def signalling(engine, *arguments):
         rounds.append(signal.raise_signal(signal.SIGTERM) if Path("metrics").read_text().count("loss") > 1 else 0)
         forward(engine, *arguments)
 
-    monkeypatch.setattr(anyshard.training.engine.Engine, "forward", signalling)
+    monkeypatch.setattr(anyshard.engine.engine.Engine, "forward", signalling)
     train(SMALL | SAVED | {"split": "1,1", "eval_interval": 2, "eval_iters": 8, "micro_batch_size": 1})
     assert rounds == [0] * 14 + [None] and saved_step() == 2
     assert read_records("metrics")[-1] == {"event": "stop", "iteration": 2, "reason": "signal"}
@@ -308,12 +308,14 @@ def test_the_export_names_the_best_step_and_every_command_finds_it(capfd):
 
 def count_meetings_of_hosts(flags):
     with anyshard.Trainer(flags) as trainer:
-        calls, real, step = [], type(trainer._world.host).start_all_reduce, trainer.step
-        type(trainer._world.host).start_all_reduce = lambda g, x: calls.append(g) or real(g, x)
+        calls, real, step = [], type(trainer._run.world.host).start_all_reduce, trainer.step
+        type(trainer._run.world.host).start_all_reduce = lambda g, x: calls.append(g) or real(g, x)
         trainer.step = lambda: (calls.append("step"), step())
         trainer.train()
         steps = [place for place, call in enumerate(calls) if call == "step"]
-        return [group is trainer._engine.mesh.dp for group in calls[steps[-2] + 1 : steps[-1]] if group.size > 1]
+        return [
+            group is trainer._run.engine.mesh.gradients for group in calls[steps[-2] + 1 : steps[-1]] if group.size > 1
+        ]
 
 
 def test_a_step_sums_its_counts_and_its_summary_and_holds_no_other_vote():

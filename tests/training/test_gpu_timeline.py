@@ -1,6 +1,6 @@
 import pytest
 
-from anyshard.training.gpu_timeline import gpu_seconds
+from anyshard.training.report.gpu_timeline import gpu_seconds
 
 
 def host(name, start, end):

@@ -12,13 +12,15 @@ SMALL = AWKWARD | {"num_layers": 2, "train_iters": 4}
 
 
 def poison_norm_gradient(trainer, value, when):
-    norm = next(shard for shard in trainer._engine.flat.shards if shard.slots[0].name.endswith("mlp_norm.weight"))
+    norm = next(
+        shard for shard in trainer._run.engine.parameters.params if shard.slots[0].name.endswith("mlp_norm.weight")
+    )
     norm.parameter.register_hook(lambda gradient: gradient + value if when() else gradient)
 
 
 def state(trainer):
-    trainer._engine.settle()
-    return torch.cat([held.tensor.float().flatten() for held in trainer._engine.flat.everything()])
+    trainer._run.engine.parameters.settle()
+    return torch.cat([held.tensor.float().flatten() for held in trainer._run.engine.parameters.resident()])
 
 
 def overflow_on_one_rank(configs):

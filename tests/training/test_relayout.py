@@ -19,8 +19,8 @@ SHORT = AWKWARD | {"train_iters": 5}
 
 
 def state_of(trainer):
-    trainer._engine.settle()
-    flat = trainer._engine.flat
+    trainer._run.engine.parameters.settle()
+    flat = trainer._run.engine.parameters
     rounded = [(f"rounded/{name}", box, tensor) for name, box, tensor in flat.weights()]
     return [(name, box, tensor.float().numpy().copy()) for name, box, tensor in flat.owned() + rounded]
 
@@ -92,7 +92,7 @@ def test_a_callback_may_change_the_layout_and_the_checkpoint_resumes(tmp_path):
 def test_the_old_layouts_memory_is_given_up_at_once():
     with anyshard.Trainer(SHORT | {"bf16": True}) as trainer:
         trainer.step()
-        buckets = trainer._engine.flat.trainable
+        buckets = trainer._run.engine.parameters.trainable
         old = [weakref.ref(t) for b in buckets for t in (b.weights, b.gradients, b.master, *b.state.values())]
         gc.disable()
         try:

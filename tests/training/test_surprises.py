@@ -16,8 +16,8 @@ from anyshard.checkpoint.native.manifest import read_manifest, write_manifest
 from anyshard.cli.main import main
 from anyshard.config.architecture import Architecture
 from anyshard.config.environment import usable_memory
-from anyshard.cost.flops import training_flops
-from anyshard.training.length import BatchSizes
+from anyshard.model.transformer import Transformer
+from anyshard.run.length import BatchSizes
 from tests.support.alignment import PLAIN_SGD, write_records
 from tests.support.models import save_tiny_model, tiny_model
 from tests.support.runs import AWKWARD, as_argv, assert_same_steps, run, run_all
@@ -186,7 +186,7 @@ def test_dpo_logs_its_own_loss(capfd):
 )
 def test_what_cannot_fit_gets_one_message(capfd, monkeypatch, flags, words):
     for module in ("execution", "limits"):
-        monkeypatch.setattr(f"anyshard.training.{module}.usable_memory", lambda: 16 << 30)
+        monkeypatch.setattr(f"anyshard.run.{module}.usable_memory", lambda: 16 << 30)
     assert main(["train", *as_argv(SMALL | flags)]) == 2
     [message] = capfd.readouterr().err.splitlines()
     assert words in message
@@ -205,7 +205,7 @@ def test_the_limit_of_a_control_group_above_the_process_counts(tmp_path, members
 
 def test_layers_without_the_window_count_in_full():
     def flops(layers, **window):
-        return training_flops(Architecture(layers, 8, 8, 2, 2, 4, 9, 999, lm_head=False, **window), 999)
+        return Transformer(Architecture(layers, 8, 8, 2, 2, 4, 9, 999, lm_head=False, **window), 999).flops_per_token
 
     assert flops(3, sliding_window=5, full_attention_layers=(0, 2)) == pytest.approx(
         flops(2) + flops(1, sliding_window=5)

@@ -14,7 +14,7 @@ from anyshard.alignment.rollouts import Rollouts
 from anyshard.comm.mesh import Mesh
 from anyshard.data.microbatch import VISIBLE_UNTIL, MicroBatch, collate
 from anyshard.data.sample import Row, Sample
-from anyshard.layout.boxes import share
+from anyshard.layout.deal import deal
 
 # Attention scores a tree's hidden branches too, which costs little beside the layers up to about this length.
 _TREE_TOKENS = 512
@@ -88,9 +88,12 @@ class Dealer:
 
     def batches(self, episodes: Sequence[Episode], numbers: range, mesh: Mesh) -> list[EpisodeBatch]:
         """Return this replica's share of the numbered episodes, on the device."""
-        groups = share(len(numbers) // self.group, mesh.dp.size, mesh.dp.rank)
-        own = numbers[groups.start * self.group : groups.stop * self.group]
-        return [_collate(trees, mesh.device) for trees in self._micro_batches(episodes, own, mesh.layout.pp)]
+
+        def cut(own: range) -> list[list[_Tree]]:
+            return list(self._micro_batches(episodes, numbers[own.start : own.stop], mesh.layout.pp))
+
+        dealt = deal(len(numbers), mesh.batch.size, mesh.batch.rank, cut, self.group)
+        return [_collate(trees, mesh.device) for trees in dealt]
 
     def _micro_batches(self, episodes: Sequence[Episode], own: range, pp: int) -> Iterator[list[_Tree]]:
         if self.most_episodes:

@@ -15,12 +15,12 @@ from anyshard.comm.world import World
 from anyshard.config.alignment import RlConfig
 from anyshard.config.data import TokenizerConfig
 from anyshard.config.progress import Progress
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.text.tokenizer import load_tokenizer
+from anyshard.engine.updates import Updater
 from anyshard.errors import InputError
 from anyshard.optim.loss_scale import starting_scale
+from anyshard.run.plan import RunPlan
 from anyshard.training.companions import Companion, base_for, load_model
-from anyshard.training.plan import RunPlan
-from anyshard.training.updates import Updater
 
 ROLE = "value"
 
@@ -30,11 +30,10 @@ class Critic:
         self, plan: RunPlan, config: RlConfig, objective: ValueObjective, world: World, resources: ExitStack
     ) -> None:
         stored, source = world.host.together(lambda: find_value_model(plan, config))
-        assert source.architecture is not None
         self.engine = load_model(plan, source, config.parallel_of(ROLE), world, resources, trains=plan.trains)
         self.engine.dropout = False
-        base = base_for(plan, stored, source.architecture, world)
-        self.companion = Companion(self.engine, source.architecture, base, _progress(plan, config, source.progress))
+        base = base_for(plan, stored, source.transformer, world)
+        self.companion = Companion(self.engine, source.transformer, base, _progress(plan, config, source.progress))
         self._objective, self._updater = objective, Updater(config)
 
     def update(self, batches: Sequence[EpisodeBatch], policy: Progress) -> dict[str, Any]:
@@ -56,8 +55,7 @@ def find_value_model(plan: RunPlan, config: RlConfig) -> tuple[Checkpoint | None
     if path := config.value.value_model or config.rl.reward_model:
         start = source = open_scorer("--value-model" if config.value.value_model else "--reward-model", path)
         _check_reads_the_policy(source, plan)
-    assert source.architecture is not None
-    a = source.architecture
+    a = source.transformer
     architecture = dataclasses.replace(
         a, lm_head=False, score_head=a.score_head or "linear", lora=a.lora or policy.lora
     )

@@ -15,7 +15,7 @@ def final_number(text: str) -> Decimal | None:
     if not (found := _NUMBER.findall(tail)):
         return None
     sign, digits = found[0 if marked else -1]
-    return Decimal("-" * bool(sign) + digits.replace(",", ""))
+    return Decimal(("-" if sign else "") + digits.replace(",", ""))
 
 
 def expected_number(record: Mapping[str, Any], key: str) -> Decimal | None:

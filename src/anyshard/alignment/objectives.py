@@ -11,10 +11,9 @@ from anyshard.alignment.algorithm import Algorithm
 from anyshard.alignment.batches import EpisodeBatch
 from anyshard.alignment.rollouts import Rollouts
 from anyshard.comm.mesh import Mesh
+from anyshard.engine.objective import Forward
 from anyshard.errors import InputError
 from anyshard.model.heads import Output
-
-Forward = Callable[[Sequence[Any], Callable[[Output, Any], None]], None]
 
 
 def with_rollouts(batch: EpisodeBatch, rollouts: Rollouts, count: Callable[[Rollouts], float]) -> EpisodeBatch:

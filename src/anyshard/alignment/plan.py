@@ -15,18 +15,18 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.data import SETS, DataConfig
 from anyshard.config.fields import dashed, flatten
 from anyshard.config.train import TrainConfig
-from anyshard.cost.fit import resolve_layout
-from anyshard.data.cache import digest
 from anyshard.data.dataset import DataRequest, TrainingData
-from anyshard.data.ledger import Ledger
-from anyshard.data.order import permuted
+from anyshard.data.files.cache import digest
+from anyshard.data.files.ledger import Ledger
+from anyshard.data.mixture.order import permuted
 from anyshard.data.prompts import Prompt, read_prompts
-from anyshard.data.tokenizer import Tokenizer
+from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError
 from anyshard.inference.requests import check_generates
-from anyshard.training.execution import Hardware
-from anyshard.training.origin import Origin
-from anyshard.training.plan import RunPlan, plan_run
+from anyshard.model.transformer import Transformer
+from anyshard.run.execution import Hardware
+from anyshard.run.origin import Origin
+from anyshard.run.plan import RunPlan, plan_run
 from anyshard.training.reference import find_reference
 
 
@@ -77,7 +77,7 @@ class PromptData(TrainingData):
         ] + self.account()[1:]
 
 
-def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool = False) -> RunPlan:
+def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware) -> RunPlan:
     assert isinstance(config, RlConfig)
     _check_roles(config, hardware.world_size)
     if (stored := origin.checkpoint) and origin.progress and "algorithm" not in stored.settings:
@@ -88,7 +88,7 @@ def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool
         origin = Origin(stored)
     if stored and stored.architecture:
         check_generates(stored.architecture)
-    plan = plan_run(config, origin, hardware, whole, partial(_open_prompts, config))
+    plan = plan_run(config, origin, hardware, opener=partial(_open_prompts, config))
     _check_others(config, plan, hardware)
     return plan
 
@@ -102,8 +102,7 @@ def _check_others(config: RlConfig, plan: RunPlan, hardware: Hardware) -> None:
     if load_algorithm(config).learns_values:
         models["value"] = find_value_model(plan, config)[1]
     for role, model in models.items():
-        assert model.architecture is not None
-        _check_layout(config, role, model.architecture, plan, hardware)
+        _check_layout(config, role, model.transformer, plan, hardware)
 
 
 def _check_roles(config: RlConfig, world_size: int) -> None:
@@ -124,7 +123,7 @@ def _check_roles(config: RlConfig, world_size: int) -> None:
 
 def _check_layout(config: RlConfig, role: str, architecture: Architecture, plan: RunPlan, hardware: Hardware) -> None:
     try:
-        resolve_layout(config.parallel_of(role), architecture, plan.progress.seq_length or 1, hardware.world_size)
+        Transformer(architecture, plan.model.seq_length or 1).layout(config.parallel_of(role), hardware.world_size)
     except InputError as error:
         raise InputError(f"for the {role}, whose layout --{role}-tp and --{role}-pp set: {error}") from None
 

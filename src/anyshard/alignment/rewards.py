@@ -25,12 +25,12 @@ from anyshard.config.alignment import RlConfig
 from anyshard.config.data import TokenizerConfig
 from anyshard.data.prompts import Prompt
 from anyshard.data.sample import Row, Sample
-from anyshard.data.tokenizer import load_tokenizer
+from anyshard.data.text.tokenizer import load_tokenizer
+from anyshard.engine.loader import micro_batches
 from anyshard.errors import InputError
+from anyshard.objectives.preferences import RowScorer
+from anyshard.run.plan import RunPlan
 from anyshard.training.companions import load_model
-from anyshard.training.loader import micro_batches
-from anyshard.training.plan import RunPlan
-from anyshard.training.preferences import RowScorer
 from anyshard.training.watchdog import Watchdog
 
 FINAL_NUMBER = "final-number"
@@ -121,19 +121,18 @@ def open_scorer(flag: str, path: str) -> Checkpoint:
 
 def open_reward_model(plan: RunPlan, path: str) -> Checkpoint:
     stored = open_scorer("--reward-model", path)
-    assert stored.architecture is not None
-    if not stored.architecture.score_head:
+    if not stored.transformer.score_head:
         raise InputError(
             f"--reward-model {path} has no score head; train one with `anyshard train --objective reward`."
         )
     if load_tokenizer(TokenizerConfig(), stored.assets) is None and (
-        stored.architecture.vocab_size < plan.architecture.vocab_size
+        stored.transformer.vocab_size < plan.architecture.vocab_size
     ):
         raise InputError(
-            f"--reward-model {path} has no tokenizer, and only {stored.architecture.vocab_size} token ids where the "
+            f"--reward-model {path} has no tokenizer, and only {stored.transformer.vocab_size} token ids where the "
             f"policy has {plan.architecture.vocab_size}; put its tokenizer's files in its folder."
         )
-    return Initializer(0).extend(stored, dataclasses.replace(stored.architecture, lm_head=False))
+    return Initializer(0).extend(stored, dataclasses.replace(stored.transformer, lm_head=False))
 
 
 class ModelReward:
@@ -177,7 +176,8 @@ class ModelReward:
             ids = [*drawn.prompt.ids, *drawn.tokens[: len(drawn.tokens) - drawn.stopped]]
         else:
             ids = tokenizer.prompt_ids(chat or drawn.prompt.text) + tokenizer.vocabulary.encode([drawn.text])[0]
-        ids += self._end_of_turn if chat else [tokenizer.eos_id] * drawn.stopped
+        if chat or drawn.stopped:
+            ids += self._end_of_turn if chat else [tokenizer.eos_id]
         tokens = np.array(ids[-(self._context or len(ids)) :])
         zeros = np.zeros_like(tokens)
         return Row(tokens, zeros, zeros, zeros + 1, np.arange(len(tokens)), zeros)

@@ -8,8 +8,8 @@ from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.data import TokenizerConfig
 from anyshard.config.fields import flatten
 from anyshard.config.flags import from_values
-from anyshard.data.tokenizer import Tokenizer, load_tokenizer
-from anyshard.data.tokenizer_files import from_files, json_file
+from anyshard.data.text.tokenizer import Tokenizer, load_tokenizer
+from anyshard.data.text.tokenizer_files import from_files, json_file
 from anyshard.errors import InputError
 
 

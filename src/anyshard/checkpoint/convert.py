@@ -21,9 +21,7 @@ from anyshard.errors import InputError
 def without_padding(source: Checkpoint, true_vocab_size: int | None) -> Checkpoint:
     if true_vocab_size is None:
         return source
-    if source.architecture is None:
-        raise InputError(f"--true-vocab-size has no meaning for {source.path}, which holds a model of its own.")
-    if true_vocab_size > (rows := source.architecture.vocab_size):
+    if true_vocab_size > (rows := source.transformer.vocab_size):
         raise InputError(f"--true-vocab-size {true_vocab_size} is more than the {rows} rows of {source.path}.")
     return source.with_vocab_size(true_vocab_size)
 

@@ -9,7 +9,7 @@ from anyshard.checkpoint.megatron.read import is_megatron, open_megatron
 from anyshard.checkpoint.native.folder import TRACKER, is_native, iteration_folder, iterations_in, tracked_iteration
 from anyshard.checkpoint.native.read import open_native
 from anyshard.checkpoint.stored import Checkpoint
-from anyshard.config.run import Step
+from anyshard.config.run import CheckpointStep
 from anyshard.errors import DamagedCheckpointError, InputError
 
 
@@ -19,7 +19,7 @@ def holds_checkpoint(path: Path) -> bool:
     return found or is_huggingface(path) or is_megatron(path)
 
 
-def open_checkpoint(path: str | Path, iteration: Step | None = None) -> Checkpoint:
+def open_checkpoint(path: str | Path, iteration: CheckpointStep | None = None) -> Checkpoint:
     """Open a run's newest checkpoint, one iteration's folder, or a Hugging Face model by folder or name."""
     if isinstance(iteration, str):
         newest = _open_own(path)
@@ -53,7 +53,9 @@ def _open_own(path: str | Path, iteration: int | None = None) -> Checkpoint:
     raise InputError(f"{path} {problem}; give the folder of an anyshard, Megatron or Hugging Face checkpoint.")
 
 
-def whole_checkpoints(path: Path, iteration: Step | None, warn: Callable[[str], None]) -> Iterator[Checkpoint]:
+def whole_checkpoints(
+    path: Path, iteration: CheckpointStep | None, warn: Callable[[str], None]
+) -> Iterator[Checkpoint]:
     """Yield the checkpoints that a resume may use, best first, passing over those that show damage when opened.
 
     The caller asks for the next one if it finds damage while reading. A chosen iteration has no stand-in.

@@ -18,7 +18,8 @@ from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.config.architecture import Architecture
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import TensorSpec, model_tensors, state_name, weight_name
+from anyshard.layout.specs import TensorSpec, state_name, weight_name
+from anyshard.model.tensors import IDS, model_tensors
 
 T = TypeVar("T")
 _BLOCK_ROWS = 128
@@ -37,12 +38,11 @@ class Initializer:
 
     def extend(self, stored: Checkpoint, architecture: Architecture) -> Checkpoint:
         """Return `stored` as a checkpoint of `architecture`, which may add heads, adapters and vocabulary rows."""
-        assert stored.architecture is not None
-        before, after = model_tensors(stored.architecture), model_tensors(architecture)
+        before, after = model_tensors(stored.transformer), model_tensors(architecture)
         kept = {
             name
             for name, spec in after.items()
-            if name in before and (spec.unit == "vocab" or spec.shape == before[name].shape)
+            if name in before and (spec.dims[0].name == IDS or spec.shape == before[name].shape)
         }
         pieces = {name: list(held) for name, held in stored.pieces.items() if weight_name(name) in kept}
         for name, spec in after.items():
@@ -66,7 +66,7 @@ class Initializer:
         return dataclasses.replace(stored, architecture=architecture, pieces=pieces)
 
     def _piece(self, architecture: Architecture, spec: TensorSpec) -> Piece:
-        std, uniform = self.std, spec.init == "adapter" or (self.xavier and spec.name.startswith("layers."))
+        std, uniform = self.std, spec.init == "adapter" or (self.xavier and spec.init in ("projection", "residual"))
         if spec.init == "adapter":
             std = (3 * spec.shape[1]) ** -0.5
         elif uniform:
@@ -76,8 +76,8 @@ class Initializer:
         return Piece(spec.name, Box.whole(spec.shape), torch.float32, functools.partial(self._draw, spec, std, uniform))
 
     def _draw(self, spec: TensorSpec, std: float, uniform: bool, box: Box, out: Tensor) -> None:
-        if spec.init in ("zeros", "gain") or not box.numel:
-            out.fill_(spec.init == "gain")
+        if spec.init in ("zeros", "ones") or not box.numel:
+            out.fill_(spec.init == "ones")
             return
 
         def draw(block: int) -> tuple[Box, np.ndarray]:

@@ -10,7 +10,7 @@ from anyshard.checkpoint.stored import Checkpoint, Piece, by_name
 from anyshard.checkpoint.tensorfile import DTYPE_NAMES, DTYPES
 from anyshard.comm.group import Group
 from anyshard.layout.boxes import Box
-from anyshard.state.shard import Held
+from anyshard.state.param import Held
 
 
 def read_on_first_rank(

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import EMBEDDING, rows_name
+from anyshard.model.tensors import EMBEDDING
+from anyshard.model.token_rows import rows_name
 
 
 def merged(source: Checkpoint) -> Checkpoint:

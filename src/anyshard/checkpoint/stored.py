@@ -15,7 +15,8 @@ from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box, Shape
 from anyshard.layout.grid import Layout
 from anyshard.layout.reshard import UncoveredError, cover
-from anyshard.layout.tensors import model_tensors, weight_name
+from anyshard.layout.specs import weight_name
+from anyshard.model.tensors import model_tensors
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Checkpoint:
         return [name for name in self.pieces if weight_name(name) == name]
 
     @property
+    def transformer(self) -> Architecture:
+        """Its architecture, for all that works on the built-in transformer only."""
+        if self.architecture is None:
+            raise InputError(f"{self.path} holds a user's own model; load it from the script that wrote it.")
+        return self.architecture
+
+    @property
     def has_optimizer(self) -> bool:
         return self.progress is not None and self.progress.optimizer is not None
 
@@ -112,8 +120,8 @@ class Checkpoint:
 
     def with_vocab_size(self, vocab_size: int) -> "Checkpoint":
         """Return the same checkpoint without the vocabulary rows from `vocab_size` on."""
-        assert self.architecture is not None and vocab_size <= self.architecture.vocab_size
-        architecture = dataclasses.replace(self.architecture, vocab_size=vocab_size)
+        assert vocab_size <= self.transformer.vocab_size
+        architecture = dataclasses.replace(self.transformer, vocab_size=vocab_size)
         kept = {spec.name: Box.whole(spec.shape) for spec in model_tensors(architecture).values()}
         pieces = (
             dataclasses.replace(piece, box=box)

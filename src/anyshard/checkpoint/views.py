@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.layout.boxes import Box, Shape
-from anyshard.layout.tensors import state_name
+from anyshard.layout.specs import state_name
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.convert import ConvertConfig, Format
 from anyshard.config.fields import Section, flag, settings_of
 from anyshard.config.flags import from_argv, normalize, split_flags
-from anyshard.config.run import Step, step_flag
+from anyshard.config.run import CheckpointStep, step_flag
 from anyshard.errors import InputError
 from anyshard.signals import interruptible
 from anyshard.terminal import say, warn
@@ -28,7 +28,7 @@ _SECONDS_BETWEEN_LINES = 5.0
 class ReadFlags(Section):
     """Flags"""
 
-    ckpt_step: Step | None = step_flag("This iteration, not the newest.")
+    ckpt_step: CheckpointStep | None = step_flag("This iteration, not the newest.")
     json: bool = flag(False, "Print JSON.")
 
 
@@ -56,7 +56,7 @@ def inspect(path: str, flags: ReadFlags) -> int:
         "best_valid_loss": progress.best_valid_loss if progress else None,
         "parameters": sum(math.prod(checkpoint.shape(name)) for name in names),
         "dtype": str(dtype).removeprefix("torch."),
-        "layout": {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp},
+        "layout": layout.record(),
         "has_optimizer": checkpoint.has_optimizer,
         "optimizer": progress.optimizer if progress else None,
         "unreadable_state": checkpoint.unreadable_state,

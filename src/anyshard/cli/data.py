@@ -20,7 +20,7 @@ from anyshard.terminal import printable, say, warn
 if TYPE_CHECKING:
     from anyshard.data.dataset import TrainingData
     from anyshard.data.sample import Row, Sample
-    from anyshard.data.tokenizer import Tokenizer
+    from anyshard.data.text.tokenizer import Tokenizer
 
 _ARRAYS = ("tokens", "labels", "loss_weights", "segment_ids", "position_ids", "prefix")
 _BAR = 40
@@ -54,7 +54,7 @@ def run(argv: Sequence[str]) -> int:
         typed = [f"{name}={words[0]}"] if len(words) == 1 else [name, *words]
         (own if normalize(name) in ShowConfig.__dataclass_fields__ else others).extend(typed)
     show, config = from_argv(ShowConfig, own), TrainConfig.from_argv(others)
-    from anyshard.training.plan import plan_data
+    from anyshard.run.plan import plan_data
 
     with interruptible():
         tokenizer, data = plan_data(config)
@@ -82,7 +82,9 @@ def _show(data: "TrainingData", tokenizer: "Tokenizer | None", show: ShowConfig)
                 print(json.dumps(_as_json(sample) | ({"group": group} if group else {})))
                 continue
             for place, row in enumerate(sample.rows):
-                facts = [f"{group} sample {number}".strip(), *[f"row {place}"] * (len(sample.rows) > 1)]
+                facts = [f"{group} sample {number}".strip()]
+                if len(sample.rows) > 1:
+                    facts.append(f"row {place}")
                 facts += [f"{(row.segment_ids > 0).sum()} tokens", f"{(row.loss_weights > 0).sum()} scored"]
                 print(f"=== {', '.join([*facts, *(f'{name} {value}' for name, value in sample.fields.items())])}")
                 text, encoding = _as_text(row, tokenizer, data.objective), sys.stdout.encoding or "utf-8"
@@ -117,13 +119,14 @@ def _as_text(row: "Row", tokenizer: "Tokenizer | None", objective: str) -> str:
             piece = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
             piece = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in piece)
             text += opening + piece + closing if marked else piece
-        parts += [text] * (segment > 0)
+        if segment > 0:
+            parts.append(text)
     return "\n--- next segment\n".join(parts)
 
 
 def _run_samples(data: "TrainingData", config: TrainConfig) -> int | None:
     """Return the length of the run, where the flags alone settle it."""
-    from anyshard.training.length import BatchSizes
+    from anyshard.run.length import BatchSizes
 
     run = config.run
     if run.train_iters is None:
@@ -146,7 +149,7 @@ def _stats(data: "TrainingData", config: TrainConfig, as_json: bool) -> None:
     for line in data.account(whole=True)[1:]:
         print(printable(line))
     for source in sources:
-        about = "about " * source["estimated"]
+        about = "about " if source["estimated"] else ""
         print(f"\n{source['set']} {source['group']}".rstrip() + f": {printable(source['source'])}")
         print(
             f"  {source['documents']:,} documents, {source['tokens']:,} tokens, {source['samples']:,} samples an epoch"

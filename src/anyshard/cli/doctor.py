@@ -33,5 +33,5 @@ def _on_rank(config: TrainConfig, as_json: bool) -> int:
         print(json.dumps({"ready": not failures, "findings": [finding._asdict() for finding in findings]}))
     elif rank == 0:
         verdict = f"Not ready: {failures} failed" if failures else "Ready to train"
-        print(f"\n{verdict}" + f", with {warnings} warning{'s' * (warnings > 1)}" * bool(warnings) + ".")
+        print(f"\n{verdict}" + (f", with {warnings} warning{'s' * (warnings > 1)}." if warnings else "."))
     return int(failures > 0)

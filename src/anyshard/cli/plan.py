@@ -5,24 +5,25 @@ import json
 import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.flags import argv_layers, normalize, take_flags
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.planner import PlanOptions
 from anyshard.config.train import TrainConfig
-from anyshard.cost.choice import Recompute
 from anyshard.cost.machine import Machine
 from anyshard.errors import InputError
 from anyshard.launch.planning import describe_job
 from anyshard.planner import display
-from anyshard.planner.choose import as_flags_say
-from anyshard.planner.job import Job, given_layout_flags
+from anyshard.planner.choice import Recompute
 from anyshard.planner.machines import described_machine
 from anyshard.planner.profile import Profile, check_writable, read_profile
 from anyshard.planner.search import Fixed, Plan
-from anyshard.planner.task_job import TaskJob
 from anyshard.terminal import warn
+
+if TYPE_CHECKING:
+    from anyshard.planner.job import Job
 
 USAGE = Usage(
     "plan (--profile-file FILE | TRAIN_FLAGS) --devices N [--memory-gib G] [FLAGS]",
@@ -42,9 +43,12 @@ def run(argv: list[str]) -> int:
     if options.timeline:
         check_writable(Path(options.timeline))
         display.check_can_draw("--timeline")
+    from anyshard.planner.choose import as_flags_say
+    from anyshard.planner.job import given_layout_flags
+
     profile = read_profile(config.planner.profile_file) if config.planner.profile_file else None
     job = _job(config, profile, devices)
-    machine = as_flags_say(described_machine(options, config, job.dtype, profile), config)
+    machine = as_flags_say(described_machine(options, config, job.model.dtype, profile), config)
     gc.freeze()  # The search makes millions of tuples, and each collection would walk all of PyTorch's objects.
     plans = job.plans(machine, devices, profile, _fixed(config.parallel, rest), None if options.json else options.top)
     if (used := plans[0].choice.layout.world_size) < devices:
@@ -59,14 +63,15 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _job(config: TrainConfig, profile: Profile | None, devices: int) -> Job | TaskJob:
-    if profile and "task" in profile.model and not (config.model.hf_model or config.model.num_layers):
-        return TaskJob.of_profile(config, profile)
-    if config.model.hf_model or config.model.num_layers or config.checkpoint.load:
+def _job(config: TrainConfig, profile: Profile | None, devices: int) -> "Job":
+    loads = config.checkpoint.load and not (profile and profile.needs_script)
+    if config.model.hf_model or config.model.num_layers or loads:
         return describe_job(config, devices)
     if profile is None:
         raise InputError("plan needs a model; give --profile-file, --hf-model, --load or a new model's flags.")
-    return Job.of_profile(config, profile)
+    from anyshard.planner.profiled import profiled_job
+
+    return profiled_job(config, profile)
 
 
 def _fixed(parallel: ParallelConfig, argv: Sequence[str]) -> Fixed:
@@ -78,22 +83,22 @@ def _fixed(parallel: ParallelConfig, argv: Sequence[str]) -> Fixed:
         pp=parallel.pp if parallel.pp > 1 or given & {"pp", "pipeline_model_parallel_size"} else None,
         micro_batch_size=parallel.micro_batch_size,
         schedule=parallel.pipeline_schedule,
-        shared_optimizer=parallel.use_distributed_optimizer if "use_distributed_optimizer" in given else None,
+        distributed_optimizer=parallel.use_distributed_optimizer if "use_distributed_optimizer" in given else None,
         sequence_parallel=parallel.sequence_parallel if "sequence_parallel" in given else None,
         recompute=recompute if parallel.recompute or parallel.recompute_granularity else None,
     )
 
 
-def _print(job: Job | TaskJob, machine: Machine, plans: list[Plan], overruled: Collection[str], measured: bool) -> None:
+def _print(job: "Job", machine: Machine, plans: list[Plan], overruled: Collection[str], measured: bool) -> None:
     from rich.console import Console
 
     best, console = plans[0], Console(highlight=False, soft_wrap=True)
     devices, source = best.choice.layout.world_size, "measured" if measured else "estimated"
     where = f"{devices} processes on {machine.name}" if machine.on_cpu else f"{devices} x {machine.name}"
-    length = job.workload.seq_length if isinstance(job, Job) else None
+    length = job.model.seq_length
     batch = f"{job.global_batch_size} x {length} tokens" if length else f"{job.global_batch_size} samples"
     lines = [
-        f"{job.name}, {batch} a step in {job.dtype}",
+        f"{job.name}, {batch} a step in {job.model.dtype}",
         f"{where}, up to {machine.memory_limit(devices) / 2**30:.3g} GiB each ({source})",
         "",
         display.table(plans, length and job.global_batch_size * length),

@@ -36,7 +36,8 @@ def run(argv: Sequence[str]) -> int:
     for line in account:
         say(line)
     for written in outputs:
-        notes += [f"{written.prefix}: skipped {written.empty:,} empty documents."] * (written.empty > 0)
+        if written.empty > 0:
+            notes.append(f"{written.prefix}: skipped {written.empty:,} empty documents.")
         line = f"{written.prefix}: {written.documents:,} documents, {written.tokens:,} tokens"
         print(json.dumps(dataclasses.asdict(written)) if config.json else line)
     for note in notes:

@@ -9,16 +9,13 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from anyshard.config.environment import seat_from_environment
-from anyshard.config.fields import Section, Setting, dashed, flag, settings_of
+from anyshard.config.fields import Section, Setting, dashed, defaults_tagged, flag, settings_of
 from anyshard.config.flags import argv_layers, normalize
+from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.terminal import warn
 
-ONLY_FOR_TRAINING = {
-    *("use_distributed_optimizer", "pipeline_schedule", "overlap_grad_reduce", "overlap_param_gather"),
-    *("recompute_granularity", "recompute_activations", "recompute_method", "recompute_num_layers"),
-    *("tp_comm_overlap", "ddp_bucket_size"),
-}
+ONLY_FOR_TRAINING = set(defaults_tagged(ParallelConfig, "training"))
 """Of the layout's flags."""
 
 

@@ -41,20 +41,20 @@ class TensorParallel:
         span = self.group.spans(tokens)[self.group.rank] if self.sequence_parallel else range(tokens)
         return slice(span.start, span.stop)
 
-    def enter(self, hidden: Tensor, tokens: int, meanwhile: Callable[[], None] = _nothing) -> Tensor:
+    def copy_to_region(self, hidden: Tensor, tokens: int, meanwhile: Callable[[], None] = _nothing) -> Tensor:
         """[own tokens, h] -> [tokens, h]. The backward pass sums the gradient, and runs `meanwhile` beside that."""
         if self.group.size == 1:
             return hidden
         return _Edge.apply(hidden, lambda x: self._gather(x, tokens), lambda g: self._reduce(g, meanwhile))
 
-    def leave(self, partial: Tensor) -> Tensor:
+    def reduce_from_region(self, partial: Tensor) -> Tensor:
         """Sum the ranks' partial results: [tokens, h] -> [own tokens, h]. Overwrites `partial`."""
         if self.group.size == 1:
             return partial
         tokens = len(partial)
         return _Edge.apply(partial, self._reduce, lambda g: self._gather(g, tokens))
 
-    def replicate(self, hidden: Tensor, tokens: int) -> Tensor:
+    def gather_from_region(self, hidden: Tensor, tokens: int) -> Tensor:
         """[own tokens, h] -> [tokens, h], for work that every rank repeats and so has the whole gradient of."""
         if self.group.size == 1 or not self.sequence_parallel:
             return hidden

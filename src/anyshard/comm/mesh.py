@@ -1,13 +1,14 @@
 """The process groups of one layout."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from anyshard.comm.group import Group, can_destroy_handles, new_handle
-from anyshard.layout.grid import Layout
+from anyshard.comm.group import Group
+from anyshard.comm.handles import can_destroy_handles, new_handle
+from anyshard.layout.grid import BATCH_AXES, COPY_AXES, GRADIENT_AXES, Layout
 
 
 class Mesh:
@@ -25,7 +26,7 @@ class Mesh:
         *,
         backend: str = "gloo",
         timeout: timedelta = timedelta(minutes=10),
-        tied_ranks: Sequence[tuple[int, ...]] = (),
+        tied_ranks: Collection[tuple[int, ...]] = (),
         everyone: tuple[Group, Group] | None = None,
     ) -> None:
         """ranks: ascending; default: the first ones. tied_ranks: the sets of pipeline ranks that share a weight.
@@ -47,7 +48,16 @@ class Mesh:
         self.world, self.host = everyone
         """All ranks; the second for CPU tensors and JSON."""
         self.tp = self._group(layout.lines("tp"), self.backend)
-        self.dp = self._group(layout.lines("dp"), self.backend)
+        purposes = dict.fromkeys((BATCH_AXES, GRADIENT_AXES, COPY_AXES))
+        along = {axes: self._group(layout.lines(*axes), self.backend) for axes in purposes}
+        self.batch = along[BATCH_AXES]
+        """The ranks that get different samples."""
+        self.gradients = along[GRADIENT_AXES]
+        """Those that add up their gradients."""
+        self.copies = along[COPY_AXES]
+        """Those that compute with the same weights."""
+        self.in_step = False
+        """Whether the ranks of `batch` must all run the same number of micro-batches."""
         pipelines = layout.lines("pp")
         self.pp = self._group(pipelines, self.backend)
         """A step does not use it, so under NCCL it takes no memory."""
@@ -56,8 +66,8 @@ class Mesh:
             for holders in sorted(set(tied_ranks))
         }
         if device.type == "cpu" and backend == "gloo":
-            self.tp = self.tp.with_board()
-            self.tied = {holders: group.with_board() for holders, group in self.tied.items()}
+            self.tp = self.tp.with_shared_memory()
+            self.tied = {holders: group.with_shared_memory() for holders, group in self.tied.items()}
         # NCCL runs the transfers of a pair of ranks strictly in order, so each direction needs its own group.
         wraps = (False, True) if layout.virtual > 1 else (False,)
         self._links = {(step, wrap): self._group(pipelines, self.backend) for step in (1, -1) for wrap in wraps}
@@ -86,12 +96,13 @@ class Mesh:
     def _connect(self) -> None:
         """Use every NCCL group once. A first use blocks until the peers join, which an early receive must not."""
         token, size = torch.zeros(1, device=self.device), self.layout.pp
-        for group in (self.world, self.tp, self.dp, *self.tied.values()):
+        for group in (self.world, self.tp, self.batch, self.gradients, self.copies, *self.tied.values()):
             group.all_reduce(token)
-        for step, wrap in self._links if size > 1 else ():
-            for sender in range(size):
-                if wrap == (not 0 <= sender + step < size):
-                    if self.at.pp == sender:
-                        self._links[step, wrap].start_send(token, (sender + step) % size)()
-                    elif self.at.pp == (sender + step) % size:
-                        self._links[step, wrap].start_receive(token, sender)()
+        if size > 1:
+            for step, wrap in self._links:
+                for sender in range(size):
+                    if wrap == (not 0 <= sender + step < size):
+                        if self.at.pp == sender:
+                            self._links[step, wrap].start_send(token, (sender + step) % size)()
+                        elif self.at.pp == (sender + step) % size:
+                            self._links[step, wrap].start_receive(token, sender)()

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyshard.comm.board import SLOT_BYTES
-from anyshard.comm.group import Wait
+from anyshard.comm.peers import Wait
 from anyshard.comm.routing import Offer, Route, find_routes
+from anyshard.comm.transports.shared_memory import SLOT_BYTES
 from anyshard.comm.world import World
 from anyshard.layout.boxes import Box
 
@@ -19,13 +19,13 @@ BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}
 # Below this, copying a box into a joint message costs less than a message of its own.
 _SMALL_BYTES = 1 << 17
 # What is left of a slot holds the padding between messages.
-_BOARD_BUCKET_BYTES = SLOT_BYTES - _SMALL_BYTES
+_SHARED_BUCKET_BYTES = SLOT_BYTES - _SMALL_BYTES
 
 Boxes = Sequence[tuple[str, Box, Tensor]]
 """Names, boxes and the memory that holds them: [*box.size]."""
 
 
-class Message(NamedTuple):
+class Parcel(NamedTuple):
     """Routes between one pair of ranks that travel end to end in one tensor."""
 
     routes: list[Route]
@@ -36,8 +36,8 @@ class Message(NamedTuple):
 class Round:
     """What a rank starts at once: a bucket to one peer and a bucket from one peer."""
 
-    sends: list[Message] = field(default_factory=list)
-    receives: list[Message] = field(default_factory=list)
+    sends: list[Parcel] = field(default_factory=list)
+    receives: list[Parcel] = field(default_factory=list)
 
 
 def schedule_rounds(routes: Sequence[Route], rank: int, ranks: int, bucket_bytes: int) -> dict[tuple[int, int], Round]:
@@ -74,14 +74,14 @@ def _buckets(routes: Sequence[Route], limit: int) -> Iterator[list[Route]]:
     yield bucket
 
 
-def _messages(bucket: Sequence[Route]) -> list[Message]:
+def _messages(bucket: Sequence[Route]) -> list[Parcel]:
     large, small = [], defaultdict(list)
     for route in bucket:
         if route.box.numel * route.dtype.itemsize < _SMALL_BYTES:
             small[route.dtype].append(route)
         else:
-            large.append(Message([route], route.dtype))
-    return large + [Message(routes, dtype) for dtype, routes in small.items()]
+            large.append(Parcel([route], route.dtype))
+    return large + [Parcel(routes, dtype) for dtype, routes in small.items()]
 
 
 class _End:
@@ -133,9 +133,9 @@ class Transfer:
             return wanted[route.target][2].detach()[route.box.within(wanted[route.target][1])]
 
         limit = bucket_bytes or BUCKET_BYTES[world.device.type]
-        limit = min(limit, _BOARD_BUCKET_BYTES) if group.board else limit
+        limit = min(limit, _SHARED_BUCKET_BYTES) if group.shared_memory else limit
         rounds = schedule_rounds(routes, world.rank, world.size, limit)
-        if group.board:
+        if group.shared_memory:
             # Every use of the shared memory takes all ranks, also those with nothing to do in it.
             keys = sorted({(number, shift) for own in world.host.gather_json(list(rounds)) for number, shift in own})
             rounds = {key: rounds.get(key, Round()) for key in keys}
@@ -151,7 +151,7 @@ class Transfer:
         self.sent_bytes = sum(end.nbytes for sends, _ in self._rounds for end in sends)
 
     def run(self) -> None:
-        start, most_in_flight = (self._start_on_board, 1) if self._group.board else (self._start, 2)
+        start, most_in_flight = (self._start_in_memory, 1) if self._group.shared_memory else (self._start, 2)
         in_flight: deque[Wait] = deque()
         rounds = self._rounds or [([], [])]
         for number, (sends, receives) in enumerate(rounds):
@@ -175,7 +175,7 @@ class Transfer:
 
         return wait
 
-    def _start_on_board(self, sends: Sequence[_End], receives: Sequence[_End]) -> Wait:
+    def _start_in_memory(self, sends: Sequence[_End], receives: Sequence[_End]) -> Wait:
         """CPU ranks of one host pack into shared memory and unpack from it, which spares the two copies of a socket."""
 
         def write(slot: Tensor) -> None:
@@ -186,7 +186,10 @@ class Transfer:
             for end, place in _places(receives):
                 end.unpack(slots[end.peer][place])
 
-        return self._group.start_on_board(torch.empty(SLOT_BYTES, dtype=torch.uint8, device="meta"), write, read)
+        assert self._group.shared_memory is not None
+        return self._group.shared_memory.start(
+            self._group, torch.empty(SLOT_BYTES, dtype=torch.uint8, device="meta"), write, read
+        )
 
 
 def _places(ends: Sequence[_End]) -> Iterator[tuple[_End, slice]]:

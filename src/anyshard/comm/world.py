@@ -5,7 +5,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from urllib.parse import urlparse
 
@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from anyshard.comm.attempt import fresh_part
-from anyshard.comm.group import Group, can_destroy_handles, new_handle
+from anyshard.comm.group import Group
+from anyshard.comm.handles import can_destroy_handles, new_handle
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.placement import allow_many_sockets, choose_interface, sharing
 from anyshard.config.environment import Seat, seat_from_environment, usable_cores
@@ -69,7 +70,7 @@ class World:
             crowded = self.host.all_reduce(
                 torch.tensor([int(self.size > self.seat.local_size or self.core_sharers > usable_cores())])
             ).item()
-            self._devices = self.host if crowded or self.device.type != "cpu" else self.host.with_board()
+            self._devices = self.host if crowded or self.device.type != "cpu" else self.host.with_shared_memory()
             if self.backend == "nccl" and self.size > 1:
                 self._handles.append(dist.new_group(None, self.timeout, "nccl"))
                 self._devices = Group(self.host.ranks, self.rank, self._handles[-1], "nccl")
@@ -78,7 +79,7 @@ class World:
         return self._devices
 
     def mesh(
-        self, layout: Layout, tied_ranks: Sequence[tuple[int, ...]] = (), ranks: Sequence[int] | None = None
+        self, layout: Layout, tied_ranks: Collection[tuple[int, ...]] = (), ranks: Sequence[int] | None = None
     ) -> Mesh:
         ranks = ranks or range(layout.world_size)
         everyone = None

@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from anyshard.config.fields import Section, dashed, flag
-from anyshard.config.parallel import ParallelConfig
+from anyshard.config.parallel import UNSPLIT, ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 
@@ -108,18 +109,10 @@ class RlConfig(TrainConfig):
     def parallel_of(self, role: str) -> ParallelConfig:
         if (sizes := self.layouts.sizes(role)) is None:
             return self.parallel
-        return dataclasses.replace(
-            self.parallel,
-            tensor_model_parallel_size=sizes[0],
-            pipeline_model_parallel_size=sizes[1],
-            nproc_per_node=None,
-            layer_split=(),
-            pipeline_schedule=None,
-            num_layers_per_virtual_pipeline_stage=None,
-            num_virtual_stages_per_pipeline_rank=None,
-        )
+        grid: dict[str, Any] = {"tensor_model_parallel_size": sizes[0], "pipeline_model_parallel_size": sizes[1]}
+        return dataclasses.replace(self.parallel, **UNSPLIT | grid, nproc_per_node=None)
 
     @property
     def fewest_processes(self) -> int:
         layouts = [self.parallel, *map(self.parallel_of, ROLES)]
-        return math.lcm(*(layout.tp * layout.pp for layout in layouts))
+        return math.lcm(*(layout.ranks_per_replica for layout in layouts))

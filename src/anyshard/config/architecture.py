@@ -3,10 +3,11 @@
 import dataclasses
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from anyshard.config.records import fits, read_record
+from anyshard.config.fields import defaults_tagged, tagged
+from anyshard.config.records import fits, later_field, read_record, write_record
 from anyshard.errors import InputError
 
 MAX_LAYERS = 10_000
@@ -35,13 +36,33 @@ class Lora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = ("query", "key", "value", "attention_output", "gate", "up", "down")
-    tokens: tuple[int, ...] = ()
+    tokens: tuple[int, ...] = later_field((), version=2)
     """The ids whose rows of the embedding and the output matrix train too, since the base has never seen them."""
 
 
 @dataclass(frozen=True)
+class SublayerSpec:
+    name: str
+    """Of a file in `model/sublayers`."""
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """That file's own, as JSON."""
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """A kind of block: what mixes the tokens, and what then works on each."""
+
+    mixer: SublayerSpec = SublayerSpec("attention")
+    feed_forward: SublayerSpec = SublayerSpec("mlp")
+
+
+@dataclass(frozen=True)
 class Architecture:
-    """The settings of the one transformer. The defaults describe GPT-2."""
+    """The settings of the one transformer. The defaults describe GPT-2.
+
+    Tags: `stored` settings only say how files hold the model, and `free` ones cost no time or memory. `dropout` and
+    `heads` leave the hidden states of an evaluation alone. `rope` needs rotary positions, and `context` stretches them.
+    """
 
     num_layers: int
     hidden_size: int
@@ -51,13 +72,13 @@ class Architecture:
     head_dim: int
     vocab_size: int
     """Rows of the embedding. All of them take part in the softmax."""
-    max_positions: int
-    family: str | None = None
+    max_positions: int = field(metadata={"tags": ("context",)})
+    family: str | None = tagged(None, "stored")
     """The Hugging Face `model_type` that the model came from, which an export prefers."""
 
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
-    norm_eps: float = 1e-5
-    norm_plus_one: bool = False
+    norm_eps: float = tagged(1e-5, "free")
+    norm_plus_one: bool = tagged(False, "free")
     """The stored gain is the applied gain minus one."""
     qk_norm: bool = False
     embedding_norm: bool = False
@@ -73,11 +94,11 @@ class Architecture:
     mlp_bias: bool = True
 
     positions: Literal["learned", "rope", "alibi", "none"] = "learned"
-    rope_base: float = 10000.0
-    rotary_fraction: float = 1.0
-    rotary_interleaved: bool = False
+    rope_base: float = tagged(10000.0, "context", "rope", "free")
+    rotary_fraction: float = tagged(1.0, "rope")
+    rotary_interleaved: bool = tagged(False, "stored")
     """Megatron files pair neighbouring channels. The logical tensors always pair j with j + rotary_dim / 2."""
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: RopeScaling | None = tagged(None, "context", "rope", "free")
     causal: bool = True
     sliding_window: int | None = None
     """Positions that a token sees, itself included."""
@@ -85,31 +106,35 @@ class Architecture:
     """Layers that the sliding window does not apply to."""
     token_types: int = 0
 
-    embedding_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    hidden_dropout: float = 0.0
-    lima_dropout: bool = False
+    embedding_dropout: float = tagged(0.0, "dropout")
+    attention_dropout: float = tagged(0.0, "dropout")
+    hidden_dropout: float = tagged(0.0, "dropout")
+    lima_dropout: bool = tagged(False, "dropout")
     """Hidden dropout rises linearly from 0 in the first layer."""
 
-    lm_head: bool = True
+    lm_head: bool = tagged(True, "heads")
     tied: bool = True
     head_transform: Activation | None = None
     """BERT's head: a dense layer, this activation and a norm before the output matrix, and a bias after it."""
-    pooler: bool = False
-    sentence_head: bool = False
-    num_labels: int = 0
+    pooler: bool = tagged(False, "heads")
+    sentence_head: bool = tagged(False, "heads")
+    num_labels: int = tagged(0, "heads")
     """Outputs of the classifier on the pooler; 1 for multiple choice."""
-    score_head: Literal["linear", "mlp"] | None = None
+    score_head: Literal["linear", "mlp"] | None = tagged(None, "heads")
     """A scalar per token, for reward and value models. mlp is ChatLearn's two layers with a ReLU."""
     lora: Lora | None = None
 
+    _: KW_ONLY
+    block_pattern: tuple[BlockSpec, ...] = later_field((), version=2)
+    """The kinds of block, repeated through the layers. Without one, each is attention and an MLP."""
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value, is_size = getattr(self, field.name), field.default is dataclasses.MISSING
-            scalar = field.type in (int, float, bool) or typing.get_origin(field.type) is Literal
-            most = MAX_LAYERS if field.name == "num_layers" else 2**31
-            if (scalar and not fits(field.type, value)) or (is_size and not 1 <= value <= most):
-                raise InputError(f"the model's {field.name} is {value!r:.80}, which no model can have.")
+        for each in dataclasses.fields(self):
+            value, is_size = getattr(self, each.name), each.default is dataclasses.MISSING
+            scalar = each.type in (int, float, bool) or typing.get_origin(each.type) is Literal
+            most = MAX_LAYERS if each.name == "num_layers" else 2**31
+            if (scalar and not fits(each.type, value)) or (is_size and not 1 <= value <= most):
+                raise InputError(f"the model's {each.name} is {value!r:.80}, which no model can have.")
         if max(self.embedding_dropout, self.attention_dropout, self.hidden_dropout) >= 1:
             raise InputError("the model's dropout is 1 or more, which would drop everything.")
         if self.num_heads % self.num_kv_heads:
@@ -131,14 +156,25 @@ class Architecture:
     def ties_head(self) -> bool:
         return self.lm_head and self.tied
 
+    def block_spec(self, layer: int) -> BlockSpec:
+        return self.block_pattern[layer % len(self.block_pattern)] if self.block_pattern else BlockSpec()
+
+    def idle_fields(self, other: "Architecture") -> set[str]:
+        """Return the fields in which the two may differ and still give the same logits."""
+        names = set(defaults_tagged(self, "stored", "dropout"))
+        if self.positions != "rope" or other.positions != "rope":
+            names.update(defaults_tagged(self, "rope"))
+        if not self.lm_head:
+            names |= {"tied", "head_transform"}
+        if all(self.window(layer) == other.window(layer) for layer in range(self.num_layers)):
+            names |= {"sliding_window", "full_attention_layers"}
+        return names
+
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
 
     def to_json(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self)
-        if self.lora and not self.lora.tokens:
-            del values["lora"]["tokens"]
-        return values
+        return write_record(self)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Architecture":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
-from anyshard.config.run import Step, ignored_arguments_flag, step_flag
+from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag
 from anyshard.errors import InputError
 
 Format = Literal["anyshard", "hf", "peft", "megatron-legacy", "megatron-core", "megatron-dist", "epfllm"]
@@ -39,7 +39,7 @@ class ConvertConfig(Section):
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = flag(
         None, "Of the weights. Default: the source's."
     )
-    ckpt_step: Step | None = step_flag("Convert this iteration, not the newest.")
+    ckpt_step: CheckpointStep | None = step_flag("Convert this iteration, not the newest.")
     ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     no_load_optim: bool = flag(False, "Leave out the optimizer's state and the schedule.", aliases=("no_save_optim",))
     weights_only: bool = flag(False, "Also leave out the iteration and data position: a Megatron `release`.")

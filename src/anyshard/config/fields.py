@@ -29,10 +29,21 @@ def flag(
     high: float | None = None,
     form: Form | None = None,
     words: tuple[str, ...] = (),
+    tags: tuple[str, ...] = (),
 ) -> Any:
     """Declare a dataclass field as a flag. `low` and `high` are inclusive bounds; `words` may stand for a number."""
     metadata = {"help": help, "aliases": aliases, "low": low, "high": high, "form": form, "words": words}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"tags": tags})
+
+
+def tagged(default: T, *tags: str) -> T:
+    """Declare a dataclass field that is no flag."""
+    return dataclasses.field(default=default, metadata={"tags": tags})
+
+
+def defaults_tagged(record: Any, *tags: str) -> dict[str, Any]:
+    """Return the default of each field of a dataclass that has one of the tags. Its docstring says what they mean."""
+    return {f.name: f.default for f in dataclasses.fields(record) if set(tags) & set(f.metadata.get("tags", ()))}
 
 
 def dashed(name: str) -> str:
@@ -53,6 +64,7 @@ class Setting:
     high: float | None
     form: Form | None = None
     words: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
 
     @property
     def is_list(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from anyshard.config.data import TokenizerConfig
 from anyshard.config.fields import Section, flag
 from anyshard.config.parallel import ParallelConfig
-from anyshard.config.run import Step, ignored_arguments_flag, step_flag
+from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag
 from anyshard.errors import InputError
 
 
@@ -17,7 +17,7 @@ class SourceConfig(Section):
     hf_model: str | None = flag(
         None, "A Hugging Face model, by name or folder. With --load, only its tokenizer.", form="path"
     )
-    ckpt_step: Step | None = step_flag("The iteration of --load to take, if not the newest.")
+    ckpt_step: CheckpointStep | None = step_flag("The iteration of --load to take, if not the newest.")
     ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     true_vocab_size: int | None = flag(None, "Drop a Megatron checkpoint's padding: the rows from this one on.", low=1)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from anyshard.config.architecture import Architecture, Lora, RopeScaling
-from anyshard.config.fields import Section, dashed, flag
+from anyshard.config.fields import Section, dashed, defaults_tagged, flag
 from anyshard.errors import InputError
 
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "identity"}
@@ -45,8 +45,8 @@ _OF_YARN = (
 _PEFT_TARGETS = {
     f"{theirs}_proj": ours for theirs, ours in zip(("q", "k", "v", "o", "gate", "up", "down"), Lora.targets)
 }
-_ADJUSTABLE = {"attention_dropout", "hidden_dropout", "embedding_dropout", "lima_dropout", "score_head"}
-_ADJUSTABLE_WITHOUT_TABLE = {"max_positions", "rope_base", "rope_scaling"}
+_ADJUSTABLE = {*defaults_tagged(Architecture, "dropout"), "score_head"}
+_ADJUSTABLE_WITHOUT_TABLE = set(defaults_tagged(Architecture, "context"))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from typing import Literal
 from anyshard.config.fields import Section, dashed, flag
 from anyshard.errors import InputError
 
+STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "lamb": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
+"""The tensors that each optimizer keeps for a weight."""
+
 
 @dataclass(frozen=True)
 class OptimizerConfig(Section):

@@ -1,56 +1,71 @@
-"""The flags of the layout. None of them changes a result."""
+"""The flags of the layout. None of them changes a result.
+
+Their tags: `process` flags hold for as long as the processes live, and `training` flags mean nothing without a backward
+pass. `grid`, `stages` and `schedule` say how the model is split. The planner sets those, `memory` and `recompute`.
+"""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from anyshard.config.fields import Section, flag
+from anyshard.config.fields import Section, defaults_tagged, flag
 from anyshard.errors import InputError
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero-bubble", "varuna"]
+_process, _stages = partial(flag, tags=("process",)), partial(flag, tags=("stages",))
+_recompute = partial(flag, tags=("recompute", "training"))
 
 
 @dataclass(frozen=True)
 class ParallelConfig(Section):
     """Layout and execution"""
 
-    tensor_model_parallel_size: int = flag(1, "Ranks that share each layer.", aliases=("tp",), low=1)
-    pipeline_model_parallel_size: int = flag(1, "Ranks that share the stack of layers.", aliases=("pp",), low=1)
-    nproc_per_node: int | None = flag(None, "Local processes. Default: TP x PP; the rest are replicas.", low=1)
-    micro_batch_size: int | None = flag(None, "Most samples per pass. Default: chosen to fit.", low=1)
-    sequence_parallel: bool = flag(False, "Share out the tokens between tensor-parallel regions.")
-    use_distributed_optimizer: bool = flag(False, "Share out the optimizer's state over the replicas.")
-    pipeline_schedule: ScheduleName | None = flag(None, "Default: 1f1b, or interleaved with virtual stages.")
-    num_layers_per_virtual_pipeline_stage: int | None = flag(None, "Interleave stages of this many layers.", low=1)
-    num_virtual_stages_per_pipeline_rank: int | None = flag(None, "Interleave this many stages per rank.", low=1)
-    layer_split: tuple[int, ...] = flag((), "Layers of each stage, such as 17,13. Default: balanced by cost.", low=0)
-    decoder_first_pipeline_num_layers: int | None = flag(None, "Layers of the first pipeline rank.", low=0)
-    decoder_last_pipeline_num_layers: int | None = flag(None, "Layers of the last pipeline rank.", low=0)
-    recompute_granularity: Literal["full", "selective", "none"] | None = flag(
+    tensor_model_parallel_size: int = flag(1, "Ranks that share each layer.", aliases=("tp",), low=1, tags=("grid",))
+    pipeline_model_parallel_size: int = flag(
+        1, "Ranks that share the stack of layers.", aliases=("pp",), low=1, tags=("grid",)
+    )
+    nproc_per_node: int | None = _process(None, "Local processes. Default: TP x PP; the rest are replicas.", low=1)
+    micro_batch_size: int | None = flag(None, "Most samples per pass. Default: chosen to fit.", low=1, tags=("memory",))
+    sequence_parallel: bool = flag(False, "Share out the tokens between tensor-parallel regions.", tags=("memory",))
+    use_distributed_optimizer: bool = flag(
+        False, "Share out the optimizer's state over the replicas.", tags=("memory", "training")
+    )
+    pipeline_schedule: ScheduleName | None = flag(
+        None, "Default: 1f1b, or interleaved with virtual stages.", tags=("schedule", "training")
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = _stages(None, "Interleave stages of this many layers.", low=1)
+    num_virtual_stages_per_pipeline_rank: int | None = _stages(None, "Interleave this many stages per rank.", low=1)
+    layer_split: tuple[int, ...] = _stages((), "Layers of each stage, such as 17,13. Default: balanced by cost.", low=0)
+    decoder_first_pipeline_num_layers: int | None = _stages(None, "Layers of the first pipeline rank.", low=0)
+    decoder_last_pipeline_num_layers: int | None = _stages(None, "Layers of the last pipeline rank.", low=0)
+    recompute_granularity: Literal["full", "selective", "none"] | None = _recompute(
         None, "Compute whole blocks, or only attention's scores, again in the backward pass."
     )
-    recompute_activations: bool = flag(False, "Short for --recompute-granularity selective.")
-    recompute_method: Literal["uniform", "block"] | None = flag(
+    recompute_activations: bool = _recompute(False, "Short for --recompute-granularity selective.")
+    recompute_method: Literal["uniform", "block"] | None = _recompute(
         None, "uniform: all blocks, in groups of --recompute-num-layers. block: only that many of each stage."
     )
-    recompute_num_layers: int = flag(1, "See --recompute-method.", low=1)
-    overlap_grad_reduce: bool = flag(True, "Reduce gradient buckets during the backward pass.")
-    overlap_param_gather: bool = flag(True, "Gather updated weights during the next forward pass.")
-    tp_comm_overlap: bool = flag(True, "Reduce input gradients while the weight gradient is computed.")
+    recompute_num_layers: int = _recompute(1, "See --recompute-method.", low=1)
+    overlap_grad_reduce: bool = flag(True, "Reduce gradient buckets during the backward pass.", tags=("training",))
+    overlap_param_gather: bool = flag(True, "Gather updated weights during the next forward pass.", tags=("training",))
+    tp_comm_overlap: bool = flag(
+        True, "Reduce input gradients while the weight gradient is computed.", tags=("training",)
+    )
     overlap_p2p_communication: bool = flag(True, "Post pipeline receives early.")
-    ddp_bucket_size: int = flag(8_000_000, "Elements in a gradient bucket.", low=1)
-    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes GPUs where there are some.")
-    distributed_backend: Literal["nccl", "gloo"] | None = flag(None, "Default: NCCL if each rank has its own GPU.")
-    distributed_timeout_minutes: float = flag(10.0, "Longest wait for another rank.", low=0.01)
-    threads: int | None = flag(None, "CPU threads per process. Default: the cores, shared out.", low=1)
+    ddp_bucket_size: int = flag(8_000_000, "Elements in a gradient bucket.", low=1, tags=("training",))
+    device: Literal["auto", "cpu", "cuda"] = _process("auto", "auto takes GPUs where there are some.")
+    distributed_backend: Literal["nccl", "gloo"] | None = _process(None, "Default: NCCL if each rank has its own GPU.")
+    distributed_timeout_minutes: float = _process(10.0, "Longest wait for another rank.", low=0.01)
+    threads: int | None = _process(None, "CPU threads per process. Default: the cores, shared out.", low=1)
     compile: bool = flag(False, "Fuse what lies between the products with torch.compile, where no Triton kernel does.")
-    deterministic_mode: bool = flag(False, "On GPUs, use only kernels that repeat their results exactly.")
+    deterministic_mode: bool = _process(False, "On GPUs, use only kernels that repeat their results exactly.")
     kernels: Literal["auto", "reference", "triton"] = flag(
         "auto", "auto takes the device's fastest, reference is plain PyTorch, and triton forces the Triton kernels."
     )
 
     def check(self) -> None:
         self.at_most_one("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
-        if self.nproc_per_node and self.nproc_per_node % (self.tp * self.pp):
+        if self.nproc_per_node and self.nproc_per_node % self.ranks_per_replica:
             raise InputError(
                 f"--nproc-per-node {self.nproc_per_node} is no multiple of --tp {self.tp} x --pp {self.pp}; "
                 "change one of them."
@@ -70,6 +85,16 @@ class ParallelConfig(Section):
         return self.pipeline_model_parallel_size
 
     @property
+    def ranks_per_replica(self) -> int:
+        return self.tp * self.pp
+
+    @property
     def recompute(self) -> str | None:
         granularity = self.recompute_granularity or ("selective" if self.recompute_activations else None)
         return None if granularity == "none" else granularity
+
+
+UNSPLIT = defaults_tagged(ParallelConfig, "grid", "stages", "schedule")
+"""The flags under which every rank is a replica."""
+PLANNED = UNSPLIT | defaults_tagged(ParallelConfig, "memory", "recompute") | {"nproc_per_node": None}
+"""The flags that the planner replaces, at their defaults."""

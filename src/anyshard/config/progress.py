@@ -1,11 +1,10 @@
 """Where a run stands and the schedule that it follows: the part of a checkpoint that is not tensors."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from anyshard.config.records import read_record
+from anyshard.config.records import read_record, write_record
 
 MAX_BATCH_DIMENSION = 1 << 26
 
@@ -68,10 +67,10 @@ class Progress:
     run: dict[str, list[Any]] = field(default_factory=dict)
     """What tells this run from others that might be given the same --save."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """JSON state of whatever drives the trainer, such as an RL algorithm."""
+    """Unused, but part of version 1."""
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return write_record(self)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Progress":

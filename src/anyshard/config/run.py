@@ -9,7 +9,7 @@ from anyshard.config.progress import MAX_BATCH_DIMENSION
 from anyshard.errors import InputError
 
 DEFAULT_GLOBAL_BATCH_SIZE = 8
-Step = int | str
+CheckpointStep = int | str
 """An iteration, or "best"."""
 _LONGEST_RUN = 10**15
 _STAIR = re.compile(r"(\d{1,18}(?:\.\d+)?(?:E\d\d?)?)([KMBT]?):(\d{1,8})")
@@ -97,7 +97,7 @@ class CheckpointConfig(Section):
     no_save_optim: bool = flag(False, "Leave the optimizer's state out.")
     no_save_rng: bool = flag(False, "Leave the dropout seed out.")
     load: str | None = flag(None, "A checkpoint in any format that anyshard reads.", form="path")
-    ckpt_step: Step | None = step_flag("Load this iteration, not the newest.")
+    ckpt_step: CheckpointStep | None = step_flag("Load this iteration, not the newest.")
     pretrained_checkpoint: str | None = flag(None, "Fine-tune from here when --load holds no checkpoint.", form="path")
     exit_on_missing_checkpoint: bool = flag(False, "Refuse to start fresh.")
     finetune: bool = flag(False, "Take only the weights; start at iteration 0.")

@@ -1,1 +1,1 @@
-"""Estimates of arithmetic and memory."""
+"""The figures of layers and machines, and balancing stages by them."""

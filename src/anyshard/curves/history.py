@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.errors import InputError
+from anyshard.layout.grid import AXES
 
 _LONGEST_LINE = 1 << 20
 Numbers = dict[str, float]
@@ -29,8 +30,8 @@ class History:
         """Each layout, with the iteration after which it took over."""
         changes: list[tuple[float, str]] = []
         for step in self.steps:
-            if all(math.isfinite(step.get(axis, math.nan)) for axis in ("tp", "pp", "dp")):
-                name = " ".join(f"{a.upper()} {step[a]:.0f}" for a in ("tp", "pp", "dp") if step[a] > 1) or "1 process"
+            if all(math.isfinite(step.get(axis, math.nan)) for axis in AXES):
+                name = " ".join(f"{a.upper()} {step[a]:.0f}" for a in AXES if step[a] > 1) or "1 process"
                 changes += [(step["iteration"] - 1, name)] if not changes or changes[-1][1] != name else []
         return changes
 

@@ -74,10 +74,11 @@ def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: 
         if name and losses:
             last = place([max(losses)])[0], losses[max(losses)]
             loss.annotate(_literal(name), last, (-4, 6), textcoords="offset points", ha="right", color=colour, size=8)
-    for iteration, name in run.layouts if 1 < len(run.layouts) <= _MOST_LAYOUT_NAMES else ():
-        where = place([iteration])[0], 1 - 0.06 * index
-        text = {"textcoords": "offset points", "va": "top", "color": colour, "size": 8}
-        loss.annotate(name, where, (4, -1), xycoords=loss.get_xaxis_transform(), **text)
+    if 1 < len(run.layouts) <= _MOST_LAYOUT_NAMES:
+        for iteration, name in run.layouts:
+            where = place([iteration])[0], 1 - 0.06 * index
+            text = {"textcoords": "offset points", "va": "top", "color": colour, "size": 8}
+            loss.annotate(name, where, (4, -1), xycoords=loss.get_xaxis_transform(), **text)
 
 
 def running_mean(values: np.ndarray, window: int) -> np.ndarray:

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from anyshard.config.data import SETS, DataConfig, TokenizerConfig
-from anyshard.data.labelled import class_names
-from anyshard.data.ledger import Ledger
-from anyshard.data.megatron_order import FORKS, GreedyMixture, blend_sizes
-from anyshard.data.objectives import objective_notes, resolve_objective
-from anyshard.data.order import Blend, Epochs, EvenMixture, Mixture, Pass
-from anyshard.data.paths import MOCK, Share, doubtful_weights, requested_sets
-from anyshard.data.portions import Portion, Portioner
-from anyshard.data.position import Standing, Start, record_position, resume
-from anyshard.data.rows import Recipe
+from anyshard.data.files.ledger import Ledger
+from anyshard.data.mixture.megatron_order import FORKS, GreedyMixture, blend_sizes
+from anyshard.data.mixture.order import Blend, BlendHead, Epochs, EvenMixture, Mixture
+from anyshard.data.mixture.paths import MOCK, Share, doubtful_weights, requested_sets
+from anyshard.data.mixture.portions import Portion, Portioner
+from anyshard.data.mixture.position import Standing, Start, record_position, resume
 from anyshard.data.sample import Sample
-from anyshard.data.sources import Source, check_exists, mock_source, open_source, own_flags
-from anyshard.data.tokenized import Resumed
-from anyshard.data.tokenizer import Tokenizer, load_tokenizer
+from anyshard.data.samples.formats import objective_notes, resolve_objective
+from anyshard.data.samples.labelled import class_names
+from anyshard.data.samples.rows import Recipe
+from anyshard.data.text.sources import Source, check_exists, mock_source, open_source, own_flags
+from anyshard.data.text.tokenized import Resumed
+from anyshard.data.text.tokenizer import Tokenizer, load_tokenizer
 from anyshard.errors import InputError
 
 MEGATRON_SPLIT = "969,30,1"
@@ -295,4 +295,4 @@ class _Builder:
         streams = [
             Epochs(p.pool, self.request.seed, _NEVER, p.source.check_unchanged) for p in self.data.portions[name, group]
         ]
-        getattr(self.data, name)[group] = Pass(Blend(streams, mixture, 0, [0] * len(streams)), size)
+        getattr(self.data, name)[group] = BlendHead(Blend(streams, mixture, 0, [0] * len(streams)), size)

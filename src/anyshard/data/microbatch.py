@@ -60,6 +60,8 @@ class MicroBatch:
     rows_per_sample: tuple[int, ...]
     real_tokens: int
     weight_sum: float
+    filler: bool = dataclasses.field(default=False, kw_only=True)
+    """It runs only to keep the ranks in step, and counts for nothing."""
 
     def to(self, device: torch.device) -> "MicroBatch":
         def move(tensor: Tensor) -> Tensor:

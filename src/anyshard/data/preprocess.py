@@ -10,17 +10,17 @@ import numpy as np
 
 from anyshard.config.environment import usable_cores
 from anyshard.config.preprocess import PreprocessConfig
-from anyshard.data.encoding import DocumentFormat, encode_records, write_document
-from anyshard.data.files import format_of
-from anyshard.data.indexed import open_indexed
-from anyshard.data.indexed_writer import IndexedWriter, dtype_for
-from anyshard.data.ledger import Ledger
-from anyshard.data.listing import find_files
-from anyshard.data.readers import Reader, in_pieces
-from anyshard.data.sources import indexed_prefix
-from anyshard.data.tokenized import reading_progress
-from anyshard.data.tokenizer import Tokenizer, load_tokenizer
-from anyshard.data.tokenizer_files import fetch
+from anyshard.data.files.indexed import open_indexed
+from anyshard.data.files.indexed_writer import IndexedWriter, dtype_for
+from anyshard.data.files.ledger import Ledger
+from anyshard.data.files.listing import find_files
+from anyshard.data.files.opening import format_of
+from anyshard.data.files.readers import Reader, in_pieces
+from anyshard.data.text.encoding import DocumentFormat, encode_records, write_document
+from anyshard.data.text.sources import indexed_prefix
+from anyshard.data.text.tokenized import reading_progress
+from anyshard.data.text.tokenizer import Tokenizer, load_tokenizer
+from anyshard.data.text.tokenizer_files import fetch
 from anyshard.errors import InputError
 from anyshard.terminal import say
 

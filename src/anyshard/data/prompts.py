@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anyshard.config.data import DataConfig
-from anyshard.data.chat.omissions import omissions
-from anyshard.data.chat.replies import continued
-from anyshard.data.doubts import note_doubts
-from anyshard.data.ledger import Ledger
-from anyshard.data.listing import find_files
-from anyshard.data.megatron_order import share_of
-from anyshard.data.messages import (
+from anyshard.data.files.ledger import Ledger
+from anyshard.data.files.listing import find_files
+from anyshard.data.files.readers import Reader
+from anyshard.data.files.record import BadRecordError, Record, folded
+from anyshard.data.mixture.megatron_order import share_of
+from anyshard.data.mixture.paths import Share, requested_sets
+from anyshard.data.text.chat.omissions import omissions
+from anyshard.data.text.chat.replies import continued
+from anyshard.data.text.doubts import note_doubts
+from anyshard.data.text.messages import (
     CHAT_KEYS,
     Chat,
     after_system,
@@ -21,14 +24,11 @@ from anyshard.data.messages import (
     text_or_chat,
     with_system,
 )
-from anyshard.data.paths import Share, requested_sets
-from anyshard.data.readers import Reader
-from anyshard.data.record import BadRecordError, Record, folded
-from anyshard.data.shapes import known_keys
-from anyshard.data.sources import own_flags
-from anyshard.data.tokenized import Resumed
-from anyshard.data.tokenizer import Tokenizer
-from anyshard.data.vocabularies import UnreadableTextError
+from anyshard.data.text.shapes import known_keys
+from anyshard.data.text.sources import own_flags
+from anyshard.data.text.tokenized import Resumed
+from anyshard.data.text.tokenizer import Tokenizer
+from anyshard.data.text.vocabularies import UnreadableTextError
 from anyshard.errors import InputError
 
 

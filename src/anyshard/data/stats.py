@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from anyshard.data.dataset import TrainingData
-from anyshard.data.order import permuted
-from anyshard.data.portions import Portion
+from anyshard.data.mixture.order import permuted
+from anyshard.data.mixture.portions import Portion
 
 MEASURED_SAMPLES = 2000
 _MEASURED_LENGTHS = 1 << 24

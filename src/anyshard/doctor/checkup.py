@@ -16,11 +16,11 @@ from anyshard.doctor.finding import Finding, in_bytes
 from anyshard.doctor.machines import check_devices, check_links
 from anyshard.doctor.rehearsal import check_layout
 from anyshard.layout.boxes import share
-from anyshard.training.execution import Hardware
-from anyshard.training.exports import check_export_folders, check_exports
-from anyshard.training.kernel_choice import with_kernels
-from anyshard.training.origin import candidate_origins
-from anyshard.training.plan import RunPlan, plan_run
+from anyshard.run.execution import Hardware
+from anyshard.run.exports import check_export_folders, check_exports
+from anyshard.run.kernel_choice import with_kernels
+from anyshard.run.origin import candidate_origins
+from anyshard.run.plan import RunPlan, plan_run
 from anyshard.training.start import hardware_of
 
 _SAMPLES_READ = 64

@@ -1,6 +1,5 @@
 """Whether the disks can take all that a run will write, and whether all ranks see the same ones."""
 
-import math
 import os
 import shutil
 import tempfile
@@ -10,12 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from anyshard.comm.group import Group
+from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.train import TrainConfig
-from anyshard.data.cache import Cache
+from anyshard.data.files.cache import Cache
 from anyshard.doctor.finding import Finding, in_bytes
-from anyshard.layout.tensors import model_tensors
-from anyshard.optim.rules import STATE_KINDS
-from anyshard.training.plan import RunPlan
+from anyshard.run.plan import RunPlan
 
 _PROBE_BYTES = 8 << 20
 _SHARING_SECONDS = 3.0
@@ -35,8 +33,8 @@ def check_cache(config: TrainConfig) -> Iterator[Finding]:
 
 
 def check_saves(plan: RunPlan, ranks: Group) -> Iterator[Finding]:
-    flags, weights = plan.config.checkpoint, model_tensors(plan.architecture).values()
-    exported = sum(math.prod(spec.shape) for spec in weights) * plan.dtype.itemsize if flags.export_hf else 0
+    flags, weights = plan.config.checkpoint, plan.model.tensors().values()
+    exported = sum(spec.numel for spec in weights) * plan.dtype.itemsize if flags.export_hf else 0
     if flags.export_hf:
         yield _room(Path(flags.export_hf), exported, "the export takes", "choose another --export-hf.")
     if not plan.trains:
@@ -58,8 +56,8 @@ def checkpoint_bytes(plan: RunPlan) -> int:
     """Frozen weights that came from a file stay there."""
     states = 0 if plan.config.checkpoint.no_save_optim else len(STATE_KINDS[plan.config.optimizer.name])
     frozen = 0 if plan.origin.checkpoint else plan.dtype.itemsize
-    specs = model_tensors(plan.architecture).values()
-    return sum(math.prod(spec.shape) * (4 * (1 + states) if spec.trainable else frozen) for spec in specs)
+    specs = plan.model.tensors().values()
+    return sum(spec.numel * (4 * (1 + states) if spec.trainable else frozen) for spec in specs)
 
 
 def checkpoints_at_once(plan: RunPlan) -> int:

@@ -16,7 +16,7 @@ from anyshard.doctor.finding import Finding, in_bytes
 from anyshard.layout.grid import Layout
 from anyshard.planner.bench import clock
 from anyshard.planner.hardware import measure_link
-from anyshard.training.execution import device_memory
+from anyshard.run.execution import device_memory
 
 _SLOW = 0.6
 """Of the median. A step goes at the pace of the slowest."""
@@ -59,7 +59,7 @@ def judge_devices(ranks: Sequence[dict[str, Any]]) -> Iterator[Finding]:
 def check_links(world: World, layout: Layout) -> Iterator[Finding]:
     """Try the very groups that the layout will use."""
     with contextlib.closing(world.mesh(layout)) as mesh:
-        for name, group in (("tensor-parallel", mesh.tp), ("pipeline", mesh.pp), ("replica", mesh.dp)):
+        for name, group in (("tensor-parallel", mesh.tp), ("pipeline", mesh.pp), ("replica", mesh.gradients)):
             if group.size > 1:
                 right, link = (
                     _sums_right(group, world.device),

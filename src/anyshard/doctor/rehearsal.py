@@ -12,21 +12,23 @@ from anyshard.checkpoint.initial import Initializer
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
+from anyshard.config.fields import defaults_tagged
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.sample import Row, Sample
 from anyshard.doctor.finding import Finding
+from anyshard.engine.engine import Engine
+from anyshard.engine.loader import micro_batches
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.interface import Kernels
 from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.grid import Layout
-from anyshard.model.placement import tied_ranks
+from anyshard.layout.specs import tied_ranks
+from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
+from anyshard.objectives.causal import CrossEntropy
 from anyshard.optim.rules import Rates
-from anyshard.training.engine import Engine
-from anyshard.training.kernel_choice import demands_of
-from anyshard.training.loader import micro_batches
-from anyshard.training.objectives import CrossEntropy
-from anyshard.training.plan import RunPlan
+from anyshard.run.kernel_choice import demands_of
+from anyshard.run.plan import RunPlan
 
 _STEPS = 3
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.05}
@@ -41,7 +43,7 @@ def shrunken(architecture: Architecture, tp: int) -> Architecture:
         a, hidden_size=32, ffn_hidden_size=max(41, tp), head_dim=head_dim, vocab_size=max(131, tp),
         max_positions=length, sliding_window=a.sliding_window and 7, token_types=0,
         lora=a.lora and dataclasses.replace(a.lora, tokens=(1,) if a.lora.tokens else ()),
-        lm_head=True, score_head=None, pooler=False, sentence_head=False, num_labels=0,
+        **defaults_tagged(a, "heads"),
     )  # fmt: skip
 
 
@@ -57,21 +59,21 @@ def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
     count = min(plan.batch_sizes.final, size * layout.dp * layout.pp + 1)
 
     def steps(mesh: Mesh, config: ParallelConfig, dtype: torch.dtype, size: int, kernels: Kernels) -> list[float]:
-        model = Transformer(architecture, mesh, dtype, config, kernels)
-        engine = Engine(model, mesh, dtype, config, plan.config.optimizer, kernels)
+        model = Transformer(architecture, architecture.max_positions, str(dtype).removeprefix("torch."))
+        engine = Engine(model, mesh, config, plan.config.optimizer, kernels)
         engine.load(Initializer(0, 0.1).new_model(architecture))
         samples, figures = _Made(architecture), []
         for step in range(_STEPS):
             batches = micro_batches(samples, range(step * count, (step + 1) * count), mesh, size, 0, step)
             result = engine.train_step(batches, CrossEntropy(), Rates(1e-3, 1e-3, 0.01), step + 1)
             figures += [result.metrics["loss"], result.grad_norm]
-        engine.settle()
+        engine.parameters.settle()
         return figures
 
     alone = Mesh(Layout(layer_split=(architecture.num_layers,)), world.device)
     plainly = None if world.rank else steps(alone, ParallelConfig(), torch.float32, count, REFERENCE)
     expected = world.host.broadcast_json(plainly, 0)
-    with contextlib.closing(world.mesh(layout, [tied_ranks(architecture, layout.pp)])) as mesh:
+    with contextlib.closing(world.mesh(layout, tied_ranks(model_tensors(architecture).values(), layout))) as mesh:
         for dtype in dict.fromkeys((torch.float32, plan.dtype)):
             kernels = choose_kernels(dataclasses.replace(demands, dtype=dtype), world.device, parallel, world.host)
             figures = steps(mesh, parallel, dtype, size, kernels)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 @dataclass(eq=False)
-class Row:
+class Decoding:
     """A request on its way."""
 
     index: int
@@ -36,10 +36,10 @@ class Copy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodeStep:
     """One pass. Slot i of the cache belongs to `rows[i]`, which feeds its tokens at the positions `spans[i]`."""
 
-    rows: Sequence[Row]
+    rows: Sequence[Decoding]
     spans: Sequence[range]
     moves: Sequence[Copy]
     """Close the gaps that finished rows left, before the pass writes anything."""
@@ -49,16 +49,16 @@ class Step:
     """The slots whose prompts are complete."""
 
 
-class Lane:
-    """A batch whose finished rows give way to waiting ones. A pipeline keeps one lane in each of its stages."""
+class DecodeBatch:
+    """A batch whose finished rows give way to waiting ones. A pipeline keeps one batch in each of its stages."""
 
-    def __init__(self, waiting: deque[Row], slots: int, prompt_tokens: int) -> None:
+    def __init__(self, waiting: deque[Decoding], slots: int, prompt_tokens: int) -> None:
         """waiting: sorted by prompt, so that neighbours share the most. prompt_tokens: the most in one pass."""
         self._waiting, self._slots, self._prompt_tokens = waiting, slots, prompt_tokens
-        self._rows: list[Row] = []
-        self._admitted: list[Row] = []
+        self._rows: list[Decoding] = []
+        self._admitted: list[Decoding] = []
 
-    def next_step(self) -> Step | None:
+    def next_step(self) -> DecodeStep | None:
         moves, shares = self._drop_finished(), []
         rows, room = self._rows, self._prompt_tokens
         spans: list[range] = []
@@ -70,7 +70,7 @@ class Lane:
             spans.append(range(row.cached, row.cached + extra + 1))
             row.cached, room = spans[-1].stop, room - extra
         drawing = [slot for slot, row in enumerate(rows) if row.cached == len(row.tokens)]
-        return Step(tuple(rows), spans, moves, shares, drawing) if rows else None
+        return DecodeStep(tuple(rows), spans, moves, shares, drawing) if rows else None
 
     def _drop_finished(self) -> list[Copy]:
         rows, moves = self._rows, []
@@ -83,7 +83,7 @@ class Lane:
         del rows[len(self._admitted) :]
         return moves
 
-    def _admit(self, row: Row) -> list[Copy]:
+    def _admit(self, row: Decoding) -> list[Copy]:
         shares = []
         if self._admitted:
             neighbour = self._admitted[-1]

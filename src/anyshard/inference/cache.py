@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyshard.data.microbatch import MicroBatch
-from anyshard.inference.batching import Copy, Step
+from anyshard.inference.batching import Copy, DecodeStep
 from anyshard.kernels.eager.attention import dense_attention
 from anyshard.kernels.mask import evenly_shared
 from anyshard.model.context import HeadLayout
@@ -48,7 +48,7 @@ class _Call(NamedTuple):
 class CachedAttention:
     """The attention of one pass. Its tokens are the last one of each slot, then all others, slot by slot."""
 
-    def __init__(self, cache: KeyValueCache, step: Step, device: torch.device) -> None:
+    def __init__(self, cache: KeyValueCache, step: DecodeStep, device: torch.device) -> None:
         self._cache, self._step = cache, step
         places = [(slot, span[-1]) for slot, span in enumerate(step.spans)]
         self._calls = list(_runs([span.stop for span in step.spans], _CALL_COST.get(device.type, 0)))
@@ -145,6 +145,6 @@ def _bare_batch(tokens: Tensor, positions: Tensor) -> MicroBatch:
     unused += ("first_tokens", "last_tokens")
     return MicroBatch(
         tokens=tokens, positions=positions, dropout_keys=torch.zeros_like(tokens, dtype=torch.int32), segments=(),
-        extras={}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0,
+        extras={}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0, filler=False,
         **dict.fromkeys(unused, tokens[:0]),
     )  # fmt: skip

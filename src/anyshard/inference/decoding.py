@@ -7,26 +7,26 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from anyshard.comm.group import Wait
 from anyshard.comm.mesh import Mesh
-from anyshard.inference.batching import Lane, Row, Step
+from anyshard.comm.peers import Wait
+from anyshard.inference.batching import DecodeBatch, DecodeStep, Decoding
 from anyshard.inference.cache import CachedAttention, KeyValueCache
 from anyshard.inference.requests import Sampling
 from anyshard.inference.sampler import draw_key, sample_split
 from anyshard.model.heads import Output
-from anyshard.model.transformer import Transformer
+from anyshard.model.stages import TransformerStages
 
 OnToken = Callable[[int, int], object]
 """Gets a request's index and its next token."""
 
 
 @dataclass
-class _Flight:
-    """A lane, and its pass that is under way."""
+class _InFlight:
+    """A batch, and its pass that is under way."""
 
-    lane: Lane
+    decode_batch: DecodeBatch
     cache: KeyValueCache
-    step: Step | None = None
+    step: DecodeStep | None = None
     hidden: Tensor | None = None
     """What one stage hands to the next on the same rank."""
     drawn: Tensor = field(default_factory=lambda: torch.empty(0, 2))
@@ -35,26 +35,28 @@ class _Flight:
 
 
 class Decoder:
-    """Lanes take turns, so with as many lanes as pipeline ranks each rank has one to work on.
+    """Lanes take turns, so with as many batches as pipeline ranks each rank has one to work on.
 
     Only hidden states go forward and drawn tokens back: from those every rank works out the next pass itself.
     """
 
-    def __init__(self, model: Transformer, mesh: Mesh, sampling: Sampling, on_token: OnToken | None) -> None:
+    def __init__(self, model: TransformerStages, mesh: Mesh, sampling: Sampling, on_token: OnToken | None) -> None:
         self._model, self._mesh, self._sampling, self._on_token = model, mesh, sampling, on_token
         self._stop_ids = frozenset(sampling.stop_ids)
         self._pipeline = [mesh.layout.rank(mesh.at._replace(pp=pp)) for pp in range(mesh.layout.pp)]
 
-    def run(self, rows: Sequence[Row], slots: int, prompt_tokens: int) -> None:
-        """Finish the rows, with at most `slots` of them in each lane."""
+    def run(self, rows: Sequence[Decoding], slots: int, prompt_tokens: int) -> None:
+        """Finish the rows, with at most `slots` of them in each batch."""
         waiting, longest = deque(rows), max(row.final_length for row in rows)
-        flights = [_Flight(Lane(waiting, slots, prompt_tokens), KeyValueCache(slots, longest)) for _ in self._pipeline]
+        flights = [
+            _InFlight(DecodeBatch(waiting, slots, prompt_tokens), KeyValueCache(slots, longest)) for _ in self._pipeline
+        ]
         first_stage, *later_stages = self._model.stages
         while flights:
             passes = []
             for flight in flights:
                 self._land(flight)
-                flight.step = flight.lane.next_step()
+                flight.step = flight.decode_batch.next_step()
                 if flight.step:
                     passes.append((flight, CachedAttention(flight.cache, flight.step, self._mesh.device)))
                     self._run_stage(first_stage, *passes[-1])
@@ -63,7 +65,7 @@ class Decoder:
                     self._run_stage(stage, flight, attention)
             flights = [flight for flight, _ in passes]
 
-    def _land(self, flight: _Flight) -> None:
+    def _land(self, flight: _InFlight) -> None:
         while flight.waits:
             flight.waits.pop(0)()
         if step := flight.step:
@@ -72,7 +74,7 @@ class Decoder:
                 if self._on_token:
                     self._on_token(step.rows[slot].index, int(token))
 
-    def _run_stage(self, number: int, flight: _Flight, attention: CachedAttention) -> None:
+    def _run_stage(self, number: int, flight: _InFlight, attention: CachedAttention) -> None:
         assert flight.step is not None
         mesh, stage, hidden = self._mesh, self._model.stages[number], flight.hidden
         before, after = (mesh.at.pp - 1) % mesh.layout.pp, (mesh.at.pp + 1) % mesh.layout.pp
@@ -90,7 +92,7 @@ class Decoder:
                 flight.drawn = torch.empty(len(flight.step.drawing), 2, dtype=torch.float64)
                 flight.waits.append(mesh.host.start_receive(flight.drawn, self._pipeline[-1]))
 
-    def _draw(self, output: Output, step: Step) -> Tensor:
+    def _draw(self, output: Output, step: DecodeStep) -> Tensor:
         if not step.drawing:
             return torch.empty(0, 2, dtype=torch.float64)
         keys = [draw_key(step.rows[slot].seed, len(step.rows[slot].log_probs)) for slot in step.drawing]

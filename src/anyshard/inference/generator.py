@@ -16,23 +16,27 @@ from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
 from anyshard.config.environment import usable_memory
+from anyshard.config.fields import defaults_tagged
 from anyshard.config.flags import from_values
 from anyshard.config.generate import CapacityConfig, GeneratorConfig, LayoutConfig
 from anyshard.config.parallel import ParallelConfig
-from anyshard.cost.fit import resolve_layout
-from anyshard.data.tokenizer import Tokenizer
+from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError, TrainingError
-from anyshard.inference.batching import Row
+from anyshard.inference.batching import Decoding
 from anyshard.inference.decoding import Decoder, OnToken
 from anyshard.inference.loading import open_model
 from anyshard.inference.requests import Completion, Request, Sampling, check_generates, final_lengths
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
-from anyshard.layout.boxes import share
+from anyshard.layout.deal import deal
+from anyshard.model.builder import StageBuilder
 from anyshard.model.linear import Linear
+from anyshard.model.stages import TransformerStages
+from anyshard.model.sublayer import sublayers_of
+from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
-from anyshard.state.flat import FlatWeights
-from anyshard.state.shard import Held
+from anyshard.state.param import Held
+from anyshard.state.parameters import Parameters
 
 __all__ = ["Completion", "Generator", "Request", "Sampling"]
 
@@ -63,13 +67,16 @@ class Generator:
         self._capacity = CapacityConfig(max_batch_size=max_batch_size, cache_gib=cache_gib)
         # A pass changes its shape at every token, which would have compiled kernels compiled again.
         config = dataclasses.replace(
-            config, compile=False, sequence_parallel=False, recompute_granularity=None, recompute_activations=False
+            config, **defaults_tagged(config, "training"), compile=False, sequence_parallel=False
         )
         kernels = choose_kernels(Demands(architecture, dtype), mesh.device, config, mesh.host)
         for warning in kernels.warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
-        self._model, self._pack_matrix = Transformer(architecture, mesh, dtype, config, kernels), kernels.pack
-        self._flat = FlatWeights(self._model.shards, dtype, mesh.device, trainable=False)
+        self._model = TransformerStages(
+            StageBuilder(architecture, model_tensors(architecture), mesh, config, kernels), dtype
+        )
+        self._parameters = Parameters(self._model.units, mesh, dtype, config, trainable=False)
+        self._pack_matrix = kernels.pack
         for stage in self._model.stages.values():
             stage.eval()
         self._whole = False
@@ -116,7 +123,7 @@ class Generator:
     def _on_ranks(
         cls, architecture: Architecture, dtype: torch.dtype, config: LayoutConfig, world: World, ranks: Sequence[int]
     ) -> Self | None:
-        mesh = world.mesh(resolve_layout(config.parallel, architecture, _TYPICAL_LENGTH, len(ranks)), ranks=ranks)
+        mesh = world.mesh(Transformer(architecture, _TYPICAL_LENGTH).layout(config.parallel, len(ranks)), ranks=ranks)
         if not mesh.member:
             return None
         limits = config.capacity
@@ -138,14 +145,14 @@ class Generator:
 
     def weights(self) -> list[Held]:
         """Return this rank's boxes. Write to them only within `updating`."""
-        return self._flat.weights()
+        return self._parameters.weights()
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """Refuse to generate from now until such a block has ended without an error."""
         self._whole, self._passes = False, 0
-        for shard in self._model.shards:
-            shard.packed = None
+        for param in self._parameters.params:
+            param.packed = None
         yield
         self._whole = True
 
@@ -165,8 +172,8 @@ class Generator:
         rows = self.mesh.host.together(lambda: self._rows(requests, sampling))
         self._check_same_on_all_ranks(rows, sampling)
         ordered = sorted(rows, key=lambda row: row.tokens)
-        if own := [ordered[index] for index in share(len(rows), self.mesh.dp.size, self.mesh.dp.rank)]:
-            self._decode(own, sampling, on_token)
+        for own in deal(len(rows), self.mesh.batch.size, self.mesh.batch.rank, lambda share: [share]):
+            self._decode(ordered[own.start : own.stop], sampling, on_token)
         completions = []
         for tokens, log_probs in self._from_all_replicas(rows):
             if not math.isfinite(log_probs[-1]):
@@ -174,16 +181,16 @@ class Generator:
             completions.append(Completion(tokens, log_probs, "stop" if tokens[-1] in sampling.stop_ids else "length"))
         return completions
 
-    def _rows(self, requests: Sequence[Request], sampling: Sampling) -> list[Row]:
+    def _rows(self, requests: Sequence[Request], sampling: Sampling) -> list[Decoding]:
         if not self._whole:
             raise TrainingError("the generator has no whole set of weights; finish a load or a weight sync first.")
         lengths = final_lengths(self.architecture, requests, sampling)
         return [
-            Row(index, int(request.seed), list(map(int, request.tokens)), length)
+            Decoding(index, int(request.seed), list(map(int, request.tokens)), length)
             for index, (request, length) in enumerate(zip(requests, lengths))
         ]
 
-    def _check_same_on_all_ranks(self, rows: Sequence[Row], sampling: Sampling) -> None:
+    def _check_same_on_all_ranks(self, rows: Sequence[Decoding], sampling: Sampling) -> None:
         """Ranks that were asked different things would wait for each other for ever."""
         if self.mesh.host.size > 1:
             text = repr([sampling, *((row.seed, row.final_length, row.tokens) for row in rows)])
@@ -192,7 +199,7 @@ class Generator:
                 raise InputError("the ranks of a generator were given different requests; pass the same on all.")
 
     @torch.inference_mode()
-    def _decode(self, rows: Sequence[Row], sampling: Sampling, on_token: OnToken | None) -> None:
+    def _decode(self, rows: Sequence[Decoding], sampling: Sampling, on_token: OnToken | None) -> None:
         slots, before = self._slots(rows), self._passes
         new_tokens = [row.final_length - len(row.tokens) for row in rows]
         self._passes += max(*new_tokens, sum(new_tokens) // slots)
@@ -203,7 +210,7 @@ class Generator:
 
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
-        held = sum(bucket.weights.nbytes for bucket in self._flat.buckets) * self.mesh.layout.world_size
+        held = sum(bucket.weights.nbytes for bucket in self._parameters.buckets) * self.mesh.layout.world_size
         if held < _PACKED_SHARE_OF_MEMORY * usable_memory():
             for stage in self._model.stages.values():
                 for module in stage.modules():
@@ -212,24 +219,25 @@ class Generator:
                 if stage.heads and stage.heads.vocabulary:
                     stage.heads.vocabulary.weight.packed = packed(stage.heads.vocabulary.weight.parameter)
 
-    def _slots(self, rows: Sequence[Row]) -> int:
-        """Return the rows of one lane. The fullest rank decides, so that all agree."""
+    def _slots(self, rows: Sequence[Decoding]) -> int:
+        """Return the rows of one batch. The fullest rank decides, so that all agree."""
         a, layout = self.architecture, self.mesh.layout
-        layers = max(sum(layout.layer_split[stage] for stage in layout.stages_of(pp)) for pp in range(layout.pp))
-        # Where query heads share key-value heads unevenly, the cache has one for each query head.
-        even = a.num_kv_heads % layout.tp == 0 or layout.tp % a.num_kv_heads == a.num_heads % layout.tp == 0
-        heads = -(-(a.num_kv_heads if even else a.num_heads) // layout.tp)
-        row_bytes = 2 * layers * heads * a.head_dim * self.dtype.itemsize * max(row.final_length for row in rows)
+        by_rank = [0] * layout.pp
+        for layer in range(a.num_layers):
+            kept = (kind.cache_per_position(a, layer, layout) or 0 for kind in sublayers_of(a, layer))
+            by_rank[layout.stage_of(layer) % layout.pp] += sum(kept)
+        row_bytes = max(1, *by_rank) * self.dtype.itemsize * max(row.final_length for row in rows)
         fitting = int(self._capacity.cache_gib * 2**30) // row_bytes // layout.pp
         return max(1, min(self._capacity.max_batch_size, -(-len(rows) // layout.pp), fitting))
 
-    def _from_all_replicas(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], list[float]]]:
+    def _from_all_replicas(self, rows: Sequence[Decoding]) -> Iterator[tuple[list[int], list[float]]]:
         """Yield each row's new tokens and their log-probabilities. Rows of other replicas have none here."""
-        group, device = self.mesh.dp, self.mesh.device
+        group, device = self.mesh.batch, self.mesh.device
         counts = group.all_reduce(torch.tensor([len(row.log_probs) for row in rows], device=device)).tolist()
         drawn = torch.zeros(2, sum(counts), dtype=torch.float64)
         for row, count, stop in zip(rows, counts, itertools.accumulate(counts)):
             if row.log_probs:
                 drawn[:, stop - count : stop] = torch.tensor([row.tokens[-count:], row.log_probs], dtype=torch.float64)
-        for tokens, log_probs in group.all_reduce(drawn.to(device)).cpu().split(counts, dim=1) if rows else ():
-            yield tokens.long().tolist(), log_probs.tolist()
+        if rows:
+            for tokens, log_probs in group.all_reduce(drawn.to(device)).cpu().split(counts, dim=1):
+                yield tokens.long().tolist(), log_probs.tolist()

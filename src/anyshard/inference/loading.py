@@ -8,7 +8,7 @@ from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.generate import GeneratorConfig
-from anyshard.data.tokenizer import Tokenizer
+from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError
 from anyshard.inference.requests import check_generates
 
@@ -20,14 +20,12 @@ def open_model(config: GeneratorConfig) -> tuple[Checkpoint, Architecture, Token
         raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
     checkpoint = open_checkpoint(flags.load, flags.ckpt_step) if flags.load else open_huggingface(flags.hf_model or "")
     checkpoint.check_understood(flags.ignore_checkpoint_args)
-    if checkpoint.architecture is None:
-        raise InputError(f"{checkpoint.path} holds a user's own model; load it from the script that wrote it.")
+    rows = checkpoint.transformer.vocab_size
     if not checkpoint.pieces:
         raise InputError(f"{checkpoint.path} holds no weights; name a model that has some.")
     if size := flags.true_vocab_size:
-        if size > (rows := checkpoint.architecture.vocab_size):
+        if size > rows:
             raise InputError(f"--true-vocab-size {size} is more than the {rows} rows in {checkpoint.path}; lower it.")
         checkpoint = checkpoint.with_vocab_size(size)
-    assert checkpoint.architecture is not None
-    check_generates(checkpoint.architecture)
-    return checkpoint, checkpoint.architecture, tokenizer_and_assets(config.tokenizer, flags.hf_model, checkpoint)[0]
+    check_generates(checkpoint.transformer)
+    return checkpoint, checkpoint.transformer, tokenizer_and_assets(config.tokenizer, flags.hf_model, checkpoint)[0]

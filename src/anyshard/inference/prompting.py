@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshard.config.generate import GenerateConfig, PromptConfig
-from anyshard.data.tokenizer import Tokenizer
-from anyshard.data.tokenizer_files import json_file
-from anyshard.data.vocabularies import UnreadableTextError
+from anyshard.data.text.tokenizer import Tokenizer
+from anyshard.data.text.tokenizer_files import json_file
+from anyshard.data.text.vocabularies import UnreadableTextError
 from anyshard.errors import InputError
 from anyshard.inference.generator import Generator
 from anyshard.inference.loading import open_model
@@ -95,7 +95,7 @@ class Printer:
     def _catch_up(self) -> None:
         while self._current < len(self._tokens) and (tokens := self._tokens[self._current]):
             if not self._headed:
-                _write("\n" * bool(self._current) + f">>> {self._prompts[self._current]}\n")
+                _write(("\n" if self._current else "") + f">>> {self._prompts[self._current]}\n")
                 self._headed = True
             finished = tokens[-1] in self._stop_ids or len(tokens) == self._most[self._current]
             text = self._tokenizer.decode(tokens, skip_special_tokens=True)

@@ -7,6 +7,8 @@ from typing import Literal
 
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
+from anyshard.layout.grid import Layout
+from anyshard.model.sublayer import sublayers_of
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ def check_generates(architecture: Architecture) -> None:
         raise InputError("this model is an encoder, which cannot generate; use a decoder.")
     if not architecture.lm_head:
         raise InputError("this model has no language-model head, so it cannot generate; use the policy's checkpoint.")
+    for layer in range(architecture.num_layers):
+        for kind in sublayers_of(architecture, layer):
+            if kind.cache_per_position(architecture, layer, Layout()) is None:
+                raise InputError(f"this model cannot generate, since its {kind.__name__} layers have no cache.")
 
 
 def final_lengths(architecture: Architecture, requests: Sequence[Request], sampling: Sampling) -> list[int]:

@@ -83,8 +83,8 @@ def _draw(weights: Tensor, keys: Tensor) -> Tensor:
     """
     blocks = _in_blocks(weights, 0)
     count = blocks.shape[1]
-    lanes = mix(torch.arange(1, count + _BLOCK + 1, dtype=torch.int32, device=keys.device))
-    times = mix(keys[:, None] ^ lanes).double().add_(2**31 + 0.5).div_(2**32).log_().neg_()
+    batches = mix(torch.arange(1, count + _BLOCK + 1, dtype=torch.int32, device=keys.device))
+    times = mix(keys[:, None] ^ batches).double().add_(2**31 + 0.5).div_(2**32).log_().neg_()
     block = (blocks.sum(dim=2) / times[:, :count]).argmax(dim=1)
     within = (blocks[torch.arange(len(blocks), device=block.device), block] / times[:, count:]).argmax(dim=1)
     return block * _BLOCK + within

@@ -10,15 +10,14 @@ from anyshard.comm.mesh import Mesh
 from anyshard.comm.transfer import Transfer
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
+from anyshard.config.fields import defaults_tagged
 from anyshard.errors import InputError
 from anyshard.inference.generator import Generator
-from anyshard.layout.tensors import model_tensors
-from anyshard.state.shard import Held
+from anyshard.model.tensors import model_tensors
+from anyshard.state.param import Held
 
 # What leaves the hidden states alone outside training. Heads are compared by their tensors.
-_MAY_DIFFER = {"family", "max_positions", "rotary_interleaved", "lima_dropout"}
-_MAY_DIFFER |= {"embedding_dropout", "attention_dropout", "hidden_dropout"}
-_MAY_DIFFER |= {"lm_head", "pooler", "sentence_head", "num_labels", "score_head"}
+_MAY_DIFFER = {*defaults_tagged(Architecture, "stored", "dropout", "heads"), "max_positions"}
 
 
 class LiveModel(Protocol):
@@ -66,7 +65,7 @@ class WeightSync:
                 self._plan()
             for model in (self._source, self._target):
                 # Asking for them waits for updated values that are still on their way from other replicas.
-                if model and model.mesh.dp.size > 1:
+                if model and model.mesh.copies.size > 1:
                     model.weights()
             transfers = [self._trained] if self._frozen is None else [self._frozen, self._trained]
             for transfer in transfers:
@@ -109,9 +108,12 @@ def check_compatible(source: Architecture, target: Architecture) -> None:
     ours, theirs = _settings(source), _settings(target)
     problems = [f"{name} is {ours[name]} against {theirs[name]}" for name in ours if ours[name] != theirs[name]]
     held = {name: spec.shape for name, spec in model_tensors(source).items()}
-    for name, spec in model_tensors(target).items() if not problems else ():
-        if held.get(name) != spec.shape:
-            problems.append(f"{name} is {list(held[name]) if name in held else 'absent'} against {list(spec.shape)}")
+    if not problems:
+        for name, spec in model_tensors(target).items():
+            if held.get(name) != spec.shape:
+                problems.append(
+                    f"{name} is {list(held[name]) if name in held else 'absent'} against {list(spec.shape)}"
+                )
     if problems:
         raise InputError(
             f"the source and the target of the weight sync are different models: {'; '.join(problems[:5])}. "

@@ -13,7 +13,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.data.microbatch import Segments
 from anyshard.kernels import fp8, reference
 from anyshard.kernels.demands import Demands
-from anyshard.kernels.interface import AdamStep, Attention, NormWeights, Products, Rotation, Softmax
+from anyshard.kernels.interface import AdamStep, AttentionKernel, NormWeights, Products, Rotation, Softmax
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout, Tree
 
 WHOLE_ROW = 128
@@ -114,7 +114,7 @@ def _adamw(kernel: Any, inputs: _Inputs) -> list[Tensor]:
     return [master, mean, square, master if weights is None else weights]
 
 
-def _attention(masks: Sequence[AttentionMask], kernel: Attention, inputs: _Inputs) -> list[Tensor]:
+def _attention(masks: Sequence[AttentionMask], kernel: AttentionKernel, inputs: _Inputs) -> list[Tensor]:
     a, results = inputs.model, []
     for mask in masks:
         fused = inputs.leaf(len(mask.packing.spans), a.num_heads + 2 * a.num_kv_heads, a.head_dim)
@@ -158,7 +158,7 @@ class Checker:
     def operation(self, name: str, kernel: Any) -> str | None:
         return self._compare(_TRIALS[name], kernel, getattr(reference.REFERENCE, name))
 
-    def attention(self, kernel: Attention, masks: Sequence[AttentionMask]) -> str | None:
+    def attention(self, kernel: AttentionKernel, masks: Sequence[AttentionMask]) -> str | None:
         return self._compare(partial(_attention, masks), kernel, reference.attention)
 
     def fp8(self, kernel: fp8.Fp8) -> str | None:

@@ -65,15 +65,15 @@ class Softmax(Protocol):
         """
 
 
-Heads = tuple[Tensor, Tensor, Tensor]
-Attention = Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]
+QueryKeyValue = tuple[Tensor, Tensor, Tensor]
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]
 
 
 class AttentionRoute(NamedTuple):
     name: str
     suits: Callable[[Tensor, AttentionMask], bool]
     """Asked with the queries."""
-    attend: Attention
+    attend: AttentionKernel
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Kernels:
     products: Products
     add_norm: Callable[[Tensor, Tensor | None, NormWeights], tuple[Tensor, Tensor]]
     """x, branch: [tokens, h] -> their sum, and its norm."""
-    split_heads: Callable[[Tensor, list[int], Rotation | None, NormWeights | None, NormWeights | None], Heads]
+    split_heads: Callable[[Tensor, list[int], Rotation | None, NormWeights | None, NormWeights | None], QueryKeyValue]
     """The fused product: [tokens, all heads, d], the three counts of heads, the rotation, and the norms of queries and
     of keys -> queries, keys and values. May overwrite the product."""
     activate: Callable[[Tensor, Tensor | None, str, bool], Tensor]

@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from anyshard.kernels.hashing import element_hashes, keep_threshold, mix
-from anyshard.kernels.interface import AdamStep, AttentionRoute, Heads, Kernels, NormWeights, Rotation, suits_everything
+from anyshard.kernels.interface import (
+    AdamStep,
+    AttentionRoute,
+    Kernels,
+    NormWeights,
+    QueryKeyValue,
+    Rotation,
+    suits_everything,
+)
 from anyshard.kernels.logit_blocks import COPIED
 from anyshard.kernels.mask import AttentionMask, evenly_shared
 
@@ -49,7 +57,7 @@ def split_heads(
     rotation: Rotation | None,
     query_norm: NormWeights | None,
     key_norm: NormWeights | None,
-) -> Heads:
+) -> QueryKeyValue:
     def prepared(x: Tensor, weights: NormWeights | None) -> Tensor:
         x = x if weights is None else norm(x, weights)
         if rotation is None:

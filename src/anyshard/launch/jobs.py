@@ -1,15 +1,12 @@
 """Whole jobs, on as many processes as their flags ask for."""
 
 import functools
-import os
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from anyshard.config.environment import Seat, seat_from_environment
 from anyshard.config.train import TrainConfig
-from anyshard.launch.local import local_processes, on_all_ranks
-from anyshard.launch.planning import automatic_layout, profile_under_save
+from anyshard.launch.local import on_all_ranks
+from anyshard.launch.planning import automatic_layout, print_dry_run, profile_under_save
 
 if TYPE_CHECKING:
     from anyshard.own.task import Task
@@ -41,15 +38,12 @@ def _train(config: TrainConfig) -> None:
 
 
 def _dry_run(config: TrainConfig, whole: bool) -> None:
-    from anyshard.training.dry_run import dry_run
+    from anyshard.data.dataset import check_paths
+    from anyshard.run.plan import plan_run
     from anyshard.training.evaluation import for_evaluation
-    from anyshard.training.plan import plan_run
 
-    processes = local_processes(config.parallel)
-    seat = seat_from_environment(os.environ) or Seat(0, processes, 0, processes)
-    if seat.rank == 0:
-        planner = functools.partial(plan_run, whole=whole)
-        sys.stdout.write(dry_run(for_evaluation(config) if whole else config, seat, planner))
+    check_paths(config.data)
+    print_dry_run(for_evaluation(config) if whole else config, functools.partial(plan_run, whole=whole))
 
 
 def evaluate(config: TrainConfig | Mapping[str, Any]) -> dict[str, float] | None:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from anyshard.config.environment import seat_from_environment
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import TrainingError
-from anyshard.launch.pool import Pool, start_fork_server, timeout_message
-from anyshard.launch.worker import Kind, Link, Task
+from anyshard.launch.pool import ProcessPool, start_fork_server, timeout_message
+from anyshard.launch.worker import FailureKind, LauncherPipe, RankCall
 from anyshard.signals import handling_stop_signals
 
 T = TypeVar("T")
@@ -38,11 +38,11 @@ def on_all_ranks(function: Callable[..., T], config: ParallelConfig, *args: Any)
 
 def local_processes(config: ParallelConfig) -> int:
     """Return how many processes to start: 1, which is this one, if a launcher already made it a rank."""
-    return 1 if seat_from_environment(os.environ) else config.nproc_per_node or config.tp * config.pp
+    return 1 if seat_from_environment(os.environ) else config.nproc_per_node or config.ranks_per_replica
 
 
 def _spawn(function: Callable[..., T], processes: int, args: tuple[Any, ...], patience: float) -> list[T]:
-    pool, signals = Pool(patience), list[int]()
+    pool, signals = ProcessPool(patience), list[int]()
 
     def pass_on(number: int) -> None:
         signals.append(number)
@@ -56,7 +56,7 @@ def _spawn(function: Callable[..., T], processes: int, args: tuple[Any, ...], pa
         handling_stop_signals(pass_on),
         contextlib.closing(pool),
     ):
-        task = Task(_in_process_group, (str(Path(folder, "store")), function, args), environment)
+        task = RankCall(_in_process_group, (str(Path(folder, "store")), function, args), environment)
         pool.start(task, range(processes), processes)
         # Raised any sooner, this would leave a rank that is being forked with nobody to end it.
         if signals:
@@ -64,12 +64,12 @@ def _spawn(function: Callable[..., T], processes: int, args: tuple[Any, ...], pa
         while not pool.succeeded:
             pool.watch()
             if failure := pool.failure():
-                straggler = pool.straggler() if failure.kind == Kind.TIMED_OUT else None
+                straggler = pool.straggler() if failure.kind == FailureKind.TIMED_OUT else None
                 raise TrainingError(timeout_message(straggler, str(failure.error))) if straggler else failure.error
         return [pool.results[rank] for rank in range(processes)]
 
 
-def _in_process_group(link: Link, store: str, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+def _in_process_group(link: LauncherPipe, store: str, function: Callable[..., T], args: tuple[Any, ...]) -> T:
     import torch.distributed as dist
 
     size, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])

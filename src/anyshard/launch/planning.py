@@ -2,43 +2,48 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anyshard.config.environment import Seat, seat_from_environment
-from anyshard.config.parallel import ParallelConfig
+from anyshard.config.parallel import UNSPLIT, ParallelConfig
 from anyshard.config.planner import ProfileOptions
 from anyshard.config.train import TrainConfig
-from anyshard.cost.transformer import Workload
 from anyshard.errors import InputError
-from anyshard.launch.local import on_all_ranks
-from anyshard.planner.choose import choose_layout
-from anyshard.planner.job import Job
+from anyshard.launch.local import local_processes, on_all_ranks
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import check_writable, write_profile
 from anyshard.terminal import say, warn
 
+if TYPE_CHECKING:
+    from anyshard.planner.job import Job
+    from anyshard.run.plan import Planner
+
+Describe = Callable[[TrainConfig], "Job"]
 _CPU_PROFILING_RANKS = 4
 
 
-def describe_job(config: TrainConfig, processes: int | None = None) -> Job:
+def describe_job(config: TrainConfig, processes: int | None = None) -> "Job":
     """Settle the model and its batches as `train` would on that many processes, without reading weights or data."""
-    from anyshard.training.plan import plan_model
+    from anyshard.planner.job import Job
+    from anyshard.run.plan import plan_model
 
     parallel = config.parallel
-    replicas = max(1, (processes or parallel.nproc_per_node or 1) // (parallel.tp * parallel.pp))
-    architecture, seq_length, global_batch_size = plan_model(config, replicas)
-    return Job(config, Workload.of(config, architecture, seq_length), global_batch_size)
+    replicas = max(1, (processes or parallel.nproc_per_node or 1) // (parallel.ranks_per_replica))
+    return Job(config, *plan_model(config, replicas))
 
 
-def profile(config: TrainConfig, output: Path, seconds: float) -> None:
+def profile(config: TrainConfig, output: Path, seconds: float, describe: Describe | None = None) -> None:
     """Do what `anyshard profile` does. seconds: how long to repeat each timing for."""
     seat = seat_from_environment(os.environ)
     if not seat or seat.rank == 0:
         check_writable(output)
-    on_all_ranks(_profile_on_rank, profiling_team(config), config, seat.size if seat else None, output, seconds)
+    describe = describe or functools.partial(describe_job, processes=seat.size if seat else None)
+    on_all_ranks(_profile_on_rank, profiling_team(config), config, describe, output, seconds)
 
 
 def profiling_team(config: TrainConfig) -> ParallelConfig:
@@ -49,21 +54,19 @@ def profiling_team(config: TrainConfig) -> ParallelConfig:
     if machine.on_cpu:
         # A link takes two ranks. More ranks than cores would measure only the scheduler.
         ranks = max(2, min(ranks, machine.cores))
-    return dataclasses.replace(
-        parallel, tensor_model_parallel_size=1, pipeline_model_parallel_size=1, nproc_per_node=ranks
-    )
+    return dataclasses.replace(parallel, **UNSPLIT, nproc_per_node=ranks)
 
 
-def profile_under_save(config: TrainConfig) -> None:
+def profile_under_save(config: TrainConfig, describe: Describe | None = None) -> None:
     """Do what Varuna's --profiling asks for."""
     if not config.checkpoint.save:
         raise InputError("--profiling writes its profile under --save; give that, or use `anyshard profile`.")
-    profile(config, Path(config.checkpoint.save, "profile.json"), ProfileOptions().seconds_per_measurement)
+    profile(config, Path(config.checkpoint.save, "profile.json"), ProfileOptions().seconds_per_measurement, describe)
 
 
-def _profile_on_rank(config: TrainConfig, launched: int | None, output: Path, seconds: float) -> None:
+def _profile_on_rank(config: TrainConfig, describe: Describe, output: Path, seconds: float) -> None:
     from anyshard.comm.world import World
-    from anyshard.planner.profiler import profile_transformer
+    from anyshard.planner.profiler import profile_model
 
     with contextlib.closing(World(config.parallel)) as world:
 
@@ -71,10 +74,19 @@ def _profile_on_rank(config: TrainConfig, launched: int | None, output: Path, se
             if world.rank == 0 and not config.log.quiet:
                 say(text)
 
-        job = world.host.together(lambda: describe_job(config, launched))
-        measured = profile_transformer(job, world, seconds, report)
+        job = world.host.together(lambda: describe(config))
+        measured = profile_model(job, world, seconds, report)
         world.host.on_first(lambda: write_profile(measured, output))
         report(f"wrote {output}; next: anyshard plan --profile-file {output} --devices N")
+
+
+def print_dry_run(config: TrainConfig, planner: "Planner") -> None:
+    from anyshard.training.dry_run import dry_run
+
+    processes = local_processes(config.parallel)
+    seat = seat_from_environment(os.environ) or Seat(0, processes, 0, processes)
+    if seat.rank == 0:
+        sys.stdout.write(dry_run(config, seat, planner))
 
 
 @contextlib.contextmanager
@@ -100,14 +112,14 @@ def automatic_layout(config: TrainConfig) -> Iterator[TrainConfig]:
 
 
 def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
+    from anyshard.planner.choose import choose_layout
+
     parallel = config.parallel
     gpus = this_machine(parallel, config.precision.dtype_name).devices_per_host
-    devices = seat.size if seat else parallel.nproc_per_node or gpus or parallel.tp * parallel.pp
+    devices = seat.size if seat else parallel.nproc_per_node or gpus or parallel.ranks_per_replica
     job = describe_job(config, devices)
     on_hosts = config.replace(gpus_per_node=seat.local_size if seat else devices)
-    settings = choose_layout(
-        on_hosts, job.workload.architecture, job.workload.seq_length, job.global_batch_size, devices
-    )
+    settings = choose_layout(dataclasses.replace(job, config=on_hosts), devices)
     if (used := settings["nproc_per_node"]) < devices:
         problem = f"no layout of this model and batch size fits {devices} processes"
         if seat:

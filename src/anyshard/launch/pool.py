@@ -15,7 +15,7 @@ from typing import Any
 
 from anyshard.errors import TrainingError
 from anyshard.launch.clock import WatchClock
-from anyshard.launch.worker import BEAT_SECONDS, Beat, Facts, Failure, Kind, Stream, Task, run_worker
+from anyshard.launch.worker import BEAT_SECONDS, Beat, Facts, Failure, FailureKind, RankCall, Stream, run_worker
 from anyshard.signals import STOP_SIGNALS
 
 # The backward pass imports the second, and with it SymPy, on its first use.
@@ -34,7 +34,7 @@ class _Worker:
     ended: bool = False
 
 
-class Pool:
+class ProcessPool:
     """patience: the seconds without a sign of life after which a rank counts as frozen."""
 
     def __init__(self, patience: float = math.inf) -> None:
@@ -46,7 +46,7 @@ class Pool:
         self.facts: dict[str, Any] = {}
         """The latest of what the ranks have told."""
 
-    def start(self, task: Task, ranks: range, world_size: int) -> None:
+    def start(self, task: RankCall, ranks: range, world_size: int) -> None:
         context = multiprocessing.get_context("forkserver")
         for local_rank, rank in enumerate(ranks):
             seat = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
@@ -89,7 +89,7 @@ class Pool:
         """Return the cause among the failures. One makes its peers fail too, so theirs wait a moment for it."""
         cause = min(self._failures, key=lambda failure: (failure.kind, failure.when), default=None)
         settled = final or not self._running() or self._clock.now() - self._first_failure_at > _GRACE_SECONDS
-        return cause if cause and (settled or cause.kind <= Kind.INTERRUPTED) else None
+        return cause if cause and (settled or cause.kind <= FailureKind.INTERRUPTED) else None
 
     def straggler(self) -> str | None:
         """Name the rank that others most likely waited for, if one of ours looks it."""
@@ -186,9 +186,9 @@ def _death(worker: _Worker) -> Failure:
     code = worker.process.exitcode or 0
     if -code in STOP_SIGNALS:
         error = TrainingError("stopped by a signal outside the training loop; nothing is lost.")
-        return Failure(error, 0.0, Kind.INTERRUPTED)
+        return Failure(error, 0.0, FailureKind.INTERRUPTED)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""
     # NCCL's watchdog aborts the ranks that waited too long, which are the healthy ones.
-    kind = Kind.TIMED_OUT if code == -signal.SIGABRT else Kind.ERROR
+    kind = FailureKind.TIMED_OUT if code == -signal.SIGABRT else FailureKind.ERROR
     return Failure(TrainingError(f"rank {worker.rank} {how}.{hint}"), 0.0, kind)

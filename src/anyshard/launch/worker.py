@@ -27,7 +27,7 @@ _LOST_PEER = re.compile(
 _COMMUNICATION = re.compile(r"anyshard/comm/|torch/(distributed|cuda)/")
 
 
-class Kind(IntEnum):
+class FailureKind(IntEnum):
     """Of several ranks' failures, the lowest kind is the cause."""
 
     ERROR = 0
@@ -40,13 +40,13 @@ class Kind(IntEnum):
 class Failure:
     error: BaseException
     when: float
-    kind: Kind = Kind.ERROR
+    kind: FailureKind = FailureKind.ERROR
 
 
 @dataclass(frozen=True)
-class Task:
+class RankCall:
     function: Callable[..., Any]
-    """Called with the rank's `Link`, then `args`."""
+    """Called with the rank's `LauncherPipe`, then `args`."""
     args: tuple[Any, ...]
     environment: dict[str, str]
 
@@ -64,7 +64,7 @@ class Result(NamedTuple):
     value: Any
 
 
-class Link:
+class LauncherPipe:
     """A rank's end of the pipe to its launcher. It sends signs of life, and the rank dies when the launcher does."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -106,7 +106,7 @@ def _adopt(duplicate: Any, descriptor: int) -> None:
     os.close(received)
 
 
-def run_worker(task: Task, seat: dict[str, str], pipe: Connection, *streams: object) -> None:
+def run_worker(task: RankCall, seat: dict[str, str], pipe: Connection, *streams: object) -> None:
     os.environ.clear()
     os.environ.update(task.environment | seat)
     try:
@@ -115,7 +115,7 @@ def run_worker(task: Task, seat: dict[str, str], pipe: Connection, *streams: obj
         # The launcher was stopped while this rank was being forked.
         return
     # Started while stop signals are blocked, its thread never takes one.
-    link = Link(pipe)
+    link = LauncherPipe(pipe)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         _finish(link, Result(task.function(link, *task.args)))
@@ -125,7 +125,7 @@ def run_worker(task: Task, seat: dict[str, str], pipe: Connection, *streams: obj
     threading.Event().wait()
 
 
-def _finish(link: Link, outcome: Result | Failure) -> None:
+def _finish(link: LauncherPipe, outcome: Result | Failure) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
@@ -135,12 +135,12 @@ def _finish(link: Link, outcome: Result | Failure) -> None:
 
 def _describe_failure(error: BaseException, rank: str) -> Failure:
     if isinstance(error, KeyboardInterrupt):
-        return Failure(error, time.time(), Kind.INTERRUPTED)
+        return Failure(error, time.time(), FailureKind.INTERRUPTED)
     if isinstance(error, AnyshardError):
         return Failure(error, time.time())
-    kind = Kind.ERROR
+    kind = FailureKind.ERROR
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-        kind = Kind.TIMED_OUT if _TIMED_OUT.search(str(error)) else Kind.LOST_PEER
+        kind = FailureKind.TIMED_OUT if _TIMED_OUT.search(str(error)) else FailureKind.LOST_PEER
     return Failure(TrainingError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"), time.time(), kind)
 
 

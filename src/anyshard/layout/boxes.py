@@ -75,14 +75,6 @@ class Box:
                 start += end - skip
 
 
-def micro_batch_shares(numbers: Sequence[int], replicas: int, replica: int, size: int) -> list[Sequence[int]]:
-    """Return a replica's share of the numbers, in even runs of at most `size`."""
-    own = share(len(numbers), replicas, replica)
-    count = -(-len(own) // size)
-    spans = (share(len(own), count, part) for part in range(count))
-    return [numbers[own.start + span.start : own.start + span.stop] for span in spans]
-
-
 def share(total: int, parts: int, index: int) -> range:
     """Return part `index` of `total` items dealt as evenly as possible; earlier parts take the remainder."""
     each, extra = divmod(total, parts)

@@ -1,7 +1,20 @@
 """The grid of ranks: tensor x data x pipeline."""
 
+import bisect
+import itertools
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+Axis = Literal["tp", "pp", "dp"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+# Ranks that differ only along these axes ...
+BATCH_AXES: tuple[Axis, ...] = ("dp",)
+"""... get different samples."""
+GRADIENT_AXES: tuple[Axis, ...] = ("dp",)
+"""... add up their gradients."""
+COPY_AXES: tuple[Axis, ...] = ("dp",)
+"""... compute with the same weights, and so can shard their state."""
 
 
 class Coordinate(NamedTuple):
@@ -22,7 +35,7 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.size(*AXES)
 
     @property
     def num_stages(self) -> int:
@@ -32,16 +45,25 @@ class Layout:
     def virtual(self) -> int:
         return self.num_stages // self.pp
 
+    def size(self, *axes: Axis) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def record(self) -> dict[str, int]:
+        """Return the sizes as every report spells them."""
+        return {axis: self.size(axis) for axis in AXES}
+
     def coordinate(self, rank: int) -> Coordinate:
         return Coordinate(tp=rank % self.tp, pp=rank // (self.tp * self.dp), dp=rank // self.tp % self.dp)
 
     def rank(self, at: Coordinate) -> int:
         return (at.pp * self.dp + at.dp) * self.tp + at.tp
 
-    def lines(self, axis: str) -> list[list[int]]:
-        """Return every set of ranks that differ only along `axis`, in the same order on all ranks."""
-        starts = [at for at in map(self.coordinate, range(self.world_size)) if getattr(at, axis) == 0]
-        return [[self.rank(at._replace(**{axis: index})) for index in range(getattr(self, axis))] for at in starts]
+    def lines(self, *axes: Axis) -> list[list[int]]:
+        """Return every set of ranks that differ only along `axes`, in the same order on all ranks."""
+        lines: dict[Coordinate, list[int]] = {}
+        for rank in range(self.world_size):
+            lines.setdefault(self.coordinate(rank)._replace(**dict.fromkeys(axes, 0)), []).append(rank)
+        return list(lines.values())
 
     def stages_of(self, pp_rank: int) -> range:
         return range(pp_rank, self.num_stages, self.pp)
@@ -50,5 +72,11 @@ class Layout:
         start = sum(self.layer_split[:stage])
         return range(start, start + self.layer_split[stage])
 
+    def stage_of(self, layer: int) -> int:
+        """What comes before the layers is on the first stage, and what comes after them on the last."""
+        if layer < 0:
+            return 0
+        return min(bisect.bisect_right(list(itertools.accumulate(self.layer_split)), layer), self.num_stages - 1)
+
     def __str__(self) -> str:
-        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}"
+        return " x ".join(f"{axis.upper()} {size}" for axis, size in self.record().items())

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from anyshard.data.microbatch import MicroBatch
 from anyshard.kernels.hashing import site_key
 from anyshard.kernels.interface import Rotation
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout
+from anyshard.model.terms import Terms
 
 Attend = Callable[[Tensor, Tensor, Tensor, "HeadLayout"], Tensor]
 """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d]."""
@@ -35,11 +37,24 @@ class HeadLayout:
 
 
 @dataclass(frozen=True)
-class Pass:
-    tokens: int
+class ForwardContext:
+    batch: MicroBatch
     training: bool
-    dropout_keys: Tensor
-    """[tokens]"""
     rotation: Rotation | None
     attend: Attend
+    terms: Terms
     adapters: bool = True
+
+    @property
+    def tokens(self) -> int:
+        return len(self.batch.tokens)
+
+    def add_metric(self, layer: nn.Module, name: str, total: Tensor) -> None:
+        """total: a scalar, this tensor-parallel rank's part of a sum over the micro-batch's tokens."""
+        if not self.batch.filler:
+            self.terms.add((layer, id(self.batch)), name, total)
+
+    def add_loss(self, layer: nn.Module, name: str, total: Tensor, x: Tensor) -> Tensor:
+        """As `add_metric`, but it is minimised. Returns the activation `x`, which the layer must go on with."""
+        self.add_metric(layer, name, total)
+        return self.terms.attach(x, total, 0.0 if self.batch.filler else 1.0)

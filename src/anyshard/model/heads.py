@@ -6,30 +6,30 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.kernels.hashing import site_key
-from anyshard.layout.tensors import EMBEDDING
+from anyshard.model.builder import StageBuilder
 from anyshard.model.linear import Linear
 from anyshard.model.norm import optional_norm
-from anyshard.model.placement import Placement
-from anyshard.model.vocabulary import Vocabulary
+from anyshard.model.tensors import EMBEDDING
+from anyshard.model.token_rows import token_rows
+from anyshard.model.vocabulary import VocabParallelHead
 
 
 class Heads(nn.Module):
     """Only the vocabulary is split; every tensor-parallel rank computes the small heads whole."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, builder: StageBuilder) -> None:
         super().__init__()
-        a, first_shard = placement.architecture, len(placement.shards)
-        self.architecture, self.kernels = a, placement.kernels
-        self.final_norm = optional_norm(placement, "final_norm")
-        self.head_norm = optional_norm(placement, "head_norm", partial=False)
+        a, self.unit = builder.architecture, builder.begin_unit()
+        self.architecture, self.kernels = a, builder.kernels
+        self.final_norm = optional_norm(builder, "final_norm")
+        self.head_norm = optional_norm(builder, "head_norm")
         names = ("head_transform", "pooler", "sentence_head", "classifier", "score_hidden", "score")
-        self.dense = nn.ModuleDict({n: Linear(placement, [n]) for n in names if f"{n}.weight" in placement.specs})
-        matrix = placement.optional([EMBEDDING if a.tied else "head.weight"]) if a.lm_head else None
+        self.dense = nn.ModuleDict({n: Linear(builder, [n]) for n in names if f"{n}.weight" in builder.specs})
+        matrix = builder.optional(EMBEDDING if a.tied else "head.weight") if a.lm_head else None
         self.vocabulary = None
         if matrix:
-            bias, new_words = placement.optional(["head.bias"]), placement.token_rows(matrix)
-            self.vocabulary = Vocabulary(matrix, bias, placement.mesh.tp, self.kernels, new_words)
-        self.shards = placement.shards[first_shard:]
+            bias, new_words = builder.optional("head.bias"), token_rows(builder, matrix)
+            self.vocabulary = VocabParallelHead(matrix, bias, builder.mesh.tp, self.kernels, new_words)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Output:
     adapters: bool = True
 
     @property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> VocabParallelHead:
         assert self.heads.vocabulary is not None, "the model has no language-model head"
         return self.heads.vocabulary if self.adapters else replace(self.heads.vocabulary, new_words=None)
 

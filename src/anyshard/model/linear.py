@@ -6,10 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyshard.config.architecture import Architecture
 from anyshard.kernels.fp8 import Fp8, Quantized, wide_type
-from anyshard.model.context import Pass
+from anyshard.layout.specs import Dim, Partial, TensorSpec
+from anyshard.model.builder import StageBuilder
+from anyshard.model.context import ForwardContext
 from anyshard.model.lora import Adapters
-from anyshard.model.placement import Placement
+
+
+def linear_tensors(a: Architecture, name: str, outputs: Dim, inputs: Dim, bias: bool) -> list[TensorSpec]:
+    """Return a block's projection: column-parallel if `outputs` is split, and row-parallel if `inputs` is."""
+    specs = [TensorSpec(f"{name}.weight", (outputs, inputs), "matrix", "residual" if inputs.over else "projection")]
+    if bias:
+        partial: Partial = "sequence_parallel" if inputs.over else None
+        specs.append(TensorSpec(f"{name}.bias", (outputs,), "bias", "zeros", partial=partial))
+    if a.lora and name.rpartition(".")[2] in a.lora.targets:
+        rank = Dim(a.lora.rank)
+        specs.append(TensorSpec(f"{name}.lora_a", (rank, inputs), "adapter", "adapter", partial="always"))
+        specs.append(TensorSpec(f"{name}.lora_b", (outputs, rank), "adapter", "zeros", partial="always"))
+    return specs
 
 
 class _Multiply(torch.autograd.Function):
@@ -46,7 +61,7 @@ class _Fp8Multiply(torch.autograd.Function):
         x_gradient = fp8.multiply(narrow, layer.fp8_weight(fp8)[1], None, dtype, False) if of_x else None
         if turned:
             x = Quantized(kept, scale, ctx.width)
-            layer.submit(lambda: layer.shard.add_gradient(fp8.multiply(turned, x, None, wide_type(dtype), False)))
+            layer.submit(lambda: layer.param.add_gradient(fp8.multiply(turned, x, None, wide_type(dtype), False)))
         elif of_weight:
             layer.submit(lambda: layer.add_weight_gradient(gradient, kept))
         return x_gradient, None, gradient.sum(0) if of_bias else None, None, None, None
@@ -55,41 +70,41 @@ class _Fp8Multiply(torch.autograd.Function):
 class Linear(nn.Module):
     """This rank's part of one logical projection, or of several that read the same input and are multiplied as one."""
 
-    def __init__(self, placement: Placement, names: Sequence[str], layer: int | None = None) -> None:
+    def __init__(self, builder: StageBuilder, names: Sequence[str], layer: int | None = None) -> None:
         """layer: the block that it is part of, if any."""
         super().__init__()
-        specs = [placement.specs[f"{name}.weight"] for name in names]
-        self._row_parallel, self._tp = specs[0].axis == 1, placement.tp
-        self._queue = placement.weight_gradients
-        self._beside_communication = placement.overlap and specs[0].unit is not None and not self._row_parallel
-        self.shard = placement.shard([spec.name for spec in specs])
-        self._bias = placement.optional(
-            [f"{name}.bias" for name in names], partial=self._row_parallel and placement.tp.sequence_parallel
+        specs = [builder.specs[f"{name}.weight"] for name in names]
+        self._row_parallel, self._tp = specs[0].split_axis == 1, builder.tp
+        self._queue = builder.weight_gradients
+        self._beside_communication = (
+            builder.config.tp_comm_overlap and builder.mesh.tp.size > 1 and specs[0].split_axis == 0
         )
-        self.widths = [slot.box.size[0] for slot in self.shard.slots]
-        adapted = any(f"{name}.lora_a" in placement.specs for name in names)
-        self._adapters = Adapters(placement, names, self.widths) if adapted else None
-        self.products, fp8 = placement.kernels.products, placement.kernels.fp8
+        self.param = builder.param(*(spec.name for spec in specs))
+        self._bias = builder.optional(*(f"{name}.bias" for name in names))
+        self.widths = [slot.box.size[0] for slot in self.param.slots]
+        adapted = any(f"{name}.lora_a" in builder.specs for name in names)
+        self._adapters = Adapters(builder, names, self.widths) if adapted else None
+        self.products, fp8 = builder.kernels.products, builder.kernels.fp8
         shape = sum(spec.shape[0] for spec in specs), specs[0].shape[1]
-        covered = fp8 and layer is not None and fp8.covers(layer, placement.architecture.num_layers, shape)
+        covered = fp8 and layer is not None and fp8.covers(layer, builder.architecture.num_layers, shape)
         self._fp8 = fp8 if covered else None
 
     @property
     def bias(self) -> Tensor | None:
         return self._bias.parameter if self._bias else None
 
-    def forward(self, x: Tensor, context: Pass | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
         """[tokens, in] -> [tokens, out]. A row-parallel layer ends its region, and returns [own tokens, out]."""
         if not (self._row_parallel and self._tp.group.size > 1):
             return self.product(x, self.bias, context)
-        y = self._tp.leave(self.product(x, None, context))
+        y = self._tp.reduce_from_region(self.product(x, None, context))
         return y if self.bias is None else y + self.bias
 
-    def product(self, x: Tensor, bias: Tensor | None, context: Pass | None) -> Tensor:
+    def product(self, x: Tensor, bias: Tensor | None, context: ForwardContext | None) -> Tensor:
         """Return this rank's own product, with its adapters' terms."""
-        if self.shard.packed is not None:
-            return self.products.multiply(x, self.shard.packed, bias)
-        weight = self.shard.parameter
+        if self.param.packed is not None:
+            return self.products.multiply(x, self.param.packed, bias)
+        weight = self.param.parameter
         if self._fp8 and x.shape[0]:
             y = _Fp8Multiply.apply(x, weight, bias, self, self._fp8, weight.requires_grad and torch.is_grad_enabled())
         else:
@@ -100,19 +115,19 @@ class Linear(nn.Module):
         self._queue.submit(weight_gradient, self._beside_communication)
 
     def add_weight_gradient(self, gradient: Tensor, x: Tensor) -> None:
-        assert self.shard.gradient is not None
-        self.products.add_weight_gradient(self.shard.gradient, gradient, x, overwrite=not self.shard.written)
-        self.shard.gradient_added()
+        assert self.param.gradient is not None
+        self.products.add_weight_gradient(self.param.gradient, gradient, x, overwrite=not self.param.written)
+        self.param.gradient_added()
 
     def fp8_weight(self, fp8: Fp8) -> tuple[Quantized, Quantized]:
         """Return the weight and its transpose in FP8. They are cast at the first use after an update."""
-        if self.shard.quantized is None:
-            self.shard.quantized = fp8.quantize(self.shard.parameter.detach(), transpose=True)
-        return self.shard.quantized
+        if self.param.quantized is None:
+            self.param.quantized = fp8.quantize(self.param.parameter.detach(), transpose=True)
+        return self.param.quantized
 
     def pack(self, packed: Callable[[Tensor], Tensor]) -> None:
         """Multiply by a packed copy from now on, with the adapters merged in. For inference."""
-        weight: Tensor = self.shard.parameter
+        weight: Tensor = self.param.parameter
         if self._adapters:
             self._adapters.merge_into(weight := weight.clone())
-        self.shard.packed = packed(weight)
+        self.param.packed = packed(weight)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard.kernels.hashing import site_key
-from anyshard.model.context import Pass
-from anyshard.model.placement import Placement
+from anyshard.model.builder import StageBuilder
+from anyshard.model.context import ForwardContext
 
 
 class _AddLowRank(torch.autograd.Function):
@@ -42,26 +42,26 @@ class _Adapter(NamedTuple):
 
 
 class Adapters:
-    def __init__(self, placement: Placement, names: Sequence[str], widths: Sequence[int]) -> None:
+    def __init__(self, builder: StageBuilder, names: Sequence[str], widths: Sequence[int]) -> None:
         """names: the layer's projections, with or without an adapter. widths: their outputs on this rank."""
-        lora = placement.architecture.lora
+        lora = builder.architecture.lora
         assert lora is not None
-        self._scale, self._probability, self._dropout = lora.alpha / lora.rank, lora.dropout, placement.kernels.dropout
+        self._scale, self._probability, self._dropout = lora.alpha / lora.rank, lora.dropout, builder.kernels.dropout
         self._adapters = []
         for index, name in enumerate(names):
-            if f"{name}.lora_a" in placement.specs:
-                down, up = (placement.shard([f"{name}.lora_{half}"], partial=True) for half in "ab")
+            if f"{name}.lora_a" in builder.specs:
+                down, up = (builder.param(f"{name}.lora_{half}") for half in "ab")
                 outputs, site = slice(sum(widths[:index]), sum(widths[: index + 1])), site_key(f"{name}.lora")
                 self._adapters.append(
                     _Adapter(down.parameter, up.parameter, outputs, site, down.slots[0].box.offset[1])
                 )
 
-    def add(self, x: Tensor, y: Tensor, context: Pass) -> Tensor:
+    def add(self, x: Tensor, y: Tensor, context: ForwardContext) -> Tensor:
         """Add the terms for x: [tokens, in] to y: [tokens, out], in place."""
         adapters = self._adapters
         if self._probability and context.training:
             dropped = (
-                self._dropout(x, self._probability, context.dropout_keys, a.site, a.first_input) for a in adapters
+                self._dropout(x, self._probability, context.batch.dropout_keys, a.site, a.first_input) for a in adapters
             )
             low = torch.cat([F.linear(own, adapter.down) for own, adapter in zip(dropped, adapters)], dim=1)
         else:

@@ -2,21 +2,24 @@
 
 from torch import Tensor, nn
 
+from anyshard.config.architecture import Architecture
 from anyshard.kernels.interface import NormWeights
-from anyshard.model.placement import Placement
+from anyshard.layout.specs import Dim, Partial, TensorSpec
+from anyshard.model.builder import StageBuilder
+
+
+def norm_tensors(a: Architecture, name: str, width: int, partial: Partial = "sequence_parallel") -> list[TensorSpec]:
+    gain = TensorSpec(f"{name}.weight", (Dim(width),), "gain", "zeros" if a.norm_plus_one else "ones", partial=partial)
+    bias = TensorSpec(f"{name}.bias", (Dim(width),), "bias", "zeros", partial=partial)
+    return [gain, bias] if a.norm == "layernorm" else [gain]
 
 
 class Norm(nn.Module):
-    def __init__(self, placement: Placement, name: str, partial: bool | None = None) -> None:
-        """partial: whether a rank applies it to only some tokens or heads. Default: under sequence parallelism."""
+    def __init__(self, builder: StageBuilder, name: str) -> None:
         super().__init__()
-        partial = placement.tp.sequence_parallel if partial is None else partial
-        self._eps, self._plus_one = placement.architecture.norm_eps, placement.architecture.norm_plus_one
-        self._gain, self._bias = (
-            placement.shard([f"{name}.weight"], partial),
-            placement.optional([f"{name}.bias"], partial),
-        )
-        self._add_norm = placement.kernels.add_norm
+        self._eps, self._plus_one = builder.architecture.norm_eps, builder.architecture.norm_plus_one
+        self._gain, self._bias = builder.param(f"{name}.weight"), builder.optional(f"{name}.bias")
+        self._add_norm = builder.kernels.add_norm
 
     def weights(self) -> NormWeights:
         gain = self._gain.parameter + 1 if self._plus_one else self._gain.parameter
@@ -30,5 +33,5 @@ class Norm(nn.Module):
         return self.of_sum(x, branch)[1]
 
 
-def optional_norm(placement: Placement, name: str, partial: bool | None = None) -> Norm | None:
-    return Norm(placement, name, partial) if f"{name}.weight" in placement.specs else None
+def optional_norm(builder: StageBuilder, name: str) -> Norm | None:
+    return Norm(builder, name) if f"{name}.weight" in builder.specs else None

@@ -1,32 +1,30 @@
-"""Trading memory for a second forward pass. Dropout is a function of position, so there is no random state to keep."""
+"""Trading memory for a second forward pass."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-
-class _Recompute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: Callable[..., Tensor], anchor: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.function = function
-        ctx.save_for_backward(*inputs)
-        return function(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        inputs = [x.detach().requires_grad_(needed) for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[2:])]
-        with torch.enable_grad():
-            output = ctx.function(*inputs)
-        if output.requires_grad:
-            output.backward(gradient)
-        return None, None, *(x.grad for x in inputs)
+from anyshard.config.parallel import ParallelConfig
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Return function(*inputs), keeping only the inputs for the backward pass."""
     if not torch.is_grad_enabled():
         return function(*inputs)
-    # The anchor keeps the backward pass coming even if only weights inside `function` need it, as under LoRA.
-    return _Recompute.apply(function, torch.empty(0, requires_grad=True), *inputs)
+    # Dropout is a function of position, so there is no random state to keep. Ranks that stopped early might stop at
+    # different collectives.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def recompute_groups(count: int, config: ParallelConfig) -> list[tuple[slice, bool]]:
+    """Return a stage's layers in groups, each with whether it is computed again in the backward pass."""
+    size = config.recompute_num_layers
+    if config.recompute != "full":
+        return [(slice(0, count), False)]
+    if config.recompute_method != "block":
+        return [(slice(start, start + size), True) for start in range(0, count, size)]
+    groups = [(slice(index, index + 1), True) for index in range(min(size, count))]
+    return [*groups, (slice(size, count), False)] if size < count else groups

@@ -1,115 +1,144 @@
-"""The stages of a transformer that one rank runs."""
+"""The built-in transformer as a `Model`: an architecture, at one length and precision."""
 
+import dataclasses
+import statistics
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
 
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
-from anyshard.data.microbatch import MicroBatch
+from anyshard.config.train import TrainConfig
+from anyshard.cost.layers import ModelCost, powers_of_two_to
+from anyshard.cost.machine import Speeds
+from anyshard.cost.splits import balanced_split
+from anyshard.errors import InputError
+from anyshard.kernels.demands import Demands
 from anyshard.kernels.interface import Kernels
-from anyshard.kernels.mask import Packing
-from anyshard.model.block import Block
-from anyshard.model.context import Attend, HeadLayout, Pass
-from anyshard.model.embedding import Embedding
-from anyshard.model.heads import Heads, Output
-from anyshard.model.placement import Placement
-from anyshard.model.positions import Rotary
-from anyshard.model.recompute import recomputed
-from anyshard.state.shard import await_weights
+from anyshard.layout.grid import Layout
+from anyshard.layout.specs import Dim, TensorSpec
+from anyshard.layout.stages import replica_count, split_with_given_ends, virtual_stages
+from anyshard.model.builder import StageBuilder
+from anyshard.model.costs import Estimator, head_flops, layer_flops
+from anyshard.model.made_up import made_up_section
+from anyshard.model.protocol import Subject
+from anyshard.model.stages import TransformerStages
+from anyshard.model.tensors import count_parameters, model_tensors
+from anyshard.terminal import abbreviated
+
+RUN_SETTINGS = ("seq_length", "dtype", "deterministic")
+"""What its identity holds beside the architecture."""
 
 
-class TransformerStage(nn.Module):
-    """Consecutive blocks; the first stage also embeds, and the last also has the heads."""
-
-    def __init__(self, placement: Placement, stage: int, dtype: torch.dtype, config: ParallelConfig) -> None:
-        super().__init__()
-        a, layout, device = placement.architecture, placement.mesh.layout, placement.mesh.device
-        self.embedding = Embedding(placement) if stage == 0 else None
-        self.blocks = [Block(placement, layer) for layer in layout.layers_of(stage)]
-        self.heads = Heads(placement) if stage == layout.num_stages - 1 else None
-        self._registered = nn.ModuleList(self.blocks)
-        self.adapters = True
-        """Turned off, a LoRA model is its frozen base."""
-        self._rotary = Rotary(a, device) if a.positions == "rope" else None
-        self._tp, self._kernels, self._config = placement.tp, placement.kernels, config
-        self._width, self._dtype, self._device = a.hidden_size, dtype, device
-
-    def forward(self, hidden: Tensor | None, batch: MicroBatch, attend: Attend | None = None) -> Tensor | Output:
-        """hidden: [own tokens, h], or None on the first stage. `attend` replaces attention within segments."""
-        if self.embedding:
-            await_weights(self.embedding.shards)
-            hidden = self.embedding(batch, self.adapters)
-        assert hidden is not None
-        rotation = self._rotary.at(batch.positions, self._dtype) if self._rotary else None
-        attend = attend or self._attention(batch)
-        context = Pass(len(batch.tokens), self.training, batch.dropout_keys, rotation, attend, self.adapters)
-        branch = None
-        for blocks, recompute in self._groups():
-            if recompute:
-                hidden, branch = recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
-            else:
-                hidden, branch = _run_blocks(blocks, context, hidden, branch)
-        if not self.heads:
-            return _added(hidden, branch)
-        await_weights(self.heads.shards)
-        hidden = self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)
-        return Output(self._tp.replicate(hidden, context.tokens), self.heads, batch.dropout_keys, self.adapters)
-
-    def empty_input(self, batch: MicroBatch) -> Tensor:
-        own = self._tp.own_tokens(len(batch.tokens))
-        return torch.empty(own.stop - own.start, self._width, dtype=self._dtype, device=self._device)
-
-    empty_output = empty_input
-
-    def _attention(self, batch: MicroBatch) -> Attend:
-        packing, training = Packing.of(batch), self.training
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
-            mask = layout.mask(packing, batch.dropout_keys, training)
-            if self._config.recompute == "selective":
-                return recomputed(partial(self._kernels.attention, mask=mask), query, key, value)
-            return self._kernels.attention(query, key, value, mask)
-
-        return attend
-
-    def _groups(self) -> list[tuple[Sequence[Block], bool]]:
-        """Return the blocks in groups, each with whether it is computed again in the backward pass."""
-        size = self._config.recompute_num_layers
-        if self._config.recompute != "full":
-            return [(self.blocks, False)]
-        if self._config.recompute_method == "block":
-            return [([block], index < size) for index, block in enumerate(self.blocks)]
-        return [(self.blocks[start : start + size], True) for start in range(0, len(self.blocks), size)]
-
-
-def _run_blocks(
-    blocks: Sequence[Block], context: Pass, hidden: Tensor, branch: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    for block in blocks:
-        await_weights(block.shards)
-        hidden, branch = block(hidden, branch, context)
-    return hidden, branch
-
-
-def _run_and_add(blocks: Sequence[Block], context: Pass, hidden: Tensor) -> Tensor:
-    return _added(*_run_blocks(blocks, context, hidden, None))
-
-
-def _added(hidden: Tensor, branch: Tensor | None) -> Tensor:
-    return hidden if branch is None else hidden + branch
-
-
+@dataclass(frozen=True)
 class Transformer:
-    """This rank's part of a model. Its parameters have no memory until a `FlatWeights` is made from `shards`."""
+    architecture: Architecture
+    seq_length: int
+    dtype: str = "float32"
+    deterministic: bool = False
+    fp8: bool = False
+    mixes = None
 
-    def __init__(
-        self, architecture: Architecture, mesh: Mesh, dtype: torch.dtype, config: ParallelConfig, kernels: Kernels
-    ) -> None:
-        placement = Placement(architecture, mesh, config, kernels)
-        self.architecture = architecture
-        self.stages = {s: TransformerStage(placement, s, dtype, config) for s in mesh.layout.stages_of(mesh.at.pp)}
-        self.shards, self.weight_gradients = placement.shards, placement.weight_gradients
+    @classmethod
+    def of(cls, config: TrainConfig, architecture: Architecture, seq_length: int) -> Self:
+        precision = config.precision
+        return cls(
+            architecture, seq_length, precision.dtype_name, config.parallel.deterministic_mode, precision.uses_fp8
+        )
+
+    @property
+    def name(self) -> str:
+        a = self.architecture
+        return f"a {a.family or 'transformer'} with {a.num_layers} layers of {a.hidden_size}"
+
+    @property
+    def largest_tp(self) -> int:
+        return self._narrowest().granules
+
+    @property
+    def flops_per_token(self) -> float:
+        return 3 * (sum(layer_flops(self.architecture, self.seq_length)) + head_flops(self.architecture))
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        return model_tensors(self.architecture)
+
+    def describe(self) -> str:
+        a = self.architecture
+        return (
+            f"{a.family or 'transformer'}, {abbreviated(count_parameters(a))} parameters, {a.num_layers} layers of "
+            f"{a.hidden_size}, {a.num_heads} heads ({a.num_kv_heads} key-value), vocabulary {a.vocab_size}"
+        ) + (f", LoRA rank {a.lora.rank}" if a.lora else "")
+
+    def identity(self) -> dict[str, Any]:
+        return self.architecture.to_json() | {name: getattr(self, name) for name in RUN_SETTINGS}
+
+    def with_length(self, seq_length: int | None) -> Self:
+        return dataclasses.replace(self, seq_length=seq_length or self.seq_length)
+
+    def demands(self) -> Demands:
+        return Demands(self.architecture, getattr(torch, self.dtype), self.seq_length)
+
+    def check(self, config: TrainConfig) -> None:
+        """Every flag is made for it."""
+
+    def layout(self, config: ParallelConfig, ranks: int) -> Layout:
+        layers, pp, narrowest = self.architecture.num_layers, config.pp, self._narrowest()
+        if config.tp > (most := narrowest.granules):
+            raise InputError(
+                f"--tp {config.tp} is more than the model's {most} {narrowest.name}; set it to {most} or less."
+            )
+        virtual = virtual_stages(config, layers)
+        if pp * virtual > layers and not config.layer_split:
+            stages = f"--pp {pp}" + (f" with {virtual} virtual stages each" if virtual > 1 else "")
+            raise InputError(f"{stages} makes more stages than the model's {layers} layers; use fewer.")
+        split = config.layer_split or split_with_given_ends(config, layers) or self._split(config, virtual)
+        if sum(split) != layers or len(split) != pp * virtual or 0 in split[1:-1]:
+            raise InputError(
+                f"--layer-split {','.join(map(str, split))} must deal out the model's {layers} layers to "
+                f"{pp * virtual} stages; only the first and the last may have none."
+            )
+        return Layout(config.tp, pp, replica_count(config, ranks), split)
+
+    def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
+        """Return the powers of two, up to the size beyond which a device gains nothing."""
+        return powers_of_two_to(min(global_batch_size, max(1, (2048 if on_cpu else 32768) // self.seq_length)))
+
+    def preferred_micro_batch_size(self, samples_per_replica: int, pp: int, on_cpu: bool) -> int:
+        """Return the fastest size if memory allows: enough tokens for the products, few enough to fill a pipeline."""
+        # A GPU would finish a narrow model's kernels faster than the host can launch them.
+        tokens = 1024 if on_cpu else 16384 * min(max(2048 // self.architecture.hidden_size, 1), 4)
+        most = samples_per_replica // (4 * pp) if pp > 1 else samples_per_replica
+        return max(1, min(tokens // self.seq_length, most))
+
+    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+        element, scattered = getattr(torch, self.dtype).itemsize, sequence_parallel and tp > 1
+        estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp), scattered)
+        return estimator.costs(sizes, self.fp8)
+
+    def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> TransformerStages:
+        builder = StageBuilder(self.architecture, self.tensors(), mesh, config, kernels)
+        return TransformerStages(builder, getattr(torch, self.dtype))
+
+    def subject(self, section: str, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> Subject:
+        # Under LIMA's dropout, the first layer would have none.
+        typical = dataclasses.replace(self.architecture, lima_dropout=False)
+        builder = StageBuilder(typical, self.tensors(), mesh, config, kernels)
+        return made_up_section(builder, section, self.seq_length, getattr(torch, self.dtype))
+
+    def _narrowest(self) -> Dim:
+        split = (dim for spec in self.tensors().values() for dim in spec.dims if dim.over == "tp" and not dim.follows)
+        return min(split, key=lambda dim: dim.granules)
+
+    def _split(self, config: ParallelConfig, virtual: int) -> tuple[int, ...]:
+        a, size = self.architecture, config.num_layers_per_virtual_pipeline_stage
+        if size and size * config.pp * virtual == a.num_layers:
+            return (size,) * (config.pp * virtual)
+        costs = layer_flops(a, self.seq_length)
+        if max(costs) < 1.25 * min(costs):
+            # Equal layers are dealt out more finely: by rank, and with a stage for a large head alone.
+            costs = [statistics.fmean(costs)] * len(costs)
+        # Looking up a token and adding to its row moves bytes; that takes about as long as 50 operations each.
+        return balanced_split(costs, 200 * a.hidden_size, head_flops(a), config.pp, virtual)

@@ -9,15 +9,15 @@ from torch import Tensor
 from anyshard.comm.group import Group
 from anyshard.kernels.interface import Kernels, Softmax
 from anyshard.model.token_rows import TokenRows
-from anyshard.state.shard import Shard
+from anyshard.state.param import Param
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VocabParallelHead:
     """This rank's rows of the output matrix."""
 
-    weight: Shard
-    bias: Shard | None
+    weight: Param
+    bias: Param | None
     group: Group
     kernels: Kernels
     new_words: TokenRows | None = None
@@ -69,13 +69,15 @@ class Vocabulary:
 
     @property
     def size(self) -> int:
-        return self.weight.slots[0].shape[0]
+        return self.weight.slots[0].spec.shape[0]
 
 
 class _Chunk:
     """The softmax of one chunk of tokens, held in blocks of the vocabulary."""
 
-    def __init__(self, vocabulary: Vocabulary, hidden: Tensor, labels: Tensor, temperature: float, keep: bool) -> None:
+    def __init__(
+        self, vocabulary: VocabParallelHead, hidden: Tensor, labels: Tensor, temperature: float, keep: bool
+    ) -> None:
         self._vocabulary, self._hidden, kernels = vocabulary, hidden, vocabulary.kernels
         self._blocks: list[tuple[slice, Softmax]] = []
         sums = []
@@ -114,24 +116,24 @@ def _joined(sums: Tensor) -> Tensor:
 
 
 def _backpropagate(
-    vocabulary: Vocabulary, hidden: Tensor, labels: Tensor, weights: Tensor, temperature: float
+    vocabulary: VocabParallelHead, hidden: Tensor, labels: Tensor, weights: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Return the log-probabilities: [n] and the gradient of `hidden`, having added the output matrix's own."""
     log_probs, hidden_gradient = torch.empty_like(weights), torch.empty_like(hidden)
     for tokens in vocabulary.chunks(hidden):
         chunk = _Chunk(vocabulary, hidden[tokens], labels[tokens], temperature, keep=True)
         log_probs[tokens], hidden_gradient[tokens] = chunk.log_probs, chunk.backpropagate(weights[tokens])
-    for shard in (vocabulary.weight, vocabulary.new_words and vocabulary.new_words.shard):
-        if shard and shard.gradient is not None:
-            shard.zeroed_gradient()
-            shard.gradient_added()
+    for param in (vocabulary.weight, vocabulary.new_words and vocabulary.new_words.param):
+        if param and param.gradient is not None:
+            param.zeroed_gradient()
+            param.gradient_added()
     return log_probs, vocabulary.group.all_reduce(hidden_gradient)
 
 
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, _: Tensor, labels: Tensor, temperature: float, vocabulary: Vocabulary
+        ctx: Any, hidden: Tensor, _: Tensor, labels: Tensor, temperature: float, vocabulary: VocabParallelHead
     ) -> Tensor:
         ctx.save_for_backward(hidden, labels)
         ctx.temperature, ctx.vocabulary = temperature, vocabulary
@@ -149,7 +151,13 @@ class _LogProbs(torch.autograd.Function):
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, _: Tensor, labels: Tensor, weights: Tensor, loss_scale: float, vocabulary: Vocabulary
+        ctx: Any,
+        hidden: Tensor,
+        _: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        loss_scale: float,
+        vocabulary: VocabParallelHead,
     ) -> Tensor:
         log_probs, hidden_gradient = _backpropagate(vocabulary, hidden, labels, weights * loss_scale, 1.0)
         ctx.save_for_backward(hidden_gradient)

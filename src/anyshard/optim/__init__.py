@@ -1,1 +1,1 @@
-"""The optimizers, their schedule, and the reduction of gradients over ranks."""
+"""The optimizers and their schedule."""

@@ -6,12 +6,12 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.sgd import sgd
 
 from anyshard.comm.mesh import Mesh
-from anyshard.config.optimizer import OptimizerConfig
+from anyshard.config.optimizer import STATE_KINDS, OptimizerConfig
 from anyshard.kernels.interface import AdamStep, Kernels
-from anyshard.layout.tensors import STATE_KINDS
-from anyshard.state.flat import Bucket, overlap
+from anyshard.state.buckets import Bucket, overlap
 
 
 @dataclass(frozen=True)
@@ -63,17 +63,17 @@ class Sgd:
     def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
         for bucket in buckets:
             lr, weight_decay = update.rates.of(bucket)
-            torch._fused_sgd_(
+            sgd(
                 [bucket.master],
                 [bucket.own_gradients],
-                [bucket.state["momentum"]] if self.config.sgd_momentum else [],
+                [bucket.state["momentum"]],
                 weight_decay=weight_decay,
                 momentum=self.config.sgd_momentum,
                 lr=lr,
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,
-                is_first_step=False,
+                fused=True,
                 grad_scale=update.divisor,
                 found_inf=update.skip,
             )
@@ -86,7 +86,7 @@ class Lamb:
     def __init__(self, config: OptimizerConfig, mesh: Mesh, buckets: Sequence[Bucket]) -> None:
         self._config, self._mesh = config, mesh
         own = [slot.name for bucket in buckets for slot, _ in bucket.slots()]
-        names = sorted({name for held in mesh.host.gather_json(own if mesh.at.dp == 0 else []) for name in held})
+        names = sorted({name for held in mesh.host.gather_json(own if mesh.copies.rank == 0 else []) for name in held})
         self._index = {name: index for index, name in enumerate(names)}
 
     def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
@@ -103,9 +103,10 @@ class Lamb:
         for bucket in buckets:
             lr, weight_decay = update.rates.of(bucket)
             direction = bucket.own_gradients
-            for slot, offset in bucket.slots() if weight_decay else ():
-                span = _local(bucket, overlap(range(slot.box.numel), bucket.updated, offset), offset)
-                direction[span] *= trust[self._index[slot.name]]
+            if weight_decay:
+                for slot, offset in bucket.slots():
+                    span = _local(bucket, overlap(range(slot.box.numel), bucket.updated, offset), offset)
+                    direction[span] *= trust[self._index[slot.name]]
             bucket.master.sub_(direction.mul_(go * lr))
             bucket.round_weights()
 

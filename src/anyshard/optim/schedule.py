@@ -30,7 +30,7 @@ def rates_at(schedule: Schedule, clock: int) -> Rates:
 
 def _rate(schedule: Schedule, clock: int, high: float, low: float) -> float:
     warmup, decay = schedule.warmup_samples, schedule.decay_samples
-    if 0 < warmup >= clock:
+    if warmup > 0 and clock <= warmup:
         return schedule.warmup_init + (high - schedule.warmup_init) * clock / warmup
     if schedule.style == "constant":
         return high
@@ -47,7 +47,7 @@ def _rate(schedule: Schedule, clock: int, high: float, low: float) -> float:
 
 def _varuna_rate(schedule: Schedule, clock: int, high: float, low: float) -> float:
     warmup, decay = schedule.warmup_samples, schedule.decay_samples
-    if 0 < warmup >= clock:
+    if warmup > 0 and clock <= warmup:
         return high * clock / warmup
     done = (min(clock, decay - warmup) - warmup) / decay
     if schedule.style == "exponential":

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from anyshard.errors import InputError
+from anyshard.layout.grid import AXES
+from anyshard.layout.specs import Dim, Role, TensorSpec
 from anyshard.own.batches import Batch, Examples
 from anyshard.own.draws import Axes, Draws
 from anyshard.own.observe import Observer
@@ -19,11 +21,11 @@ from anyshard.own.runner import Runner, tensors_in
 _SAME = 1e-5
 _LOOKED_AT = 200
 _RECORD_KEYS = {"event", "iteration", "grad_norm", "learning_rate", "consumed_samples", "tokens", "step_seconds"}
-_RECORD_KEYS |= {"tp", "pp", "dp", "set", "skipped", "loss_scale"}
+_RECORD_KEYS |= {*AXES, "set", "skipped", "loss_scale"}
 
 
 @dataclass(frozen=True)
-class Section:
+class ObservedSection:
     """The part of a model between two cut points. The figures are for one sample's forward pass in float32."""
 
     operations: float
@@ -51,10 +53,15 @@ class Weight:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def spec(self, name: str) -> TensorSpec:
+        role: Role = "buffer" if not self.is_parameter else "matrix" if len(self.shape) > 1 else "bias"
+        uses = sorted(self.sections) * (2 if self.reused else 1)
+        return TensorSpec(name, tuple(map(Dim, self.shape)), role, trainable=self.trainable, used_in=tuple(uses))
+
 
 @dataclass(frozen=True)
 class Anatomy:
-    sections: tuple[Section, ...]
+    sections: tuple[ObservedSection, ...]
     weights: Mapping[str, Weight]
     metrics: tuple[str, ...]
     axes: Mapping[bool, Axes]
@@ -108,7 +115,9 @@ def examine(runner: Runner, examples: Examples) -> Anatomy:
         )
     seen, count = both.seen, len(numbers)
     sections = tuple(
-        Section(seen.operations[index] / count, seen.result_bytes[index] // count, size // count, seen.calls[index])
+        ObservedSection(
+            seen.operations[index] / count, seen.result_bytes[index] // count, size // count, seen.calls[index]
+        )
         for index, size in enumerate([*seen.cut_bytes, 0])
     )
     metrics = tuple(name for name in both.metrics if all(name in each.metrics for each in passes))

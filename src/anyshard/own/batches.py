@@ -48,6 +48,7 @@ class Batch:
     sample_seeds: tuple[int, ...]
     keys: Tensor
     """[samples], int32: `sample_seeds` on the device."""
+    filler: bool = False
 
     @property
     def real_tokens(self) -> int:

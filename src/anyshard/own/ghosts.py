@@ -27,7 +27,7 @@ _MOST_REMEMBERED = 100_000
 _OUR_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
-class Form:
+class TensorForm:
     """What there is to know of a tensor besides its values."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -41,7 +41,7 @@ class _Known(NamedTuple):
 
 
 class Ghost(Tensor):
-    form: Form
+    form: TensorForm
     owner: "Ghosts"
     name_in_model: str | None
 
@@ -77,7 +77,7 @@ class Ghosts:
         """Whether the pass is in a section that this stage only follows."""
         self._known: dict[Any, _Known] = {}
 
-    def make(self, form: Form, name: str | None = None) -> Ghost:
+    def make(self, form: TensorForm, name: str | None = None) -> Ghost:
         ghost: Any = Tensor._make_wrapper_subclass(Ghost, form.shape, dtype=form.dtype, device=form.device)
         ghost.form, ghost.owner, ghost.name_in_model = form, self, name
         return ghost
@@ -94,15 +94,19 @@ class Ghosts:
             real, real_kwargs = tree_map_only(Ghost, lambda g: _zeros(g.form, g.form.shape), (args, kwargs))
             result = func(*real, **real_kwargs)
             if getattr(func, "__name__", "") in _RETURN_LENGTHS:
-                return self.make(Form(result[0])), result[1]
+                return self.make(TensorForm(result[0])), result[1]
             same = bool(args) and isinstance(result, Tensor) and result is real[0] and result.shape == args[0].shape
-            known = _Known(tree_map_only(Tensor, Form, result), self.draws.count - before, same)
+            known = _Known(tree_map_only(Tensor, TensorForm, result), self.draws.count - before, same)
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
             self._known[key] = known
         if known.returns_first:
             return args[0]
-        return self.make(known.forms) if isinstance(known.forms, Form) else tree_map_only(Form, self.make, known.forms)
+        return (
+            self.make(known.forms)
+            if isinstance(known.forms, TensorForm)
+            else tree_map_only(TensorForm, self.make, known.forms)
+        )
 
     def _refusal(self, ghost: Ghost) -> InputError:
         if self.draws is None:
@@ -138,7 +142,7 @@ def users_line() -> str:
     return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno},"
 
 
-def _zeros(form: Form, shape: tuple[int, ...]) -> Tensor:
+def _zeros(form: TensorForm, shape: tuple[int, ...]) -> Tensor:
     return torch.zeros(shape, dtype=form.dtype, device=form.device)
 
 

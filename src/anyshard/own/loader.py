@@ -1,13 +1,14 @@
 """Dealing a user's samples out to replicas and micro-batches."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from anyshard.comm.mesh import Mesh
-from anyshard.layout.boxes import micro_batch_shares, share
+from anyshard.layout.deal import deal, even_runs, full_runs
 from anyshard.own.batches import Batch, Examples
 
 Step = tuple[int, range]
@@ -18,7 +19,7 @@ class Loader:
     def __init__(self, examples: Examples, mesh: Mesh, size: int, fixed_groups: bool, seed: int = 0) -> None:
         """fixed_groups: keep the same samples together under every layout, for a model that mixes them."""
         self._examples, self._size, self._fixed_groups, self._seed = examples, size, fixed_groups, seed
-        self._replicas, self._replica, self._device = mesh.dp.size, mesh.dp.rank, mesh.device
+        self._ranks, self._rank, self._device = mesh.batch.size, mesh.batch.rank, mesh.device
 
     def batches(self, numbers: Sequence[int]) -> list[Batch]:
         return self._ready(self[0, numbers])
@@ -44,10 +45,9 @@ class Loader:
         return [self._examples.batch(group, self._seed, step[0]) for group in self._groups(step[1])]
 
     def _groups(self, numbers: Sequence[int]) -> list[Sequence[int]]:
-        if self._fixed_groups:
-            groups = [numbers[start : start + self._size] for start in range(0, len(numbers), self._size)]
-            return [groups[index] for index in share(len(groups), self._replicas, self._replica)]
-        return micro_batch_shares(numbers, self._replicas, self._replica, self._size)
+        cut, granule = (full_runs, self._size) if self._fixed_groups else (even_runs, 1)
+        runs = deal(len(numbers), self._ranks, self._rank, partial(cut, size=self._size), granule)
+        return [numbers[run.start : run.stop] for run in runs]
 
     def _ready(self, batches: list[Batch]) -> list[Batch]:
         # A mean over nothing is NaN, and adds nothing to the step.

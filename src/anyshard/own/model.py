@@ -1,44 +1,151 @@
-"""A task's model once it is built and examined."""
+"""A task's module as a `Model`, once it is built and examined."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.comm.group import Group
+from anyshard.comm.mesh import Mesh
+from anyshard.config.fields import dashed
+from anyshard.config.parallel import ParallelConfig
+from anyshard.config.train import TrainConfig
+from anyshard.cost.layers import ModelCost, powers_of_two_to
+from anyshard.cost.machine import Speeds
+from anyshard.cost.splits import partition
 from anyshard.errors import InputError
+from anyshard.kernels.demands import Demands
+from anyshard.kernels.interface import Kernels
 from anyshard.layout.boxes import Box
+from anyshard.layout.grid import Layout
+from anyshard.layout.specs import TensorSpec
+from anyshard.layout.stages import replica_count, virtual_stages
+from anyshard.model.protocol import Subject
 from anyshard.own.anatomy import examine
-from anyshard.own.batches import Examples, keeping_generators, seed_generators, seed_of
-from anyshard.own.ghosts import Ghost
-from anyshard.own.runner import Runner, state_of
+from anyshard.own.batches import Batch, Examples, keeping_generators, seed_generators, seed_of
+from anyshard.own.costs import estimated_sections, tied_elements
+from anyshard.own.runner import Runner
+from anyshard.own.stages import OwnStages
 from anyshard.own.task import Task
+from anyshard.own.weights import first_few, mismatches, prepared
+from anyshard.state.parameters import Parameters
+from anyshard.terminal import abbreviated
+
+_ONLY_FOR_TRANSFORMERS = {
+    "tensor_model_parallel_size": "use --pp and replicas",
+    "export_hf": "call anyshard.load_weights on the checkpoint",
+    "export_peft": "call anyshard.load_weights on the checkpoint",
+    "hf_model": "load it in the function that builds the model",
+    "decoupled_lr": "drop it",
+    "data_order": "drop it",
+    "fp8": "drop it",
+    "fp8_format": "drop it",
+}
 
 
 class OwnModel:
     """It holds the whole model's starting values until `release`."""
 
-    def __init__(self, task: Task, seed: int) -> None:
-        self.task = task
+    architecture, seq_length, largest_tp = None, None, 1
+
+    def __init__(self, task: Task, seed: int, dtype: str = "float32") -> None:
+        self.task, self.dtype = task, dtype
         with keeping_generators():
             seed_generators(seed_of(seed))
-            module = _prepared(task.model if isinstance(task.model, nn.Module) else task.model())
+            module = prepared(task.model if isinstance(task.model, nn.Module) else task.model())
             self.runner = Runner(task, module)
             self.anatomy = examine(self.runner, Examples(task, task.dataset, seed, shuffle=False))
         self._initial = {name: tensor.detach() for name, tensor in self.runner.resting.items()}
+        self.name, self.mixes = type(module).__name__, self.anatomy.mixes
+        self.flops_per_token = 3 * sum(section.operations for section in self.anatomy.sections) / self.anatomy.weight
 
-    @property
-    def name(self) -> str:
-        return type(self.runner.module).__name__
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {name: weight.spec(name) for name, weight in self.anatomy.weights.items()}
+
+    def describe(self) -> str:
+        weights, sections = self.anatomy.weights, len(self.anatomy.sections)
+        text = "1 section" if sections == 1 else f"{sections} sections"
+        if shared := [name for name, weight in weights.items() if len(weight.sections) > 1 and weight.trainable]:
+            text += f", which share {', '.join(shared[:3])}" + (f" and {len(shared) - 3} more" if shared[3:] else "")
+        parameters = sum(weight.numel for weight in weights.values() if weight.is_parameter)
+        return f"{self.name}, {abbreviated(parameters)} parameters, {text}"
+
+    def identity(self) -> dict[str, Any]:
+        """Under "task" are each section's parameters, and the bytes that a sample hands on."""
+        sections = [
+            [
+                sum(weight.numel for weight in self.anatomy.weights.values() if index in weight.sections),
+                seen.output_bytes,
+            ]
+            for index, seen in enumerate(self.anatomy.sections)
+        ]
+        return {"task": sections, "tied": tied_elements(self.anatomy), "dtype": self.dtype}
+
+    def with_length(self, seq_length: int | None) -> Self:
+        return self
+
+    def demands(self) -> Demands:
+        return Demands(None, torch.float32)
+
+    def check(self, config: TrainConfig) -> None:
+        check_task_flags(config)
+
+    def layout(self, config: ParallelConfig, ranks: int) -> Layout:
+        """The split follows counted operations and no timing, so that all ranks find the same."""
+        sections = len(self.anatomy.sections)
+        stages = config.pp * virtual_stages(config, sections)
+        if stages > sections:
+            raise InputError(
+                f"--pp {config.pp} makes {stages} stages, but the model passes {sections - 1} cut points and so has "
+                f"{sections} sections; add anyshard.CutPoint modules, or use fewer stages."
+            )
+        split = config.layer_split or partition([1 + section.operations for section in self.anatomy.sections], stages)
+        if sum(split) != sections or len(split) != stages or 0 in split:
+            raise InputError(
+                f"--layer-split {','.join(map(str, split))} must deal out the model's {sections} sections to "
+                f"{stages} stages, at least one to each."
+            )
+        return Layout(1, config.pp, replica_count(config, ranks), split)
+
+    def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
+        return powers_of_two_to(global_batch_size)
+
+    def preferred_micro_batch_size(self, samples_per_replica: int, pp: int, on_cpu: bool) -> int:
+        return -(-samples_per_replica // (4 * pp)) if pp > 1 else samples_per_replica
+
+    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+        return ModelCost(estimated_sections(self.anatomy, self.dtype, speeds, sizes), tied=tied_elements(self.anatomy))
+
+    def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> OwnStages:
+        return OwnStages(self.runner, self.anatomy, mesh, getattr(torch, self.dtype), config)
+
+    def subject(self, section: str, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> Subject:
+        index, device = int(section.split()[-1]), mesh.device
+        alone, only = Mesh(Layout(layer_split=(len(self.anatomy.sections),)), device), range(index, index + 1)
+        stages = OwnStages(self.runner, self.anatomy, alone, getattr(torch, self.dtype), config, only)
+        Parameters(stages.units, alone, torch.float32, config).fill(self._copy, optimizer=False)
+        examples = Examples(self.task, self.task.dataset, 0, shuffle=False)
+
+        def inputs(size: int) -> tuple[Tensor | None, Batch]:
+            batch = examples.batch(range(size)).to(device)
+            return stages.wire(index, True, batch).made_up(device) if index else None, batch
+
+        def run(hidden: Tensor | None, batch: Batch) -> Tensor:
+            output = stages.run(only, True, batch, hidden)
+            return output[0] if only.stop == len(self.anatomy.sections) else output
+
+        return Subject(run, inputs, stages.weight_gradients)
 
     def agree(self, group: Group) -> None:
         """Take rank 0's starting values, since a module that was built outside --seed differs between processes."""
-        for tensor in self._initial.values() if isinstance(self.task.model, nn.Module) and group.size > 1 else ():
-            tensor.copy_(group.broadcast(tensor.contiguous(), 0))
+        if isinstance(self.task.model, nn.Module) and group.size > 1:
+            for tensor in self._initial.values():
+                tensor.copy_(group.broadcast(tensor.contiguous(), 0))
 
     def starting_weights(self, stored: Checkpoint | None, resuming: bool, notes: list[str]) -> Checkpoint:
         """Return the stored tensors, and the module's own for those that a fine-tuning run adds."""
@@ -48,16 +155,16 @@ class OwnModel:
             new |= {name: f"the model has no {name}" for name in stored.weight_names if name not in weights}
         if stored and new and (resuming or len(new) == len(weights)):
             fix = "add --finetune to take those that fit" if len(new) < len(weights) else "check the path"
-            raise InputError(f"{stored.path} holds another model: {_first_few(new)}. Choose another folder, or {fix}.")
+            raise InputError(f"{stored.path} holds another model: {first_few(new)}. Choose another folder, or {fix}.")
         if stored and new:
-            notes.append(f"some tensors keep the model's own values and not those of {stored.path}: {_first_few(new)}.")
+            notes.append(f"some tensors keep the model's own values and not those of {stored.path}: {first_few(new)}.")
         pieces = {
             name: [Piece(name, Box.whole(weights[name].shape), weights[name].dtype, partial(self._copy, name))]
             for name in (new if stored else weights)
         }
         if stored is None:
             return Checkpoint("new", Path(f"a new {self.name}"), None, pieces)
-        return dataclasses.replace(stored, pieces={**stored.pieces, **pieces})
+        return dataclasses.replace(stored, architecture=None, pieces={**stored.pieces, **pieces})
 
     def release(self) -> None:
         self._initial.clear()
@@ -66,60 +173,8 @@ class OwnModel:
         out.copy_(self._initial[name][part.within(Box.whole(self._initial[name].shape))])
 
 
-def load_weights(model: nn.Module, path: str | Path) -> None:
-    """Fill a whole model's parameters and buffers from a checkpoint that it was trained into, under any layout."""
-    stored, (tensors, _) = open_checkpoint(str(path)), state_of(model)
-    _check_has_values(tensors)
-    if wrong := mismatches(stored, {name: tuple(tensor.shape) for name, tensor in tensors.items()}):
-        raise InputError(f"{stored.path} holds another model: {_first_few(wrong)}. Check the path.")
-    for name, tensor in tensors.items():
-        tensor.detach().copy_(stored.read(name))
-
-
-def mismatches(stored: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
-    """Return what is wrong with each tensor that the checkpoint cannot fill."""
-    return {
-        name: f"{name} is {list(stored.shape(name))} there, not {list(shape)}"
-        if name in stored.pieces
-        else f"it has no {name}"
-        for name, shape in shapes.items()
-        if name not in stored.pieces or stored.shape(name) != shape
-    }
-
-
-def _first_few(problems: dict[str, str]) -> str:
-    return "; ".join(list(problems.values())[:3]) + (f"; and {len(problems) - 3} more" if len(problems) > 3 else "")
-
-
-def _prepared(module: object) -> nn.Module:
-    """Return the module on the CPU in float32, without the features that flat buffers cannot serve."""
-    if not isinstance(module, nn.Module):
-        raise InputError(f"the task's model function returned a {type(module).__name__}; return an nn.Module.")
-    if lazy := [name for name, tensor in module.named_parameters() if nn.parameter.is_lazy(tensor)]:
-        raise InputError(f"{lazy[0]} has no shape yet; call the model once before handing it over.")
-    tensors, _ = state_of(module)
-    _check_has_values(tensors)
-    for name, tensor in tensors.items():
-        if tensor.is_complex() or (tensor.requires_grad and tensor.dtype == torch.float64):
-            raise InputError(f"{name} is {tensor.dtype}, but the optimizers work in float32; convert the model.")
-        if "/" in name:
-            raise InputError(f"{name} has a slash, which checkpoints keep for the optimizer's state; rename it.")
-    for part in module.modules():
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-            part.sparse = False
-        if isinstance(part, nn.RNNBase):
-            # On a GPU it would move the weights out of the optimizer's buffers.
-            part.__dict__["flatten_parameters"] = _do_nothing
-    return module.cpu()._apply(lambda t: t.float() if t.dtype in (torch.float16, torch.bfloat16) else t)
-
-
-def _check_has_values(tensors: dict[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        if isinstance(tensor, Ghost):
-            raise InputError(f"an earlier trainer took this model apart and dropped {name}; build a new one.")
-        if tensor.is_meta:
-            raise InputError(f"{name} is on the meta device, which has no values; build the model on the CPU.")
-
-
-def _do_nothing() -> None:
-    pass
+def check_task_flags(config: TrainConfig) -> None:
+    given, defaults = config.to_dict(), TrainConfig().to_dict()
+    for name, fix in _ONLY_FOR_TRANSFORMERS.items():
+        if given[name] != defaults[name]:
+            raise InputError(f"{dashed(name)} serves only anyshard's own transformer, not a task's model; {fix}.")

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from anyshard.errors import InputError
 from anyshard.own.batches import Batch
 from anyshard.own.draws import Draws
-from anyshard.own.ghosts import Form, Ghost, Ghosts, holds_ghost
+from anyshard.own.ghosts import Ghost, Ghosts, TensorForm, holds_ghost
 from anyshard.own.task import CutPoint, Task
 
 Place = tuple[dict[str, Any], str]
@@ -56,7 +56,7 @@ class Runner:
         # Parts that were put in evaluation mode on purpose, such as frozen batch norms, stay so.
         self._frozen = [part for part in module.modules() if module.training and not part.training]
         self._ghosts = Ghosts()
-        self._absent = {name: self._ghosts.make(Form(tensor), name) for name, tensor in self.resting.items()}
+        self._absent = {name: self._ghosts.make(TensorForm(tensor), name) for name, tensor in self.resting.items()}
 
     def move_to(self, device: torch.device) -> None:
         """Move all but the weights, which stages bring along."""

@@ -11,57 +11,55 @@ from torch.utils._pytree import tree_leaves
 from anyshard.comm.mesh import Mesh
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import InputError
-from anyshard.layout.boxes import Box
-from anyshard.layout.grid import Layout
-from anyshard.model.recompute import recomputed
+from anyshard.layout.specs import place
+from anyshard.model.protocol import StagedModel
+from anyshard.model.recompute import recompute_groups, recomputed
+from anyshard.model.terms import Terms
 from anyshard.own.anatomy import Anatomy, Weight, metrics_of
 from anyshard.own.batches import Batch
 from anyshard.own.draws import Draws
-from anyshard.own.model import OwnModel
-from anyshard.own.runner import shapes_depend_on_values, tensors_in
+from anyshard.own.runner import Runner, shapes_depend_on_values, tensors_in
 from anyshard.own.wire import Wire, forms_of
-from anyshard.state.shard import Shard, Slot, WeightGradients, await_weights
+from anyshard.state.param import Param, Unit, WeightGradients
 
 _MOST_WIRES = 10_000
 
 
-def holders(weight: Weight, layout: Layout) -> tuple[int, ...]:
-    """Return the pipeline ranks that use a tensor."""
-    stages = [stage for stage in range(layout.num_stages) if not weight.sections.isdisjoint(layout.layers_of(stage))]
-    return tuple(sorted({stage % layout.pp for stage in stages}))
-
-
-def tied_ranks(anatomy: Anatomy, layout: Layout) -> list[tuple[int, ...]]:
-    return [holders(weight, layout) for weight in anatomy.weights.values() if weight.trainable and weight.reused]
-
-
-class OwnStages:
+class OwnStages(StagedModel):
     """This rank's part of a user's model. Its weights stay in float32, and 16-bit runs use autocast."""
 
     def __init__(
-        self, model: OwnModel, mesh: Mesh, dtype: torch.dtype, config: ParallelConfig, only: range | None = None
+        self,
+        runner: Runner,
+        anatomy: Anatomy,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        config: ParallelConfig,
+        only: range | None = None,
     ) -> None:
         """only: the sections whose weights to hold, if not all those of the stages."""
-        self._runner, self._anatomy, self._mesh, self._dtype = model.runner, model.anatomy, mesh, dtype
-        layout = mesh.layout
-        in_order = sorted(self._anatomy.weights.items(), key=lambda item: min(item[1].sections))
-        self._shards = {
-            name: _shard(name, weight, ranks, mesh)
-            for name, weight in in_order
-            if mesh.at.pp in (ranks := holders(weight, layout)) and not (only and weight.sections.isdisjoint(only))
-        }
-        self.shards, self.weight_gradients = list(self._shards.values()), WeightGradients()
+        self._runner, self._anatomy, self._mesh, self._dtype = runner, anatomy, mesh, dtype
+        layout, weights = mesh.layout, anatomy.weights
         self.stages = {s: _Stage(self, layout.layers_of(s), config) for s in layout.stages_of(mesh.at.pp)}
+        sections = only or [section for stage in self.stages for section in layout.layers_of(stage)]
+        self._params = {
+            name: _param(name, weight, mesh)
+            for name, weight in sorted(weights.items(), key=lambda item: min(item[1].sections))
+            if not weight.sections.isdisjoint(sections)
+        }
+        self._units = {s: Unit([p for n, p in self._params.items() if s in weights[n].sections]) for s in sections}
+        self.units, self.weight_gradients = list(self._units.values()), WeightGradients()
+        self.terms, self.weight_dtype = Terms(), torch.float32
         self._wires: dict[Any, Wire] = {}
-        self._changing = [name for name in self._shards if self._anatomy.weights[name].changes]
+        self._changing = [name for name in self._params if self._anatomy.weights[name].changes]
         self._changes: dict[str, Tensor] = {}
         self._counted: set[tuple[int, int]] = set()
         self._runner.move_to(mesh.device)
 
-    def occupy_module(self) -> None:
-        """Leave in the user's module this rank's weights and no others. Call it once the shards have memory."""
-        weights, values = self._anatomy.weights, {name: shard.parameter.data for name, shard in self._shards.items()}
-        # Parameters of their own, since the shards' hooks would take away the gradients of plain PyTorch code.
+    def after_allocation(self) -> None:
+        """Leave in the user's module this rank's weights and no others."""
+        weights, values = self._anatomy.weights, {name: param.parameter.data for name, param in self._params.items()}
+        # Parameters of their own, since the params' hooks would take away the gradients of plain PyTorch code.
         self._runner.rest_with(
             {n: nn.Parameter(v, weights[n].trainable) if weights[n].is_parameter else v for n, v in values.items()}
         )
@@ -69,8 +67,9 @@ class OwnStages:
     def run(self, sections: range, training: bool, batch: Batch, packed: Tensor | None = None) -> Tensor:
         """Return what the next section receives, or the metrics [metrics] after the last one."""
         weights = self._anatomy.weights
-        own = {name: shard for name, shard in self._shards.items() if not weights[name].sections.isdisjoint(sections)}
-        await_weights(own.values())
+        own = {name: param for name, param in self._params.items() if not weights[name].sections.isdisjoint(sections)}
+        for section in sections:
+            self._units[section].gather()
         # Every micro-batch sees the buffers as they were at the start of the step.
         state = {name: s.parameter.clone() if weights[name].changes else s.parameter for name, s in own.items()}
         steady = {name: (t, t._version) for name, t in state.items() if not weights[name].changes}
@@ -108,14 +107,15 @@ class OwnStages:
         return self.wire(cut, training, batch).empty(self._mesh.device)
 
     @torch.no_grad()
-    def finish_step(self, weight: float, updated: bool) -> None:
-        """Move each changing buffer by the mean of its changes over all micro-batches. weight: this replica's."""
+    def after_step(self, batches: Sequence[Batch], updated: bool) -> None:
+        """Move each changing buffer by the mean of its changes over all micro-batches."""
         changes, self._changes, self._counted = self._changes, {}, set()
         if not (self._changing and updated):
             return
-        buffers = [self._shards[name].parameter for name in self._changing]
+        weight = sum(batch.weight for batch in batches)
+        buffers = [self._params[name].parameter for name in self._changing]
         parts = [changes.get(n, torch.zeros_like(b, dtype=torch.float64)) for n, b in zip(self._changing, buffers)]
-        sums = self._mesh.dp.all_reduce(
+        sums = self._mesh.batch.all_reduce(
             torch.cat([*(part.flatten() for part in parts), parts[0].new_full((1,), weight)])
         )
         means = torch.where(sums[-1] > 0, sums[:-1] / sums[-1], 0.0).split([buffer.numel() for buffer in buffers])
@@ -134,13 +134,8 @@ class OwnStages:
 class _Stage(nn.Module):
     def __init__(self, owner: OwnStages, sections: range, config: ParallelConfig) -> None:
         super().__init__()
-        self._owner, self._sections, size = owner, sections, config.recompute_num_layers
-        self._groups = [(sections, False)]
-        if config.recompute == "full" and config.recompute_method == "block":
-            singles = [(range(section, section + 1), True) for section in sections[:size]]
-            self._groups = singles + ([(sections[size:], False)] if sections[size:] else [])
-        elif config.recompute == "full":
-            self._groups = [(sections[start : start + size], True) for start in range(0, len(sections), size)]
+        self._owner, self._sections = owner, sections
+        self._groups = [(sections[part], again) for part, again in recompute_groups(len(sections), config)]
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor | None:
         for sections, recompute in self._groups:
@@ -170,12 +165,11 @@ class MeanLoss:
         return {name: mean * (batch.weight * per[name]) for name, mean in zip(self.metrics, output)}
 
 
-def _shard(name: str, weight: Weight, ranks: tuple[int, ...], mesh: Mesh) -> Shard:
+def _param(name: str, weight: Weight, mesh: Mesh) -> Param:
     parameter = nn.Parameter(torch.empty(0, dtype=weight.dtype, device=mesh.device), weight.trainable)
-    owned = range(weight.numel if mesh.at.pp == ranks[0] else 0)
-    slot = Slot(name, weight.shape, Box.whole(weight.shape), owned)
-    tied = ranks if weight.trainable and weight.reused else ()
-    return Shard(parameter, (slot,), tied_ranks=tied, dtype=None if weight.trainable else weight.dtype)
+    return Param(
+        parameter, (place(weight.spec(name), mesh.layout, mesh.at),), None if weight.trainable else weight.dtype
+    )
 
 
 def _form_of_input(leaf: Any) -> Any:

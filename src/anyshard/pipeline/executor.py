@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from anyshard.comm.group import Wait
 from anyshard.comm.mesh import Mesh
+from anyshard.comm.peers import Wait
 from anyshard.pipeline.schedules import Action, sends_in_flight
-from anyshard.state.shard import WeightGradients
+from anyshard.state.param import WeightGradients
 
 Key = tuple[int, int]
 """A stage and a micro-batch."""

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-Kind = Literal["F", "B", "W", "R"]
+ActionKind = Literal["F", "B", "W", "R"]
 
 
 class Action(NamedTuple):
     """F forward, B backward, W the weight gradients that B left out, R the forward pass again."""
 
-    kind: Kind
+    kind: ActionKind
     stage: int
     micro_batch: int
 
@@ -48,12 +48,12 @@ def actions_of_rank(name: str, pp: int, virtual: int, micro_batches: int, rank: 
 
 
 @functools.lru_cache(maxsize=2048)
-def _numbered(kind: Kind, stage: int, bits: int) -> list[Action]:
+def _numbered(kind: ActionKind, stage: int, bits: int) -> list[Action]:
     """The planner builds thousands of schedules, which so share their actions."""
     return [Action(kind, stage, micro_batch) for micro_batch in range(1 << bits)]
 
 
-def _in_rounds(kind: Kind, stages: range, micro_batches: int) -> list[Action]:
+def _in_rounds(kind: ActionKind, stages: range, micro_batches: int) -> list[Action]:
     size, rows = abs(stages.step), [_numbered(kind, stage, micro_batches.bit_length()) for stage in stages]
     parts = (row[first : first + size] for first in range(0, micro_batches, size) for row in rows)
     return list(itertools.chain.from_iterable(parts))
@@ -78,12 +78,12 @@ def _with_late_weight_gradients(actions: list[Action], late: list[Action], lag: 
 
 def _varuna(pp: int, micro_batches: int) -> list[list[Action]]:
     """Play the schedule in ticks: F and R take one, B two, and a stage prefers B to R to F."""
-    ready: list[dict[Kind, deque[int]]] = [{"B": deque(), "R": deque(), "F": deque()} for _ in range(pp)]
+    ready: list[dict[ActionKind, deque[int]]] = [{"B": deque(), "R": deque(), "F": deque()} for _ in range(pp)]
     ready[0]["F"].extend(range(micro_batches))
     actions: list[list[Action]] = [[] for _ in range(pp)]
     busy = [False] * pp
     while any(queue for stage in ready for queue in stage.values()):
-        readied: list[tuple[int, Kind, int]] = []
+        readied: list[tuple[int, ActionKind, int]] = []
         for stage in range(pp):
             kind = next((kind for kind, queue in ready[stage].items() if queue), None)
             if busy[stage] or kind is None:

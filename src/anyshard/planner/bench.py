@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -13,30 +12,20 @@ from anyshard.comm.group import Group
 from anyshard.comm.mesh import Mesh
 from anyshard.config.environment import silence_tracer
 from anyshard.config.optimizer import OptimizerConfig
-from anyshard.cost.sections import Pass
+from anyshard.config.parallel import ParallelConfig
+from anyshard.cost.layers import PassCost
 from anyshard.kernels.interface import Kernels
-from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
-from anyshard.optim.reduce import sum_of_squares
+from anyshard.layout.specs import Dim, TensorSpec, place
+from anyshard.model.protocol import Subject
 from anyshard.optim.rules import Rates, Update, make_rule
-from anyshard.state.flat import FlatWeights
-from anyshard.state.shard import Shard, Slot, WeightGradients
+from anyshard.state.param import Param, Unit
+from anyshard.state.parameters import Parameters, sum_of_squares
 
 T = TypeVar("T")
 _MOST_REPEATS = 7
 _LARGEST_CACHE_BYTES = 64 << 20
 _OPTIMIZER_ELEMENTS = 16_000_000
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A section that is ready to run."""
-
-    run: Callable[[Tensor | None, Any], Tensor]
-    """From the section's input and the batch to its output, which for the last section is the scalar loss."""
-    inputs: Callable[[int], tuple[Tensor | None, Any]]
-    """From a micro-batch size to the input, None for the first section, and the batch."""
-    weight_gradients: WeightGradients
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -65,13 +54,13 @@ class Bench:
             torch.cuda.empty_cache()
         return None if failures.any() else result
 
-    def section(self, subject: Subject, sizes: Sequence[int], room: float) -> tuple[dict[int, Pass], int | None]:
+    def section(self, subject: Subject, sizes: Sequence[int], room: float) -> tuple[dict[int, PassCost], int | None]:
         """Return the cost at each size, and the size that ran out of memory, if one did.
 
         room: the bytes left for activations. A size that would need more is not tried, since on a CPU the kernel
         would end the process. Larger sizes are also left out once a pass is long enough to gain nothing from them.
         """
-        passes: dict[int, Pass] = {}
+        passes: dict[int, PassCost] = {}
         for size in sizes:
             known = max(passes, default=0)
             if known and (passes[known].kept + passes[known].working) * size / known > room:
@@ -88,10 +77,11 @@ class Bench:
         self, config: OptimizerConfig, dtype: torch.dtype, elements: int, kernels: Kernels
     ) -> tuple[float, float]:
         """Return the seconds per element of the update and of the gradient norm, for a model of that many."""
-        shape = (max(1, min(elements, _OPTIMIZER_ELEMENTS) // 64), 64)
-        slot = Slot("weight", shape, Box.whole(shape), range(shape[0] * shape[1]))
-        flat = FlatWeights([Shard(nn.Parameter(torch.empty(0, device=self._device)), (slot,))], dtype, self._device)
-        mesh, gradients = Mesh(Layout(), self._device), flat.trainable[0].gradients.fill_(1e-3)
+        spec = TensorSpec("weight", (Dim(max(1, min(elements, _OPTIMIZER_ELEMENTS) // 64)), Dim(64)), "matrix")
+        mesh = Mesh(Layout(), self._device)
+        param = Param(nn.Parameter(torch.empty(0, device=self._device)), (place(spec, mesh.layout, mesh.at),))
+        flat = Parameters([Unit([param])], mesh, dtype, ParallelConfig())
+        gradients = flat.trainable[0].gradients.fill_(1e-3)
         rule = make_rule(config, mesh, flat.trainable, kernels)
         update = Update(1, Rates(1e-4, 1e-4, 0.01), *torch.tensor([1.0, 0.0], device=self._device))
 
@@ -112,7 +102,7 @@ class Bench:
             rounds.append(self._mean(timings()))
         return [statistics.median(column) for column in zip(*rounds)]
 
-    def _pass(self, subject: Subject, size: int) -> Pass:
+    def _pass(self, subject: Subject, size: int) -> PassCost:
         hidden, batch = subject.inputs(size)
         queue = subject.weight_gradients
 
@@ -151,7 +141,7 @@ class Bench:
             deferred, weights = held.at(owed), self._timed(queue.run)[1]
         forward_seconds, backward_seconds, recompute_seconds = self.repeated(timings)
         weights, *sizes = self._mean([weights]) + self._most([scale.at(kept), scale.peak - scale.at(kept), deferred])
-        return Pass(
+        return PassCost(
             forward=forward_seconds,
             backward=backward_seconds,
             recompute=recompute_seconds or forward_seconds,
@@ -221,4 +211,5 @@ class _Scale:
         for event in sorted(events, key=lambda event: event.start_ns()):
             held += event.nbytes() if event.name() == "[memory]" else 0
             self.peak = max(self.peak, held)
-            self._marks += [held] * (event.name() == "anyshard.mark")
+            if event.name() == "anyshard.mark":
+                self._marks.append(held)

@@ -3,38 +3,24 @@
 import dataclasses
 from typing import Any
 
-from anyshard.config.architecture import Architecture
 from anyshard.config.train import TrainConfig
 from anyshard.cost.machine import Machine
-from anyshard.cost.transformer import Workload
 from anyshard.errors import InputError
 from anyshard.planner.job import Job
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import Profile, read_profile
-from anyshard.planner.task_job import TaskJob
 
 
-def choose_layout(
-    config: TrainConfig,
-    architecture: Architecture,
-    seq_length: int,
-    global_batch_size: int,
-    devices: int,
-    profile: Profile | None = None,
-) -> dict[str, Any]:
+def choose_layout(job: Job, devices: int, profile: Profile | None = None) -> dict[str, Any]:
     """Return the flags, for `config.replace`, of the best plan on all the devices, or else on as many as can be used.
 
-    They replace every layout flag of `config`; "nproc_per_node" is the number of devices used, over all hosts. The
+    They replace every layout flag of the job; "nproc_per_node" is the number of devices used, over all hosts. The
     profile defaults to --profile-file, and without one the hosts are taken to be like this one. CPU ranks are taken
     to share one host unless --gpus-per-node is set. Raises `search.NothingFitsError` if the devices are too few.
     """
-    return choose_for(Job(config, Workload.of(config, architecture, seq_length), global_batch_size), devices, profile)
-
-
-def choose_for(job: Job | TaskJob, devices: int, profile: Profile | None = None) -> dict[str, Any]:
     config = job.config
     profile = profile or (read_profile(config.planner.profile_file) if config.planner.profile_file else None)
-    machine = this_machine(config.parallel, job.dtype)
+    machine = this_machine(config.parallel, job.model.dtype)
     if profile and profile.machine.on_cpu != machine.on_cpu:
         raise InputError(
             f"{profile.path} was measured on {profile.machine.name}, not on {machine.name}; profile again."

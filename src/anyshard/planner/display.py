@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from anyshard.config.fields import dashed, flatten
+from anyshard.config.fields import dashed, defaults_tagged, flatten
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import AnyshardError, InputError
 from anyshard.planner.search import Plan
@@ -30,7 +30,7 @@ def flags_of(plan: Plan, overruled: Collection[str] = ()) -> list[str]:
         # Over several hosts, the launcher starts the processes.
         del settings["nproc_per_node"]
     values |= {name: value for name, value in settings.items() if value != plain[name]}
-    if any("virtual" in name for name in overruled):
+    if not defaults_tagged(ParallelConfig, "stages").keys().isdisjoint(overruled):
         overruled = [*overruled, "layer_split"]
     undoing: dict[str, Any]
     undoing = {"pipeline_schedule": "1f1b", "layer_split": layout.layer_split, "recompute_granularity": "none"}
@@ -50,9 +50,7 @@ def _words(name: str, value: Any) -> list[str]:
 def as_json(plan: Plan, overruled: Collection[str] = ()) -> dict[str, Any]:
     choice, layout = plan.choice, plan.choice.layout
     return {
-        "tp": layout.tp,
-        "pp": layout.pp,
-        "dp": layout.dp,
+        **layout.record(),
         "micro_batch_size": choice.micro_batch_size,
         "step_seconds": plan.step_seconds,
         "memory_bytes": plan.memory.total,
@@ -60,7 +58,7 @@ def as_json(plan: Plan, overruled: Collection[str] = ()) -> dict[str, Any]:
         "schedule": choice.schedule if layout.pp > 1 else None,
         "layer_split": list(layout.layer_split),
         "recompute": str(choice.recompute),
-        "distributed_optimizer": choice.shared_optimizer,
+        "distributed_optimizer": choice.distributed_optimizer,
         "sequence_parallel": choice.sequence_parallel,
         "memory": {part: int(size) for part, size in plan.memory._asdict().items()},
     }
@@ -70,8 +68,12 @@ def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
     rows = [["#", "TP", "PP", "DP", "micro", "schedule", "recompute", "shared", "step s", "tokens/s", "GiB"]]
     for number, plan in enumerate(plans, 1):
         choice, layout = plan.choice, plan.choice.layout
-        schedule = choice.schedule + f" x{layout.virtual}" * (layout.virtual > 1) if layout.pp > 1 else "-"
-        shared = ["optimizer"] * choice.shared_optimizer + ["sequence"] * choice.sequence_parallel
+        schedule = "-" if layout.pp == 1 else choice.schedule + (f" x{layout.virtual}" if layout.virtual > 1 else "")
+        shared = [
+            name
+            for name, on in (("optimizer", choice.distributed_optimizer), ("sequence", choice.sequence_parallel))
+            if on
+        ]
         cells = [number, layout.tp, layout.pp, layout.dp, choice.micro_batch_size, schedule, choice.recompute]
         rate = f"{tokens_per_step / plan.step_seconds:,.0f}" if tokens_per_step else "-"
         figures = [f"{plan.step_seconds:.4g}", rate, f"{plan.memory.total / 2**30:.2f}"]
@@ -130,9 +132,12 @@ def draw_timeline(timeline: Timeline, title: str, path: Path) -> None:
                 label = None if kind in labelled else name
                 axes.broken_barh(spans, (rank - 0.4, 0.8), fc=colour, ec="white", lw=0.6 if few else 0.1, label=label)
                 labelled.add(kind)
-        for start, end, _, micro_batch in bars[1:] if few else ():
-            if end - start > timeline.seconds / 90:
-                axes.text((start + end) / 2, rank, str(micro_batch), ha="center", va="center", color="white", size=8)
+        if few:
+            for start, end, _, micro_batch in bars[1:]:
+                if end - start > timeline.seconds / 90:
+                    axes.text(
+                        (start + end) / 2, rank, str(micro_batch), ha="center", va="center", color="white", size=8
+                    )
     axes.set(xlim=(0, timeline.seconds), ylim=(len(ranks) - 0.5, -0.5), title=title, xlabel="seconds")
     axes.set(ylabel="pipeline rank", yticks=range(0, len(ranks), 1 + len(ranks) // 33))
     figure.legend(loc="outside lower center", ncols=len(labelled), frameon=False)

@@ -35,7 +35,7 @@ def measure_machine(world: World, described: Machine, message_bytes: int) -> Mac
             ranks = (0, local) if name == "between" and layout.tp == 1 else None
             with contextlib.closing(world.mesh(layout, ranks=ranks)) as mesh:
                 if mesh.member:
-                    changes[name] = measure_link(mesh.dp, world.device, message_bytes)
+                    changes[name] = measure_link(mesh.gradients, world.device, message_bytes)
                 world.host.all_reduce(torch.zeros(1))
     # This communicator stays open in every run. The estimate adds those of a layout.
     world.device_group()
@@ -57,8 +57,9 @@ def measure_link(group: Group, device: torch.device, message_bytes: int) -> Link
         return statistics.median(rounds[1:])
 
     def there_and_back(tensor: torch.Tensor) -> None:
-        for sender in (0, 1) if group.rank < 2 else ():
-            (group.start_send if group.rank == sender else group.start_receive)(tensor, 1 - group.rank)()
+        if group.rank < 2:
+            for sender in (0, 1):
+                (group.start_send if group.rank == sender else group.start_receive)(tensor, 1 - group.rank)()
 
     latency = seconds(lambda: there_and_back(small), times=10) / 2
 

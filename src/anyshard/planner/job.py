@@ -1,69 +1,71 @@
-"""A transformer's training job as the search takes it: chains of sections, estimated or fitted to a profile."""
+"""A training job as the search takes it: a model's costs, estimated or fitted to a profile."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from anyshard.config.architecture import Architecture
-from anyshard.config.parallel import ParallelConfig
+from anyshard.config.fields import defaults_tagged
+from anyshard.config.optimizer import STATE_KINDS
+from anyshard.config.parallel import PLANNED, ParallelConfig
 from anyshard.config.train import TrainConfig
-from anyshard.cost.choice import Choice
-from anyshard.cost.machine import Machine
-from anyshard.cost.sections import Chain, Pass, Section
-from anyshard.cost.transformer import Workload, estimate_chain
-from anyshard.errors import InputError
-from anyshard.layout.grid import Layout
-from anyshard.layout.tensors import STATE_KINDS
+from anyshard.cost.layers import LayerCost, ModelCost, PassCost
+from anyshard.cost.machine import Machine, Speeds
+from anyshard.model.protocol import PricedModel
+from anyshard.planner.choice import Choice, stages_of
+from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, rank_memory
 from anyshard.planner.profile import Measurement, Profile
 from anyshard.planner.search import NOTHING_FIXED, Fixed, Plan, search
 from anyshard.planner.timing import with_sums
 
-_FREE_SETTINGS = (
-    *("family", "norm_eps", "norm_plus_one", "rope_base", "rope_scaling", "rotary_interleaved"),
-    *("pooler", "sentence_head", "num_labels", "score_head", "lm_head"),
-)
+_FREE_SETTINGS = (*defaults_tagged(Architecture, "stored", "free", "heads"), "fixed_micro_batch_size")
 """What costs nothing, and the heads, which follow from data that the profiler never sees."""
-_RUN_SETTINGS = ("seq_length", "dtype", "optimizer", "deterministic")
 
 
 @dataclass(frozen=True)
 class Job:
     config: TrainConfig
-    workload: Workload
+    model: PricedModel
     global_batch_size: int
-
-    @classmethod
-    def of_profile(cls, config: TrainConfig, profile: Profile) -> "Job":
-        """Return the job that was profiled, with the global batch size of `config` if it has one."""
-        stored = dict(profile.model)
-        try:
-            settings = {name: stored.pop(name) for name in _RUN_SETTINGS}
-            workload = Workload(Architecture.from_json(stored), **settings)
-            sound = type(workload.seq_length) is int and workload.seq_length > 0 and workload.optimizer in STATE_KINDS
-        except (KeyError, ValueError, InputError):
-            sound = False
-        if not sound:
-            raise InputError(f"{profile.path} is not the profile of a transformer that anyshard builds.")
-        given = Workload.of(config, workload.architecture, config.data.seq_length or workload.seq_length)
-        plain = Workload(workload.architecture, workload.seq_length)
-        # What the flags ask for and the profile lacks is refused later, not ignored.
-        asked = {name: getattr(given, name) for name in _RUN_SETTINGS if getattr(given, name) != getattr(plain, name)}
-        workload = dataclasses.replace(workload, **asked, fp8=given.fp8)
-        return cls(config, workload, config.run.global_batch_size or profile.global_batch_size)
+    fixed_micro_batch_size: int | None = None
+    """Set if the result depends on it."""
 
     @property
     def name(self) -> str:
-        a, given = self.workload.architecture, self.config.model.hf_model or self.config.checkpoint.load
-        return given or f"a {a.family or 'transformer'} with {a.num_layers} layers of {a.hidden_size}"
-
-    @property
-    def dtype(self) -> str:
-        return self.workload.dtype
+        return self.config.model.hf_model or self.config.checkpoint.load or self.model.name
 
     def identity(self) -> dict[str, Any]:
-        return self.workload.architecture.to_json() | {name: getattr(self.workload, name) for name in _RUN_SETTINGS}
+        fixed = {"fixed_micro_batch_size": self.fixed_micro_batch_size} if self.fixed_micro_batch_size else {}
+        return self.model.identity() | {"optimizer": self.config.optimizer.name} | fixed
+
+    def with_length(self, seq_length: int | None) -> "Job":
+        return dataclasses.replace(self, model=self.model.with_length(seq_length))
+
+    def micro_batch_sizes(self, on_cpu: bool) -> list[int]:
+        if self.fixed_micro_batch_size:
+            return [self.fixed_micro_batch_size]
+        return self.model.micro_batch_sizes(self.global_batch_size, on_cpu)
+
+    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+        """Return the model's estimated costs, with the optimizer's."""
+        costs, optimizer = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes), self.config.optimizer.name
+        state = 4 * len(STATE_KINDS[optimizer]) + (4 if costs.weight_bytes < 4 else 0)
+        moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))
+        per_byte = 1 / speeds.memory_bandwidth
+        return dataclasses.replace(
+            costs, optimizer_bytes=state, update_seconds=moved * per_byte, norm_seconds=4 * per_byte
+        )
+
+    def memory(self, choice: Choice, on_cpu: bool) -> int:
+        """Return the estimated peak of the fullest rank, in bytes."""
+        count, samples = choice.micro_batches(self.global_batch_size)
+        size, runtime = math.ceil(samples), CPU_RUNTIME_BYTES if on_cpu else GPU_RUNTIME_BYTES
+        costs = self.costs(Speeds(1.0, 1.0, 0.0), on_cpu, choice.layout.tp, choice.sequence_parallel, [size])
+        stages = stages_of(costs, choice.layout.layer_split, size, choice.recompute)
+        return max(rank.total for rank in rank_memory(costs, choice, stages, count, on_cpu, runtime))
 
     def plans(
         self,
@@ -74,39 +76,40 @@ class Job:
         top: int | None = None,
     ) -> list[Plan]:
         if profile:
-            # A setting that is newer than the profile was at its default.
-            a = self.workload.architecture
-            newer = [
-                f.name for f in dataclasses.fields(a) if f.name not in profile.model and getattr(a, f.name) == f.default
-            ]
-            profile.check_model(self.name, self.identity(), (*_FREE_SETTINGS, *newer))
-        chains = functools.partial(self._chains, machine, profile)
-        return search(chains, machine, self.global_batch_size, devices, fixed, top)
+            profile.check_model(self.name, self.identity(), _FREE_SETTINGS)
+        variants = functools.partial(self._variants, machine, profile)
+        if not self.fixed_micro_batch_size:
+            return search(variants, machine, self.global_batch_size, devices, fixed, top)
+        fixed = dataclasses.replace(fixed, micro_batch_size=fixed.micro_batch_size or self.fixed_micro_batch_size)
+        plans = search(variants, machine, self.global_batch_size, devices, fixed)
+        return sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)[:top]
 
-    def _chains(self, machine: Machine, profile: Profile | None, tp: int, devices: int) -> list[Chain]:
-        if tp > self.workload.largest_tp:
+    def _variants(self, machine: Machine, profile: Profile | None, tp: int, devices: int) -> list[ModelCost]:
+        if tp > self._largest_tp:
             return []
-        sizes = micro_batch_sizes(self.workload, self.global_batch_size, machine.on_cpu)
+        sizes = self.micro_batch_sizes(machine.on_cpu)
         speeds = machine.speeds.times(min(machine.threads(devices), machine.cores))
-        variants = (False, True) if tp > 1 else (False,)
-        chains = [estimate_chain(self.workload, speeds, machine.on_cpu, tp, each, sizes) for each in variants]
+        variants = [self.costs(speeds, machine.on_cpu, tp, each, sizes) for each in dict.fromkeys((False, tp > 1))]
         if profile is None:
-            return chains
+            return variants
         nearest = profile.nearest(tp, machine.local_ranks(devices))
-        corrections = [_Correction(self.workload, profile.machine, measured) for measured in nearest]
-        return [_corrected(chain, corrections) for chain in chains]
+        corrections = [_Correction(self, profile.machine, measured) for measured in nearest]
+        return [_corrected(costs, corrections) for costs in variants]
+
+    @functools.cached_property
+    def _largest_tp(self) -> int:
+        return self.model.largest_tp
+
+    def _with_whole_micro_batches(self, plan: Plan) -> Plan:
+        """The search shares samples out evenly, but micro-batches that are fixed go to the DP ranks whole."""
+        size, dp = plan.choice.micro_batch_size, plan.choice.layout.dp
+        fullest = min(self.global_batch_size, -(-self.global_batch_size // (size * dp)) * size)
+        return dataclasses.replace(plan, step_seconds=plan.step_seconds * fullest / -(-self.global_batch_size // dp))
 
 
 def given_layout_flags(given: ParallelConfig) -> tuple[str, ...]:
     """Return the names of the layout flags that are not at their defaults."""
-    plain = ParallelConfig()
-    return tuple(name for name in Choice(Layout(), 1).settings() if getattr(given, name) != getattr(plain, name))
-
-
-def micro_batch_sizes(workload: Workload, global_batch_size: int, on_cpu: bool) -> list[int]:
-    """Return the powers of two, up to the size beyond which a device gains nothing."""
-    most = min(global_batch_size, max(1, (2048 if on_cpu else 32768) // workload.seq_length))
-    return sorted({*(1 << power for power in range(most.bit_length())), most})
+    return tuple(name for name, default in PLANNED.items() if getattr(given, name) != default)
 
 
 class _Correction:
@@ -116,43 +119,43 @@ class _Correction:
     corrected by the same ratios as the nearest that was.
     """
 
-    def __init__(self, workload: Workload, machine: Machine, measured: Measurement) -> None:
-        self._length_ratio = workload.seq_length / (measured.seq_length or workload.seq_length)
-        workload = dataclasses.replace(workload, seq_length=measured.seq_length or workload.seq_length)
+    def __init__(self, job: Job, machine: Machine, measured: Measurement) -> None:
+        length = job.model.seq_length
+        self._length_ratio = length / measured.seq_length if length and measured.seq_length else 1.0
         sizes = sorted({1, *(size for section in measured.sections for size in section.passes)})
         speeds = machine.speeds.times(min(measured.threads, machine.cores))
-        chain = estimate_chain(workload, speeds, machine.on_cpu, measured.tp, False, sizes)
-        self._expected = {section.name: section for section in chain.sections}
+        model = job.with_length(measured.seq_length).costs(speeds, machine.on_cpu, measured.tp, False, sizes)
+        self._expected = {section.name: section for section in model.sections}
         found = {section.name: section.passes for section in measured.sections}
 
-        def as_measured(section: Section) -> Section:
+        def as_measured(section: LayerCost) -> LayerCost:
             passes = found.get(section.name, {})
             sized = {size: cost._replace(summed=section.at(size).summed) for size, cost in passes.items()}
             return dataclasses.replace(section, passes=sized)
 
-        without_sums = with_sums(chain.mapped(as_measured), machine.within, machine.on_cpu, sign=-1)
+        without_sums = with_sums(model.mapped(as_measured), machine.within, machine.on_cpu, sign=-1)
         self.sections = {section.name: section for section in without_sums.sections if section.passes}
-        self.update = measured.update_seconds / chain.update_seconds
-        self.norm = measured.norm_seconds / chain.norm_seconds
+        self.update = measured.update_seconds / model.update_seconds
+        self.norm = measured.norm_seconds / model.norm_seconds
 
-    def apply(self, name: str, size: int, estimate: Pass) -> Pass:
+    def apply(self, name: str, size: int, estimate: PassCost) -> PassCost:
         passes = self.sections[name].passes
         nearest = min(passes, key=lambda known: abs(math.log(known / (size * self._length_ratio))))
         expected, found = self._expected[name].at(nearest), passes[nearest]
-        cost = Pass(
+        cost = PassCost(
             *(value * real / guess if guess else value for value, guess, real in zip(estimate, expected, found))
         )
         # Selective recomputation is not measured, so it keeps its estimated share.
-        return cost._replace(selective=estimate.selective / estimate.forward * cost.forward)
+        return cost._replace(selective=estimate.selective and estimate.selective / estimate.forward * cost.forward)
 
 
-def _corrected(chain: Chain, corrections: list[_Correction]) -> Chain:
-    def corrected(section: Section) -> Section:
+def _corrected(model: ModelCost, corrections: list[_Correction]) -> ModelCost:
+    def corrected(section: LayerCost) -> LayerCost:
         correction = next((each for each in corrections if section.name in each.sections), None)
         if correction is None:
             return section
         passes = {size: correction.apply(section.name, size, cost) for size, cost in section.passes.items()}
         return dataclasses.replace(section, passes=passes)
 
-    update, norm = chain.update_seconds * corrections[0].update, chain.norm_seconds * corrections[0].norm
-    return dataclasses.replace(chain.mapped(corrected), update_seconds=update, norm_seconds=norm)
+    update, norm = model.update_seconds * corrections[0].update, model.norm_seconds * corrections[0].norm
+    return dataclasses.replace(model.mapped(corrected), update_seconds=update, norm_seconds=norm)

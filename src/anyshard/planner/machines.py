@@ -10,8 +10,8 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.config.planner import PlanOptions
 from anyshard.config.train import TrainConfig
 from anyshard.cost.machine import Link, Machine, Speeds
-from anyshard.cost.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES
 from anyshard.errors import InputError
+from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES
 from anyshard.planner.profile import Profile
 
 _MATMUL_EFFICIENCY = 0.7

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anyshard.config.records import read_record
+from anyshard.config.records import check_version, read_record
+from anyshard.cost.layers import LayerCost, PassCost
 from anyshard.cost.machine import Machine
-from anyshard.cost.sections import Pass, Section
 from anyshard.errors import AnyshardError, InputError
 
-FORMAT, VERSION = "anyshard-profile", 1
+FORMAT, VERSION = "anyshard-profile", 2
 _MAX_BYTES = 16 << 20
 
 
@@ -25,7 +25,7 @@ class Measurement:
     ranks: int
     threads: int
     tp: int
-    sections: tuple[Section, ...]
+    sections: tuple[LayerCost, ...]
     out_of_memory: Mapping[str, int]
     """By section, the micro-batch size that did not fit."""
     update_seconds: float
@@ -46,15 +46,22 @@ class Profile:
     measurements: tuple[Measurement, ...]
     layout_flags: tuple[str, ...] = ()
     """Those that the profiled line had, which a plan's flags must overrule."""
+    version: int = 1
+    """The earliest that can hold `model`."""
     path: str = dataclasses.field(default="the profile", compare=False)
     """Where it was read from."""
+
+    @property
+    def needs_script(self) -> bool:
+        """Whether the model is a user's own, which no flags describe."""
+        return "task" in self.model
 
     def check_model(self, name: str, model: Mapping[str, Any], ignored: tuple[str, ...] = ()) -> None:
         """Raise InputError unless this is a profile of that model."""
         stored, wanted = _encode(self.model), _encode(model)
-        keys = [key for key in wanted if key not in ignored and stored.get(key) != wanted[key]]
+        keys = [key for key in wanted | stored if key not in ignored and stored.get(key) != wanted.get(key)]
         if keys:
-            differences = "; ".join(f"{key} {stored.get(key)!s:.60}, not {wanted[key]!s:.60}" for key in keys[:4])
+            differences = "; ".join(f"{key} {stored.get(key)!s:.60}, not {wanted.get(key)!s:.60}" for key in keys[:4])
             raise InputError(
                 f"{self.path} is a profile of another model: {self.name!s:.200}, not {name} ({differences}). "
                 "Run `anyshard profile` with this run's flags."
@@ -73,7 +80,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_profile(profile: Profile, path: Path) -> None:
-    stored = {"format": FORMAT, "version": VERSION} | _encode(profile)
+    stored = {"format": FORMAT, "version": profile.version} | _encode(profile)
     del stored["path"]
     text = json.dumps(stored, indent=1) + "\n"
     target = path.resolve()
@@ -101,10 +108,9 @@ def read_profile(path: str | Path) -> Profile:
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise InputError(f"--profile-file {path} is not a profile, or is cut short; {fix}.")
-    if stored.get("version") != VERSION:
-        raise InputError(f"{path} is a profile of version {stored.get('version')!r:.20}, not {VERSION}; {fix}.")
+    check_version(stored.get("version"), VERSION, f"the profile {path}")
     try:
-        profile = read_record(Profile, {key: stored[key] for key in stored.keys() - {"format", "version"}})
+        profile = read_record(Profile, {key: stored[key] for key in stored.keys() - {"format"}})
         _check_positive(profile)
     except ValueError as error:
         raise InputError(f"--profile-file {path} is damaged: {error}; {fix}.") from None
@@ -122,8 +128,8 @@ def _check_positive(profile: Profile) -> None:
 
 
 def _encode(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) or isinstance(value, Pass):
-        value = value._asdict() if isinstance(value, Pass) else vars(value)
+    if dataclasses.is_dataclass(value) or isinstance(value, PassCost):
+        value = value._asdict() if isinstance(value, PassCost) else vars(value)
     if isinstance(value, Mapping):
         return {str(key): _encode(item) for key, item in value.items()}
     return [_encode(item) for item in value] if isinstance(value, list | tuple) else value

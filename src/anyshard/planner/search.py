@@ -8,16 +8,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from anyshard.cost.choice import Choice, Recompute
+from anyshard.cost.layers import ModelCost, powers_of_two_to
 from anyshard.cost.machine import Machine
-from anyshard.cost.memory import Memory
-from anyshard.cost.sections import Chain
+from anyshard.cost.splits import Split, balanced_split
 from anyshard.errors import InputError
 from anyshard.layout.grid import Layout
-from anyshard.planner.splits import candidate_splits, neighbours
+from anyshard.planner.choice import Choice, Recompute
+from anyshard.planner.memory import Memory
 from anyshard.planner.timing import Predictor, Timeline
 
-Chains = Callable[[int, int], Sequence[Chain]]
+Variants = Callable[[int, int], Sequence[ModelCost]]
 """From TP and the number of devices to the model's variants under them; none if it cannot be split that way."""
 
 _SCHEDULES = {"1f1b": (1,), "interleaved": (2, 4), "zero-bubble": (1,), "varuna": (1,), "gpipe": (1,)}
@@ -43,7 +43,7 @@ class Fixed:
     pp: int | None = None
     micro_batch_size: int | None = None
     schedule: str | None = None
-    shared_optimizer: bool | None = None
+    distributed_optimizer: bool | None = None
     sequence_parallel: bool | None = None
     recompute: Recompute | None = None
 
@@ -64,7 +64,7 @@ class Plan:
 
 
 def search(
-    chains: Chains,
+    variants_of: Variants,
     machine: Machine,
     global_batch_size: int,
     devices: int,
@@ -75,7 +75,7 @@ def search(
 
     The plans use all the devices or, only if no layout can, as many as one can. Raises NothingFitsError.
     """
-    counts = (_Search(chains, machine, global_batch_size, count, fixed) for count in range(devices, 0, -1))
+    counts = (_Search(variants_of, machine, global_batch_size, count, fixed) for count in range(devices, 0, -1))
     tried = []
     for attempt in itertools.islice((each for each in counts if each.layouts), 1 + _SMALLER_JOBS):
         if plans := attempt.plans(top):
@@ -92,19 +92,22 @@ def search(
 class _Search:
     """Best first: a choice is ranked by a bound on its time, then made to fit, and only then simulated."""
 
-    def __init__(self, chains: Chains, machine: Machine, global_batch_size: int, devices: int, fixed: Fixed) -> None:
+    def __init__(
+        self, variants_of: Variants, machine: Machine, global_batch_size: int, devices: int, fixed: Fixed
+    ) -> None:
         self._batch, self._devices, self._fixed = global_batch_size, devices, fixed
         self._limit = machine.memory_limit(devices)
         self.layouts: dict[Layout, list[Predictor]] = {}
         for tp in _divisors(devices, fixed.tp):
             variants = [
-                c for c in chains(tp, devices) if tp == 1 or fixed.sequence_parallel in (None, c.sequence_parallel)
+                c for c in variants_of(tp, devices) if tp == 1 or fixed.sequence_parallel in (None, c.sequence_parallel)
             ]
             predictors = [Predictor(c, machine, devices, global_batch_size) for c in variants if c.largest_micro_batch]
-            for pp in _divisors(devices // tp, fixed.pp) if predictors else ():
-                layout = Layout(tp, pp, devices // (tp * pp))
-                if layout.dp <= global_batch_size and any(self._schedules(predictors[0].chain, pp)):
-                    self.layouts[layout] = predictors
+            if predictors:
+                for pp in _divisors(devices // tp, fixed.pp):
+                    layout = Layout(tp, pp, devices // (tp * pp))
+                    if layout.dp <= global_batch_size and any(self._schedules(predictors[0].model, pp)):
+                        self.layouts[layout] = predictors
 
     def plans(self, top: int | None) -> list[Plan]:
         hopeful = [layout for layout in self.layouts if self._least_bytes(layout) <= self._limit]
@@ -122,14 +125,17 @@ class _Search:
             for layout in heapq.nsmallest(3, self.layouts, key=self._least_bytes)
             for predictor in self.layouts[layout]
             for choice in self._choices(predictor, layout, smallest=True)
-            for lean in [dataclasses.replace(choice, recompute=self._recomputations(predictor.chain, choice)[-1])]
+            for lean in [dataclasses.replace(choice, recompute=self._recomputations(predictor.model, choice)[-1])]
         )
         memory, choice = min(leanest, key=lambda pair: pair[0].total)
         parts = ", ".join(f"{name} {size / 2**30:.3g}" for name, size in memory._asdict().items() if size)
         fixes = ["use more devices or more memory"]
-        fixes += ["shorten --seq-length"] * (memory.activations > memory.total / 4)
-        fixes += ["train fewer weights with --lora-rank"] * (memory.gradients + memory.optimizer > memory.total / 4)
-        fixes += ["leave more of the layout to the planner"] * (self._fixed != NOTHING_FIXED)
+        if memory.activations > memory.total / 4:
+            fixes.append("shorten --seq-length")
+        if memory.gradients + memory.optimizer > memory.total / 4:
+            fixes.append("train fewer weights with --lora-rank")
+        if self._fixed != NOTHING_FIXED:
+            fixes.append("leave more of the layout to the planner")
         return (
             f"nothing fits in {self._limit / 2**30:.3g} GiB of memory per device on {self._devices}. The leanest plan, "
             f"{choice.layout} with micro-batch {choice.micro_batch_size} and recomputation {choice.recompute}, needs "
@@ -138,9 +144,9 @@ class _Search:
 
     def _least_bytes(self, layout: Layout) -> float:
         """Return a bound on a rank's memory: its layers' state, spread as thinly as the layout allows."""
-        chain, machine = self.layouts[layout][0].chain, self.layouts[layout][0].machine
-        per_trainable = 4 + chain.optimizer_bytes / layout.dp
-        state = sum(layer.parameters * chain.weight_bytes + layer.trainable * per_trainable for layer in chain.layers)
+        model, machine = self.layouts[layout][0].model, self.layouts[layout][0].machine
+        per_trainable = 4 + model.optimizer_bytes / layout.dp
+        state = sum(layer.parameters * model.weight_bytes + layer.trainable * per_trainable for layer in model.layers)
         return state / layout.pp + machine.runtime_bytes
 
     def _best(self, layout: Layout, to_beat: float) -> Plan | None:
@@ -168,24 +174,24 @@ class _Search:
         return self._refined(*best) if best else None
 
     def _choices(self, predictor: Predictor, layout: Layout, smallest: bool = False) -> Iterator[Choice]:
-        chain, fixed, samples = predictor.chain, self._fixed, -(-self._batch // layout.dp)
-        sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else _sizes(samples, chain.largest_micro_batch)
-        sharing = [False] if layout.dp == 1 else [s for s in (False, True) if fixed.shared_optimizer in (None, s)]
+        model, fixed, samples = predictor.model, self._fixed, -(-self._batch // layout.dp)
+        sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else _sizes(samples, model.largest_micro_batch)
+        sharing = [False] if layout.dp == 1 else [s for s in (False, True) if fixed.distributed_optimizer in (None, s)]
         splits: dict[int, list[tuple[int, ...]]] = {}
-        for schedule, virtual in self._schedules(chain, layout.pp):
+        for schedule, virtual in self._schedules(model, layout.pp):
             if virtual not in splits:
-                splits[virtual] = candidate_splits(chain, layout.pp, virtual, sizes[len(sizes) // 3])
+                splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
             for split, size, shared in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
                 dealt = dataclasses.replace(layout, layer_split=split)
-                yield Choice(dealt, size, schedule, shared, chain.sequence_parallel, fixed.recompute or Recompute())
+                yield Choice(dealt, size, schedule, shared, model.sequence_parallel, fixed.recompute or Recompute())
 
-    def _schedules(self, chain: Chain, pp: int) -> Iterator[tuple[str, int]]:
+    def _schedules(self, model: ModelCost, pp: int) -> Iterator[tuple[str, int]]:
         for name in ["1f1b"] if pp == 1 else [self._fixed.schedule] if self._fixed.schedule else _SCHEDULES:
-            yield from ((name, virtual) for virtual in _SCHEDULES[name] if pp * virtual <= len(chain.layers))
+            yield from ((name, virtual) for virtual in _SCHEDULES[name] if pp * virtual <= len(model.layers))
 
-    def _recomputations(self, chain: Chain, choice: Choice) -> list[Recompute]:
+    def _recomputations(self, model: ModelCost, choice: Choice) -> list[Recompute]:
         """Return the choices, from the fastest to the leanest."""
-        if self._fixed.recompute or not chain.recomputes:
+        if self._fixed.recompute:
             return [choice.recompute]
         # Attention keeps no scores in any case, so selective recomputation would free nothing.
         some = [Recompute("full", "block", layers) for layers in range(1, max(choice.layout.layer_split))]
@@ -193,7 +199,7 @@ class _Search:
 
     def _fitted(self, predictor: Predictor, choice: Choice, ranks: int) -> Choice | None:
         """Return the choice with the least further recomputation that makes it fit that many of the first ranks."""
-        options = self._recomputations(predictor.chain, choice)
+        options = self._recomputations(predictor.model, choice)
         options = options[options.index(choice.recompute) :]
 
         def fits(recompute: Recompute) -> bool:
@@ -211,7 +217,7 @@ class _Search:
         improving = 2 * choice.micro_batches(self._batch)[0] * stages**3 <= _REFINING_ACTIONS
         while improving:
             improving = False
-            for split in neighbours(predictor.chain, choice.layout.layer_split):
+            for split in _neighbours(predictor.model, choice.layout.layer_split):
                 other = dataclasses.replace(choice, layout=dataclasses.replace(choice.layout, layer_split=split))
                 if (time := predictor.seconds(other)) * _WORTHWHILE < seconds and self._fits(predictor, other):
                     choice, seconds, improving = other, time, True
@@ -231,6 +237,24 @@ def _divisors(number: int, only: int | None) -> list[int]:
 
 def _sizes(samples: int, largest: int) -> list[int]:
     """Return micro-batch sizes about a factor of two apart, each the least that gives its number of micro-batches."""
-    most = min(samples, largest)
-    wanted = [*(1 << power for power in range(most.bit_length())), most]
-    return sorted({-(-samples // -(-samples // size)) for size in wanted})
+    return sorted({-(-samples // -(-samples // size)) for size in powers_of_two_to(min(samples, largest))})
+
+
+def _candidate_splits(model: ModelCost, pp: int, virtual: int, samples: float) -> list[Split]:
+    """Return the split that balances time and, if it is another, the one that balances parameters."""
+    if pp == 1:
+        return [(len(model.layers),)]
+    seconds = {section: (cost := section.at(samples)).forward + cost.backward for section in model.sections}
+    splits = []
+    for weights in (seconds, {section: section.parameters for section in model.sections}):
+        first, last = (weights[end] if end else 0.0 for end in (model.first, model.last))
+        splits.append(balanced_split([weights[layer] for layer in model.layers], first, last, pp, virtual))
+    return list(dict.fromkeys(splits))
+
+
+def _neighbours(model: ModelCost, split: Split) -> Iterator[Split]:
+    """Yield the splits in which one stage has passed one layer to another."""
+    least = [int(model.first is None)] + [1] * (len(split) - 2) + [int(model.last is None)]
+    for giver, taker in itertools.permutations(range(len(split)), 2):
+        if split[giver] > least[giver]:
+            yield tuple(count - (stage == giver) + (stage == taker) for stage, count in enumerate(split))

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anyshard.cost.choice import Choice, Recompute, Stage, stages_of
+from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Link, Machine
-from anyshard.cost.memory import Memory, rank_elements, rank_memory
-from anyshard.cost.sections import Chain, Pass, Section
 from anyshard.pipeline.schedules import Action, build_schedule
 from anyshard.pipeline.simulate import Span, simulate
+from anyshard.planner.choice import Choice, Recompute, StageCost, stages_of
+from anyshard.planner.memory import Memory, rank_elements, rank_memory
 
 _MOST_ACTIONS = 4_000
 """A longer schedule is simulated until it is steady, and extended from there."""
@@ -40,7 +40,7 @@ class _Durations(NamedTuple):
 
 
 def sum_seconds(
-    section: Section, cost: Pass, link: Link, tp: int, on_cpu: bool, scattered: bool
+    section: LayerCost, cost: PassCost, link: Link, tp: int, on_cpu: bool, scattered: bool
 ) -> tuple[float, float]:
     """Return what the sums over tensor-parallel ranks add to a section's forward and backward pass."""
     each = link.all_reduce(cost.summed, tp)
@@ -51,18 +51,18 @@ def sum_seconds(
     return forward, backward - (0.0 if on_cpu else min(backward / (1 + scattered), cost.weights / 2))
 
 
-def with_sums(chain: Chain, link: Link, on_cpu: bool, sign: int = 1) -> Chain:
+def with_sums(model: ModelCost, link: Link, on_cpu: bool, sign: int = 1) -> ModelCost:
     """Return the chain with the time of its tensor-parallel sums added to its passes, or with sign -1 taken out."""
 
-    def changed(section: Section, cost: Pass) -> Pass:
-        forward, backward = sum_seconds(section, cost, link, chain.tp, on_cpu, chain.sequence_parallel)
+    def changed(section: LayerCost, cost: PassCost) -> PassCost:
+        forward, backward = sum_seconds(section, cost, link, model.tp, on_cpu, model.sequence_parallel)
         return cost._replace(
             forward=max(cost.forward + sign * forward, 0.0),
             recompute=max(cost.recompute + sign * forward, 0.0),
             backward=max(cost.backward + sign * backward, cost.weights),
         )
 
-    return chain.mapped(
+    return model.mapped(
         lambda s: dataclasses.replace(s, passes={size: changed(s, cost) for size, cost in s.passes.items()})
     )
 
@@ -71,16 +71,16 @@ def with_sums(chain: Chain, link: Link, on_cpu: bool, sign: int = 1) -> Chain:
 class Predictor:
     """Predictions for one chain on a number of devices. It remembers the parts that choices have in common."""
 
-    chain: Chain
+    model: ModelCost
     machine: Machine
     devices: int
     global_batch_size: int
 
     def __post_init__(self) -> None:
-        link = self.machine.group_link(self.chain.tp, 1, self.devices)
-        self.chain = with_sums(self.chain, link, self.machine.on_cpu)
+        link = self.machine.group_link(self.model.tp, 1, self.devices)
+        self.model = with_sums(self.model, link, self.machine.on_cpu)
         self._links = functools.cache(self._links_to_next)
-        self._stages: dict[tuple[tuple[int, ...], float, Recompute], list[Stage]] = {}
+        self._stages: dict[tuple[tuple[int, ...], float, Recompute], list[StageCost]] = {}
 
     def memory(self, choice: Choice) -> Memory:
         """Return the peak of the fullest rank."""
@@ -89,7 +89,7 @@ class Predictor:
     def memory_by_rank(self, choice: Choice) -> Iterator[Memory]:
         count, samples = choice.micro_batches(self.global_batch_size)
         stages, machine = self._stages_at(choice, math.ceil(samples)), self.machine
-        return rank_memory(self.chain, choice, stages, count, machine.on_cpu, machine.runtime_bytes)
+        return rank_memory(self.model, choice, stages, count, machine.on_cpu, machine.runtime_bytes)
 
     def least_seconds(self, choice: Choice) -> float:
         """Return a cheap bound on `seconds`: a rank awaits its first input, works, and sends its last gradient."""
@@ -129,10 +129,10 @@ class Predictor:
     def timeline(self, choice: Choice) -> Timeline:
         return self._simulate(choice, self._durations(choice), choice.micro_batches(self.global_batch_size)[0])
 
-    def _stages_at(self, choice: Choice, samples: float) -> list[Stage]:
+    def _stages_at(self, choice: Choice, samples: float) -> list[StageCost]:
         key = (choice.layout.layer_split, samples, choice.recompute)
         if key not in self._stages:
-            self._stages[key] = stages_of(self.chain, *key)
+            self._stages[key] = stages_of(self.model, *key)
         return self._stages[key]
 
     def _links_to_next(self, pp: int) -> list[Link]:
@@ -165,8 +165,8 @@ class Predictor:
 
         links = self._links(pp)
         transfers = [links[stage % pp].send(cost.output) for stage, cost in enumerate(costs[:-1])]
-        tied = links[-1].all_reduce(4 * self.chain.tied_trainable, 2) if self.chain.tied_trainable else 0.0
-        known: dict[tuple[Stage, ...], tuple[float, float]] = {}
+        tied = links[-1].all_reduce(4 * self.model.tied_trainable, 2) if self.model.tied_trainable else 0.0
+        known: dict[tuple[StageCost, ...], tuple[float, float]] = {}
         for own in (ranks := [tuple(stages[rank::pp]) for rank in range(pp)]):
             if own not in known:
                 known[own] = self._around_step(choice, own)
@@ -174,19 +174,19 @@ class Predictor:
         busy = [sum(totals[rank::pp]) for rank in range(pp)]
         return _Durations(actions, transfers, busy, starts, tails, tied * (pp > 1))
 
-    def _around_step(self, choice: Choice, own: tuple[Stage, ...]) -> tuple[float, float]:
+    def _around_step(self, choice: Choice, own: tuple[StageCost, ...]) -> tuple[float, float]:
         """Return a rank's time for its update, and for the sum and the norm of its gradients."""
-        chain, layout, dp = self.chain, choice.layout, choice.layout.dp
-        trainable = rank_elements(chain, own, layout.pp)[1]
+        model, layout, dp = self.model, choice.layout, choice.layout.dp
+        trainable = rank_elements(model, own, layout.pp)[1]
         link = self.machine.group_link(dp, layout.tp, self.devices)
-        update, reduce, gather = trainable * chain.update_seconds, link.all_reduce(4 * trainable, dp), 0.0
-        if choice.shared_optimizer:
+        update, reduce, gather = trainable * model.update_seconds, link.all_reduce(4 * trainable, dp), 0.0
+        if choice.distributed_optimizer:
             update, reduce = update / dp, link.reduce_scatter(4 * trainable, dp)
-            gather = link.all_gather(chain.weight_bytes * trainable, dp)
+            gather = link.all_gather(model.weight_bytes * trainable, dp)
         if not self.machine.on_cpu or link is not self.machine.within:
             # All but the bucket at the model's start overlaps with the last backward, or the first forward, pass.
             exposed = min(1.0, max(stage.largest for stage in own) / max(trainable, 1))
             reduce = max(reduce * exposed, reduce - sum(stage.cost.backward for stage in own))
             gather = max(gather * exposed, gather - sum(stage.cost.forward for stage in own))
         agreeing = self.machine.group_link(self.devices, 1, self.devices).all_reduce(0, self.devices)
-        return update + gather, reduce + trainable * chain.norm_seconds / dp + agreeing + link.all_reduce(0, dp)
+        return update + gather, reduce + trainable * model.norm_seconds / dp + agreeing + link.all_reduce(0, dp)

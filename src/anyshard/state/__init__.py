@@ -1,1 +1,1 @@
-"""What a rank holds of the weights: parameters with declared boxes, in flat buffers."""
+"""What a rank holds of the weights, and the traffic that keeps their copies equal."""

@@ -1,1 +1,1 @@
-"""The training step and the loop around it."""
+"""The training loop and its recipes."""

@@ -12,13 +12,12 @@ from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.progress import Progress
-from anyshard.cost.fit import resolve_layout
-from anyshard.layout.tensors import model_tensors, weight_name
-from anyshard.model.placement import tied_ranks
+from anyshard.engine.engine import Engine, build_engine
+from anyshard.layout.specs import weight_name
+from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
-from anyshard.state.shard import Held
-from anyshard.training.engine import Engine
-from anyshard.training.plan import RunPlan
+from anyshard.run.plan import RunPlan
+from anyshard.state.param import Held
 
 
 @dataclass
@@ -41,7 +40,11 @@ class Companion:
 
     def held(self, optimizer: bool) -> list[Held]:
         own = model_tensors(self.architecture)
-        return [held for held in outside(self.base, self.engine.flat.owned(optimizer)) if weight_name(held.name) in own]
+        return [
+            held
+            for held in outside(self.base, self.engine.parameters.owned(optimizer))
+            if weight_name(held.name) in own
+        ]
 
 
 def outside(base: Base | None, held: list[Held]) -> list[Held]:
@@ -75,8 +78,7 @@ def load_model(
     trains: bool = False,
 ) -> Engine:
     """Return another model on all the run's ranks, with the optimizer state of `source` if it `trains`."""
-    assert source.architecture is not None
-    engine = empty_model(plan, source.architecture, parallel, world, resources, trains)
+    engine = empty_model(plan, source.transformer, parallel, world, resources, trains)
     world.host.together(lambda: engine.load(source, trains and source.has_optimizer))
     return engine
 
@@ -89,8 +91,8 @@ def empty_model(
     resources: ExitStack,
     trains: bool = False,
 ) -> Engine:
-    layout = resolve_layout(parallel, architecture, plan.progress.seq_length or 1, world.size)
-    mesh = world.mesh(layout, [tied_ranks(architecture, layout.pp)])
-    resources.callback(mesh.close)
-    model = Transformer(architecture, mesh, plan.dtype, parallel, plan.kernels)
-    return Engine(model, mesh, plan.dtype, parallel, plan.config.optimizer if trains else None, plan.kernels)
+    model, optimizer = Transformer.of(plan.config, architecture, plan.model.seq_length or 1), plan.config.optimizer
+    layout = model.layout(parallel, world.size)
+    engine = build_engine(model, layout, world, parallel, optimizer if trains else None, plan.kernels)
+    resources.callback(engine.mesh.close)
+    return engine

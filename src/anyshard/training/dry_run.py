@@ -1,6 +1,5 @@
 """--dry-run: check the flags, and say what they come to."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import yaml
@@ -9,26 +8,18 @@ from anyshard.checkpoint.destination import check_destination
 from anyshard.comm.world import choose_device, likely_backend
 from anyshard.config.environment import Seat
 from anyshard.config.train import TrainConfig
-from anyshard.data.dataset import check_paths
+from anyshard.run.execution import Hardware, device_memory
+from anyshard.run.exports import check_exports
+from anyshard.run.kernel_choice import with_kernels
+from anyshard.run.origin import candidate_origins
+from anyshard.run.plan import Planner
 from anyshard.terminal import printable, warn
-from anyshard.training.execution import Hardware, device_memory
-from anyshard.training.exports import check_exports
-from anyshard.training.kernel_choice import with_kernels
-from anyshard.training.origin import Origin, candidate_origins
-from anyshard.training.plan import RunPlan, plan_run
 from anyshard.training.report.summary import summarize
 
 
-def dry_run(
-    config: TrainConfig,
-    seat: Seat,
-    planner: Callable[[TrainConfig, Origin, Hardware], RunPlan] = plan_run,
-    own_model: bool = False,
-) -> str:
+def dry_run(config: TrainConfig, seat: Seat, planner: Planner) -> str:
     """Return the resolved settings as YAML that --config takes, under the run's summary as comments."""
     flags = config.checkpoint
-    if not own_model:
-        check_paths(config.data)
     if flags.save:
         check_destination(Path(flags.save) / "a-new-checkpoint")
     device = choose_device(config.parallel, seat)

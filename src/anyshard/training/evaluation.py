@@ -1,41 +1,17 @@
-"""Measuring a model on a set of samples."""
+"""What `anyshard eval` does on one rank."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
 from anyshard.comm.world import World
 from anyshard.config.train import TrainConfig
 from anyshard.data.dataset import check_paths
-from anyshard.data.sample import Samples
 from anyshard.errors import InputError
-from anyshard.training.engine import Engine
-from anyshard.training.loader import micro_batches
-from anyshard.training.objectives import Objective
-from anyshard.training.plan import RunPlan
-from anyshard.training.preferences import start_objective
+from anyshard.run.plan import plan_run
 from anyshard.training.report.reporter import Reporter
 from anyshard.training.start import start_run
-
-
-def evaluate_set(
-    plan: RunPlan,
-    engine: Engine,
-    objective: Objective,
-    samples: Samples,
-    numbers: Sequence[int],
-    loading: Callable[[Callable[[], Any]], Any],
-) -> dict[str, float]:
-    """Count each numbered sample once, however unevenly they fall on the replicas. `loading` runs each round's load."""
-    size, layout = plan.execution.micro_batch_size, engine.mesh.layout
-    per_round = size * layout.dp * 4 * layout.pp
-    rounds = (
-        loading(functools.partial(micro_batches, samples, numbers[start : start + per_round], engine.mesh, size))
-        for start in range(0, len(numbers), per_round)
-    )
-    return engine.evaluate(rounds, objective)
+from anyshard.training.supervised import evaluate_set, start_objective
 
 
 def evaluate_everything(config: TrainConfig) -> dict[str, float] | None:
@@ -44,7 +20,9 @@ def evaluate_everything(config: TrainConfig) -> dict[str, float] | None:
     with contextlib.closing(World(config.parallel)) as world:
         reporter, results = Reporter(config.log, world), dict[str, float]()
         world.host.together(lambda: check_paths(config.data))
-        plan, engine = start_run(config, world, reporter.warn, reporter.announce, whole=True)
+        plan, engine = start_run(
+            config, world, reporter.warn, reporter.announce, functools.partial(plan_run, whole=True)
+        )
         with contextlib.closing(engine.mesh), contextlib.ExitStack() as resources:
             objective, _ = start_objective(plan, engine, world, resources)
             capped = config.data.holds_out or config.was_given("eval_iters")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
-from anyshard.data.tokenizer import Tokenizer
-from anyshard.state.shard import Held
-from anyshard.training.engine import Engine
+from anyshard.data.text.tokenizer import Tokenizer
+from anyshard.engine.engine import Engine
+from anyshard.state.param import Held
 
 
 @dataclass(frozen=True)

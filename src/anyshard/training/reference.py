@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from anyshard.checkpoint.formats import open_checkpoint, open_companion
@@ -10,10 +10,10 @@ from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.world import World
 from anyshard.config.parallel import ParallelConfig
+from anyshard.engine.engine import Engine
 from anyshard.errors import InputError
+from anyshard.run.plan import RunPlan
 from anyshard.training.companions import Companion, base_for, load_model
-from anyshard.training.engine import Engine
-from anyshard.training.plan import RunPlan
 
 ROLE = "reference"
 _IS_BASE = "is_frozen_base"
@@ -29,20 +29,16 @@ class Reference:
         self.engine = policy
         if not self._borrowed:
             self.engine = load_model(plan, source, parallel or plan.config.parallel, world, resources)
-        assert source.architecture is not None
-        base = base_for(plan, stored, source.architecture, world, frozen=True)
-        self.companion = Companion(self.engine, source.architecture, base, settings={_IS_BASE: is_base})
+        base = base_for(plan, stored, source.transformer, world, frozen=True)
+        self.companion = Companion(self.engine, source.transformer, base, settings={_IS_BASE: is_base})
 
     def forward(self, batches: Sequence[Any], finish: Callable[[Any, Any], None]) -> None:
         """As `Engine.forward`."""
-        stages = self.engine.model.stages.values() if self._borrowed else ()
-        try:
-            for stage in stages:
-                stage.adapters = False
+        with self.engine.staged.without_adapters() if self._borrowed else nullcontext():
             self.engine.forward(batches, finish)
-        finally:
-            for stage in stages:
-                stage.adapters = True
+
+    def move_to(self, engine: Engine) -> None:
+        self.engine = self.companion.engine = engine
 
 
 def find_reference(plan: RunPlan) -> tuple[Checkpoint | None, Checkpoint, bool]:

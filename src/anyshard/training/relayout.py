@@ -2,33 +2,24 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from anyshard.comm.transfer import Transfer
 from anyshard.comm.world import World
-from anyshard.config.fields import dashed, settings_of
+from anyshard.config.fields import dashed, defaults_tagged, settings_of
 from anyshard.config.flags import normalize
 from anyshard.config.parallel import ParallelConfig
+from anyshard.engine.engine import Engine
 from anyshard.errors import InputError
-from anyshard.state.flat import FlatWeights
-from anyshard.state.shard import Held
-from anyshard.training.companions import empty_model
-from anyshard.training.engine import Engine
-from anyshard.training.kernel_choice import with_kernels
-from anyshard.training.plan import RunPlan
-from anyshard.training.reference import Reference
+from anyshard.run.kernel_choice import with_kernels
+from anyshard.run.plan import RunPlan
+from anyshard.state.param import Held
+from anyshard.state.parameters import Parameters
 from anyshard.training.start import hardware_of
 
-_OF_THE_PROCESSES = {"nproc_per_node", "device", "distributed_backend", "distributed_timeout_minutes", "threads"}
-_OF_THE_PROCESSES |= {"deterministic_mode"}
-_OF_THE_STAGES = {
-    "layer_split": (),
-    "num_layers_per_virtual_pipeline_stage": None,
-    "num_virtual_stages_per_pipeline_rank": None,
-}
+_OF_THE_PROCESSES, _OF_THE_STAGES = (defaults_tagged(ParallelConfig, tag) for tag in ("process", "stages"))
 
 
 def plan_relayout(plan: RunPlan, world: World, flags: Mapping[str, Any]) -> RunPlan:
@@ -54,39 +45,18 @@ def plan_relayout(plan: RunPlan, world: World, flags: Mapping[str, Any]) -> RunP
 
 def moved(old: Engine, new: Engine, world: World) -> Engine:
     """Return `new`, filled with the weights, master weights and optimizer state of an engine under another layout."""
-    old.settle()
+    old.parameters.settle()
     new.dropout = old.dropout
-    Transfer(world, _at_full_precision(old.flat), new.flat.everything()).run()
+    Transfer(world, _at_full_precision(old.parameters), new.parameters.resident()).run()
     return new
 
 
-def release(engine: Engine) -> None:
-    """Give up an engine's groups and memory now: its hooks form cycles, which no reference count would free."""
-    engine.mesh.close()
-    for bucket in engine.flat.buckets:
-        for shard in bucket.shards:
-            shard.parameter.data, shard.gradient, shard.quantized = shard.parameter.new_empty(0), None, None
-        vars(bucket).clear()
-    vars(engine).clear()
-
-
-def follow_policy(
-    reference: Reference, plan: RunPlan, old: Engine, new: Engine, world: World, resources: ExitStack
-) -> None:
-    """Move a reference model that has the layout of the policy `old` to that of `new`."""
-    engine = new
-    if (before := reference.engine) is not old:
-        engine = moved(
-            before, empty_model(plan, reference.companion.architecture, plan.config.parallel, world, resources), world
-        )
-        release(before)
-    reference.engine = reference.companion.engine = engine
-
-
-def _at_full_precision(flat: FlatWeights) -> list[Held]:
+def _at_full_precision(parameters: Parameters) -> list[Held]:
     """Return all that the rank holds, but for weights that are only the rounding of master weights."""
-    mastered = {slot.name for bucket in flat.buckets if bucket.has_master for slot, _ in bucket.slots()}
-    return [held for held in flat.everything() if held.name not in mastered or held.tensor.dtype != flat.dtype]
+    mastered = {slot.name for bucket in parameters.buckets if bucket.has_master for slot, _ in bucket.slots()}
+    return [
+        held for held in parameters.resident() if held.name not in mastered or held.tensor.dtype != parameters.dtype
+    ]
 
 
 def _canonical(flags: Mapping[str, Any]) -> dict[str, Any]:

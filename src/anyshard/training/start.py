@@ -8,15 +8,12 @@ import torch
 from anyshard.comm.group import Group
 from anyshard.comm.world import World
 from anyshard.config.train import TrainConfig
+from anyshard.engine.engine import Engine, build_engine
 from anyshard.errors import InputError
-from anyshard.model.placement import tied_ranks
-from anyshard.model.transformer import Transformer
-from anyshard.training.engine import Engine
-from anyshard.training.execution import Hardware, device_memory
-from anyshard.training.kernel_choice import with_kernels
-from anyshard.training.origin import Origin, candidate_origins, first_usable
-from anyshard.training.plan import RunPlan, plan_run
-from anyshard.training.task_plan import TaskPlan
+from anyshard.run.execution import Hardware, device_memory
+from anyshard.run.kernel_choice import with_kernels
+from anyshard.run.origin import Origin, candidate_origins, first_usable
+from anyshard.run.plan import Planner, RunPlan
 
 
 def hardware_of(world: World) -> Hardware:
@@ -26,14 +23,9 @@ def hardware_of(world: World) -> Hardware:
     return Hardware(world.size, world.device.type, memory)
 
 
-def build_engine(plan: RunPlan, world: World) -> Engine:
-    """Return the plan's model under its layout, with no values in it yet."""
-    if isinstance(plan, TaskPlan):
-        return plan.build_engine(world)
-    layout, parallel = plan.execution.layout, plan.config.parallel
-    mesh = world.mesh(layout, [tied_ranks(plan.architecture, layout.pp)])
-    model = Transformer(plan.architecture, mesh, plan.dtype, parallel, plan.kernels)
-    return Engine(model, mesh, plan.dtype, parallel, plan.config.optimizer if plan.trains else None, plan.kernels)
+def engine_for(plan: RunPlan, world: World) -> Engine:
+    config, optimizer = plan.config.parallel, plan.config.optimizer if plan.trains else None
+    return build_engine(plan.model, plan.execution.layout, world, config, optimizer, plan.kernels)
 
 
 def start_run(
@@ -41,8 +33,7 @@ def start_run(
     world: World,
     warn: Callable[[str], None],
     announce: Callable[[RunPlan], None],
-    whole: bool = False,
-    planner: Callable[[TrainConfig, Origin, Hardware, bool], RunPlan] = plan_run,
+    planner: Planner,
     load_others: Callable[[RunPlan, Engine], None] = lambda plan, engine: None,
 ) -> tuple[RunPlan, Engine]:
     """Plan the run and load its models, falling back to an earlier checkpoint if any rank finds damage."""
@@ -55,12 +46,12 @@ def start_run(
             yield origin
 
     def load(origin: Origin) -> tuple[RunPlan, Engine]:
-        plan = world.host.together(lambda: planner(config, origin, hardware, whole))
+        plan = world.host.together(lambda: planner(config, origin, hardware))
         plan = with_kernels(plan, world.device, world.host)
         world.host.together(lambda: announce(plan))
         for warning in plan.kernels.warnings:
             warn(warning)
-        engine = build_engine(plan, world)
+        engine = engine_for(plan, world)
         try:
             world.host.together(lambda: engine.load(plan.source, plan.load_optimizer))
             load_others(plan, engine)

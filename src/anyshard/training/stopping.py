@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from anyshard.config.run import RunConfig
+from anyshard.engine.ballot import Ballot
 from anyshard.signals import handling_stop_signals
-from anyshard.training.ballot import Ballot
 
 
 class Stopper:

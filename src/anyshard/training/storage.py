@@ -14,11 +14,11 @@ from anyshard.checkpoint.stored import Base, Checkpoint
 from anyshard.comm.world import World
 from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
+from anyshard.engine.engine import Engine
 from anyshard.errors import AnyshardError, InputError
-from anyshard.training.companions import Companion, base_for, outside
-from anyshard.training.engine import Engine
-from anyshard.training.exports import check_export_folders, check_exports, deliver, free_folder_near
-from anyshard.training.plan import RunPlan
+from anyshard.run.exports import check_export_folders, check_exports, deliver, free_folder_near
+from anyshard.run.plan import RunPlan
+from anyshard.training.companions import Companion, outside
 
 Placing = Callable[[Path, Callable[[Path], None]], None]
 """Gets an export's folder and the function that writes the export into a new folder."""
@@ -53,10 +53,9 @@ class Storage:
         own = self._saver and iteration_folder(self._saver.root, iteration).resolve()
         self.saved_at = iteration if stored and stored.path.resolve() == own else None
 
-    def open(self, plan: RunPlan, companions: Mapping[str, Companion]) -> None:
-        """Note where the frozen weights lie, while they are still those that were loaded, and what else to save."""
-        self._base = base_for(plan, plan.origin.checkpoint, plan.architecture, self._world)
-        self._companions = companions
+    def open(self, base: Base | None, companions: Mapping[str, Companion]) -> None:
+        """Note where the frozen weights lie, and what else to save."""
+        self._base, self._companions = base, companions
 
     def save(self, plan: RunPlan, engine: Engine, progress: Progress, folder: str | Path | None = None) -> Path:
         saver = self._saver
@@ -76,7 +75,7 @@ class Storage:
         )
         others = {role: model.describe(plan, with_optimizer) for role, model in self._companions.items()}
         path = saver.save(
-            outside(self._base, engine.flat.owned(with_optimizer)),
+            outside(self._base, engine.parameters.owned(with_optimizer)),
             dataclasses.replace(describe(plan, progress), base=self._base, companions=others),
             {role: model.held(with_optimizer) for role, model in self._companions.items()},
         )
@@ -88,14 +87,14 @@ class Storage:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_huggingface(live, place, plan.dtype))
 
-        read_on_first_rank(self._world.host, engine.flat.owned(optimizer=False), describe(plan, None), write)
+        read_on_first_rank(self._world.host, engine.parameters.owned(optimizer=False), describe(plan, None), write)
 
     def export_peft(self, plan: RunPlan, engine: Engine, folder: Path, placing: Placing = _directly) -> None:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_peft(live, place))
 
         about = dataclasses.replace(describe(plan, None), base=self._base)
-        read_on_first_rank(self._world.host, engine.flat.owned(optimizer=False), about, write)
+        read_on_first_rank(self._world.host, engine.parameters.owned(optimizer=False), about, write)
 
     def deliver_exports(self, plan: RunPlan, engine: Engine) -> Iterator[str]:
         """Write the exports that the flags ask for, and yield each one's folder."""
@@ -141,7 +140,7 @@ def describe(plan: RunPlan, progress: Progress | None) -> Checkpoint:
     return Checkpoint(
         format=FORMAT,
         path=Path("the running model"),
-        architecture=plan.architecture,
+        architecture=plan.model.architecture,
         pieces={},
         progress=progress,
         layout=plan.execution.layout,

@@ -1,16 +1,11 @@
 """The seam by which an elastic launcher has a say in every trainer of a process, such as one in a user's script."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from anyshard.comm.group import Group
 from anyshard.config.train import TrainConfig
-from anyshard.training.execution import Hardware
-from anyshard.training.origin import Origin
-from anyshard.training.plan import RunPlan
-
-Planner = Callable[[TrainConfig, Origin, Hardware, bool], RunPlan]
+from anyshard.run.plan import Planner
 
 
 class Supervisor:

@@ -7,11 +7,6 @@ from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
 
-_NO_EFFECT_ON_LOGITS = (
-    *("family", "norm_plus_one", "rotary_interleaved"),
-    *("embedding_dropout", "attention_dropout", "hidden_dropout", "lima_dropout"),
-)
-
 
 def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
     """Return a family and the model as it states it, perhaps with added biases or token types that are all zero."""
@@ -52,15 +47,9 @@ def _as_stated_by(family: Family, architecture: Architecture) -> Architecture:
 
 
 def _differences(wanted: Architecture, stated: Architecture) -> Json:
-    ignored = set(_NO_EFFECT_ON_LOGITS)
-    if wanted.positions != "rope" or stated.positions != "rope":
-        ignored |= {"rope_base", "rotary_fraction", "rope_scaling"}
-    if not wanted.lm_head:
-        ignored |= {"tied", "head_transform"}
+    ignored = wanted.idle_fields(stated) | {"norm_plus_one"}
     # Megatron's default BERT has the two forms of GELU side by side. The writer warns of the difference.
     if {wanted.head_transform, stated.head_transform} == {"gelu", "gelu_tanh"}:
         ignored.add("head_transform")
-    if all(wanted.window(layer) == stated.window(layer) for layer in range(wanted.num_layers)):
-        ignored |= {"sliding_window", "full_attention_layers"}
     others = vars(stated)
     return {name: value for name, value in vars(wanted).items() if name not in ignored and value != others[name]}

@@ -10,7 +10,8 @@ from anyshard.checkpoint.views import Part, View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box, share
-from anyshard.layout.tensors import TensorSpec, model_tensors
+from anyshard.layout.specs import TensorSpec
+from anyshard.model.tensors import model_tensors
 
 Json = dict[str, Any]
 # The first name of each activation is the one that is written.

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from anyshard.data.tokenizer_files import download_small
+from anyshard.data.text.tokenizer_files import download_small
 from anyshard.errors import DamagedCheckpointError, InputError
 
 CONFIG = "config.json"

@@ -18,7 +18,8 @@ from anyshard.checkpoint.tensorfile import TensorFileWriter
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
-from anyshard.layout.tensors import model_tensors, rows_name
+from anyshard.model.tensors import model_tensors
+from anyshard.model.token_rows import rows_name
 
 _PREFIX = "base_model.model."
 

@@ -22,7 +22,7 @@ from anyshard.checkpoint.tensorfile import TensorFileWriter
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import DamagedCheckpointError, InputError
-from anyshard.layout.tensors import EMBEDDING, model_tensors
+from anyshard.model.tensors import EMBEDDING, model_tensors
 
 MAX_SHARD_BYTES = 5_000_000_000
 _STALE_KEYS = ("auto_map", "_name_or_path", "transformers_version", "num_labels", "_num_labels", *ROPE_KEYS)
@@ -120,8 +120,7 @@ def _config(family: Family, architecture: Architecture, source: Checkpoint, dtyp
 
 
 def exported_pad_id(source: Checkpoint) -> int | None:
-    assert source.architecture is not None
-    return _special_ids(source, _json_asset(source, CONFIG), source.architecture.vocab_size)["pad_token_id"]
+    return _special_ids(source, _json_asset(source, CONFIG), source.transformer.vocab_size)["pad_token_id"]
 
 
 def _special_ids(source: Checkpoint, original: Json, vocab_size: int) -> Json:

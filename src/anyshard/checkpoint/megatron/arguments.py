@@ -9,6 +9,7 @@ from typing import Any
 from anyshard.checkpoint.megatron.archive import damaged, dtype_named
 from anyshard.checkpoint.megatron.unpickle import Instance, attributes
 from anyshard.config.architecture import Architecture, RopeScaling
+from anyshard.config.records import check_version
 from anyshard.errors import InputError
 
 Args = dict[str, Any]
@@ -119,8 +120,7 @@ def read_record(args: Args, path: Path) -> dict[str, Any]:
         record: dict[str, Any] = json.loads(args.get(RECORD, "{}"))
     except RecursionError:
         raise damaged(path, f"its argument {RECORD} is nested too deeply") from None
-    if record.get("version", RECORD_VERSION) != RECORD_VERSION:
-        raise InputError(f"{path} was exported by a newer anyshard; upgrade to read it.")
+    check_version(record.get("version", 1), RECORD_VERSION, path)
     return record
 
 

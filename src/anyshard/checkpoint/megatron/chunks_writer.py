@@ -22,7 +22,7 @@ _PACKAGE = "torch.distributed.checkpoint."
 
 
 @dataclass(frozen=True)
-class Entry:
+class ChunkEntry:
     """The chunk at `offset` of a tensor of `shape`, or else any other value."""
 
     key: str
@@ -31,7 +31,7 @@ class Entry:
     offset: Shape | None = None
 
 
-def write_chunks(entries: Iterable[Entry], folder: Path) -> None:
+def write_chunks(entries: Iterable[ChunkEntry], folder: Path) -> None:
     described: dict[str, Instance] = {}
     places = {}
     for entry, place in _write_data(entries, folder):
@@ -50,8 +50,8 @@ def write_chunks(entries: Iterable[Entry], folder: Path) -> None:
     )
 
 
-def _write_data(entries: Iterable[Entry], folder: Path) -> Iterator[tuple[Entry, Instance]]:
-    files, filled = list[list[Entry]](), _FILE_BYTES
+def _write_data(entries: Iterable[ChunkEntry], folder: Path) -> Iterator[tuple[ChunkEntry, Instance]]:
+    files, filled = list[list[ChunkEntry]](), _FILE_BYTES
     for entry in entries:
         if filled >= _FILE_BYTES:
             files.append([])
@@ -72,7 +72,7 @@ def _size(shape: Shape) -> Instance:
     return Instance("torch.Size", (shape,))
 
 
-def _tensor(entry: Entry) -> Instance:
+def _tensor(entry: ChunkEntry) -> Instance:
     strided = Instance("torch.serialization._get_layout", ("torch.strided",))
     contiguous = Instance(_PACKAGE + "metadata._MEM_FORMAT_ENCODING", (0,))
     state = Global(str(entry.value.dtype)), strided, False, contiguous, False

@@ -11,19 +11,20 @@ from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive_writer import PendingTensor
 from anyshard.checkpoint.megatron.arguments import RECORD, RECORD_VERSION, Args, layer_split
-from anyshard.checkpoint.megatron.model import MASTER, OPTIMIZER_STATES
+from anyshard.checkpoint.megatron.model import MASTER
 from anyshard.checkpoint.megatron.names import Naming, style_of
-from anyshard.checkpoint.megatron.optimizer import Held, rank_parameters
+from anyshard.checkpoint.megatron.optimizer import RankParameter, rank_parameters
 from anyshard.checkpoint.megatron.run_state import RECORDED_PROGRESS, SETTINGS
 from anyshard.checkpoint.megatron.shards import Shard, Sharding
 from anyshard.checkpoint.megatron.statement import choose_dialect, likely_tokenizer, model_args, unstated_fields
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.convert import ConvertConfig
+from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.progress import Progress, Schedule
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
-from anyshard.layout.tensors import EMBEDDING
+from anyshard.model.tensors import EMBEDDING
 
 _BLOCK_ELEMENTS = 1 << 21
 _CHOICES = (
@@ -105,7 +106,7 @@ class Export:
         if self.progress and self.progress.data_order == "anyshard":
             log.warning("warning: this run drew its samples in anyshard's order; Megatron will go on in its own.")
 
-    def parameters(self, tp_rank: int, pp_rank: int) -> list[list[Held]]:
+    def parameters(self, tp_rank: int, pp_rank: int) -> list[list[RankParameter]]:
         return rank_parameters(self.naming, self.sharding, self.split, self.pp, tp_rank, pp_rank)
 
     def header(self) -> dict[str, Any]:
@@ -119,7 +120,7 @@ class Export:
         dtype = torch.float32 if state else self.dtype or self._own_dtype(shard)
         return PendingTensor(shard.shape, dtype, lambda: self._blocks(shard, dtype, None if state == MASTER else state))
 
-    def flat(self, members: Sequence[tuple[int, Held]], span: range, state: str) -> PendingTensor:
+    def flat(self, members: Sequence[tuple[int, RankParameter]], span: range, state: str) -> PendingTensor:
         """Return a range of a flat buffer, given the start of each parameter in it. Gaps are zeros."""
 
         def blocks() -> Iterator[Tensor]:
@@ -164,7 +165,7 @@ def _states(progress: Progress | None, dialect: str, format: str) -> tuple[str, 
     }
     if names := [name for name, lacked in lacking.items() if lacked]:
         raise InputError(f"--to {format} cannot hold {' or '.join(names)}; add --no-load-optim to write the rest.")
-    return OPTIMIZER_STATES[progress.optimizer]
+    return STATE_KINDS[progress.optimizer]
 
 
 def _schedule_args(schedule: Schedule) -> Args:

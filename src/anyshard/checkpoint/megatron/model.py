@@ -17,12 +17,13 @@ from anyshard.checkpoint.megatron.unknown import unknown_arguments
 from anyshard.checkpoint.stored import Checkpoint, Piece, by_name
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
+from anyshard.config.optimizer import STATE_KINDS
 from anyshard.errors import InputError
 from anyshard.layout.grid import Layout
-from anyshard.layout.tensors import model_tensors, state_name
+from anyshard.layout.specs import state_name
+from anyshard.model.tensors import model_tensors
 
 MASTER = "master"
-OPTIMIZER_STATES = {"adam": ("exp_avg", "exp_avg_sq"), "lamb": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
 STORED_STATE_NAMES = {"momentum": "momentum_buffer"}
 ASSETS = "tokenizer"
 """The folder of an export that holds the source's tokenizer and generation settings."""
@@ -70,9 +71,9 @@ class StoredModel:
 
     @property
     def states(self) -> tuple[str, ...]:
-        if self.optimizer not in OPTIMIZER_STATES:
+        if self.optimizer not in STATE_KINDS:
             raise UnreadableStateError(f"it is the state of the optimizer {self.optimizer:.40}")
-        return OPTIMIZER_STATES[self.optimizer]
+        return STATE_KINDS[self.optimizer]
 
     def parse(self, key: str, path: Path, first_layer: int = 0) -> Parameter:
         parameter = self.naming.parse(key, first_layer)
@@ -141,9 +142,10 @@ class StoredModel:
     def _check_states(self, specs: Mapping[str, Any], masters: dict[str, list[Piece]]) -> None:
         if missing := _first_incomplete({name: specs[name] for name in masters if name in specs}, masters, None):
             raise UnreadableStateError(f"it lacks part of the master weights of {missing}")
-        for state in self.states if self.steps is not None else ():
-            if missing := _first_incomplete(specs, by_name(self.pieces.get(state, [])), state):
-                raise UnreadableStateError(f"it lacks all or part of {missing}")
+        if self.steps is not None:
+            for state in self.states:
+                if missing := _first_incomplete(specs, by_name(self.pieces.get(state, [])), state):
+                    raise UnreadableStateError(f"it lacks all or part of {missing}")
 
 
 def path_is_release(path: Path) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from anyshard.config.architecture import Architecture
-from anyshard.layout.tensors import input_tensors, layer_tensors, output_tensors
+from anyshard.model.tensors import input_tensors, layer_tensors, output_tensors
 
 Style = Literal["legacy", "epfllm", "local", "transformer_engine"]
 """Megatron-Core's two layer specs name and order the norms differently."""

@@ -15,33 +15,33 @@ VOCABULARY_MATRICES = ("embedding.weight", "head.weight", TIED_HEAD)
 _ALIGNMENT = 64
 
 
-class Held(NamedTuple):
+class RankParameter(NamedTuple):
     """A parameter on a rank."""
 
     parameter: Parameter
     shard: Shard
 
 
-class Bucket(NamedTuple):
+class BufferRange(NamedTuple):
     """A range of the distributed optimizer's flat buffer, with the start of each parameter in it."""
 
     numel: int
-    members: list[tuple[int, Held]]
+    members: list[tuple[int, RankParameter]]
 
 
 def rank_parameters(
     naming: Naming, sharding: Sharding, split: list[int], pp: int, tp_rank: int, pp_rank: int
-) -> list[list[Held]]:
+) -> list[list[RankParameter]]:
     """Return the parameters of each virtual chunk of a rank in registration order, given each stage's layers."""
     chunks = []
     for stage in range(pp_rank, len(split), pp):
         layers = range(sum(split[:stage]), sum(split[: stage + 1]))
         parameters = naming.stage(layers, stage == 0, stage == len(split) - 1, copy_embedding=pp > 1)
-        chunks.append([Held(parameter, sharding.shard(parameter, tp_rank)) for parameter in parameters])
+        chunks.append([RankParameter(parameter, sharding.shard(parameter, tp_rank)) for parameter in parameters])
     return chunks
 
 
-def buckets_of(chunks: Sequence[Sequence[Held]], args: Args, pp_rank: int) -> Iterator[list[Bucket]]:
+def buckets_of(chunks: Sequence[Sequence[RankParameter]], args: Args, pp_rank: int) -> Iterator[list[BufferRange]]:
     """Yield the buckets of each virtual chunk of a rank, whose parameters are in registration order."""
     limit = None
     if args.get("overlap_grad_reduce") and pp_rank == 0:
@@ -51,19 +51,19 @@ def buckets_of(chunks: Sequence[Sequence[Held]], args: Args, pp_rank: int) -> It
             limit = sum(held.shard.numel for chunk in chunks for held in chunk) // int(args["ddp_num_buckets"])
     tied = args.get("pipeline_model_parallel_size", 1) > 1 and not args.get("untie_embeddings_and_output_weights")
     for chunk in chunks:
-        buckets, members, end = [], list[tuple[int, Held]](), 0
+        buckets, members, end = [], list[tuple[int, RankParameter]](), 0
         for held in reversed(chunk):
             start = -(-end // _ALIGNMENT) * _ALIGNMENT
             alone = tied and held.parameter.role in VOCABULARY_MATRICES
             if alone and members:
-                buckets.append(Bucket(start, members))
+                buckets.append(BufferRange(start, members))
                 members, start = [], 0
             members.append((start, held))
             end = start + held.shard.numel
             if alone or (limit is not None and end >= limit):
-                buckets.append(Bucket(end, members))
+                buckets.append(BufferRange(end, members))
                 members, end = [], 0
-        yield [*buckets, Bucket(end, members)] if members else buckets
+        yield [*buckets, BufferRange(end, members)] if members else buckets
         limit = None
 
 
@@ -85,7 +85,7 @@ def count_steps(inner: Mapping[str, Any]) -> int:
     return max((int(number(count)) for count in counts if count is not None), default=0)
 
 
-def read_groups(model: StoredModel, optimizer: Any, held: Sequence[Held]) -> None:
+def read_groups(model: StoredModel, optimizer: Any, held: Sequence[RankParameter]) -> None:
     """Add the state of an ordinary optimizer, given a rank's parameters in registration order."""
     inner = inner_state(optimizer)
     groups, state = inner.get("param_groups"), inner.get("state")
@@ -105,11 +105,13 @@ def read_groups(model: StoredModel, optimizer: Any, held: Sequence[Held]) -> Non
                     _add(model, member, kind, entry.get(STORED_STATE_NAMES.get(kind, kind)))
 
 
-def _members(groups: Sequence[Mapping[str, Any]], held: Sequence[Held], args: Args) -> Iterator[list[Held]]:
+def _members(
+    groups: Sequence[Mapping[str, Any]], held: Sequence[RankParameter], args: Args
+) -> Iterator[list[RankParameter]]:
     """Yield each group's parameters. Groups divide them by weight decay, and by a decoupled learning rate."""
     decoupled_lr = args.get("decoupled_lr")
 
-    def pool(decays: bool, decoupled: bool) -> Iterator[Held]:
+    def pool(decays: bool, decoupled: bool) -> Iterator[RankParameter]:
         for member in held:
             apart = decoupled_lr is not None and member.parameter.role in VOCABULARY_MATRICES
             if (len(member.shard.shape) > 1, apart) == (decays, decoupled):
@@ -126,7 +128,7 @@ def _members(groups: Sequence[Mapping[str, Any]], held: Sequence[Held], args: Ar
         yield members
 
 
-def _add(model: StoredModel, held: Held, kind: str, tensor: Any) -> None:
+def _add(model: StoredModel, held: RankParameter, kind: str, tensor: Any) -> None:
     if not isinstance(tensor, StoredTensor) or tensor.shape != held.shard.shape:
         raise UnreadableStateError(f"what should be the {kind} of {held.shard.prefix}{held.parameter.role} is not")
     model.add(held.parameter, held.shard.view(), tensor.load, tensor.dtype, kind)
@@ -137,7 +139,7 @@ def flat_states(states: Sequence[str]) -> dict[str, str]:
     return {MASTER: "param"} | {kind: STORED_STATE_NAMES.get(kind, kind) for kind in states}
 
 
-def read_flat_buffers(model: StoredModel, saved: Any, chunks: Sequence[Sequence[Held]], pp_rank: int) -> None:
+def read_flat_buffers(model: StoredModel, saved: Any, chunks: Sequence[Sequence[RankParameter]], pp_rank: int) -> None:
     """Add the contents of a distrib_optim.pt."""
     if not (isinstance(saved, dict) and saved.get("buckets_coalesced")):
         raise UnreadableStateError("its distrib_optim.pt has a layout from before 2024")

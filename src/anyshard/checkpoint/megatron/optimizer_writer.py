@@ -8,11 +8,11 @@ import torch
 from anyshard.checkpoint.megatron.archive_writer import PendingTensor
 from anyshard.checkpoint.megatron.export import Export
 from anyshard.checkpoint.megatron.model import MASTER, STORED_STATE_NAMES
-from anyshard.checkpoint.megatron.optimizer import VOCABULARY_MATRICES, Held
+from anyshard.checkpoint.megatron.optimizer import VOCABULARY_MATRICES, RankParameter
 from anyshard.config.progress import Progress, Schedule
 from anyshard.optim.schedule import rates_at
 
-Group = tuple[dict[str, Any], list[Held]]
+ParamGroup = tuple[dict[str, Any], list[RankParameter]]
 
 
 def _run(export: Export) -> tuple[Progress, Schedule]:
@@ -20,7 +20,7 @@ def _run(export: Export) -> tuple[Progress, Schedule]:
     return progress, progress.schedule or Schedule(lr=0.0, style="constant")
 
 
-def parameter_groups(export: Export, held: Sequence[Held]) -> list[Group]:
+def parameter_groups(export: Export, held: Sequence[RankParameter]) -> list[ParamGroup]:
     """Return each group's settings and members: the matrices, the vectors, then those with a decoupled rate."""
     decoupled = _run(export)[1].decoupled_lr is not None
     apart = [member for member in held if decoupled and member.parameter.role in VOCABULARY_MATRICES]
@@ -74,7 +74,7 @@ def loss_scale_entry(export: Export) -> dict[str, Any]:
     }
 
 
-def ordinary_optimizer(export: Export, held: Sequence[Held]) -> dict[str, Any]:
+def ordinary_optimizer(export: Export, held: Sequence[RankParameter]) -> dict[str, Any]:
     """Return the `optimizer` entry of a rank's file, given its parameters in registration order."""
     groups, state, listed = parameter_groups(export, held), dict[int, Any](), []
     for settings, members in groups:

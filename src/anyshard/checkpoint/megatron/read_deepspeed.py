@@ -9,7 +9,7 @@ from anyshard.checkpoint.megatron import arguments
 from anyshard.checkpoint.megatron.archive import Archive, reading
 from anyshard.checkpoint.megatron.model import StoredModel, UnreadableStateError
 from anyshard.checkpoint.megatron.names import TIED_HEAD, Parameter, flatten
-from anyshard.checkpoint.megatron.optimizer import Held, inner_state, read_groups
+from anyshard.checkpoint.megatron.optimizer import RankParameter, inner_state, read_groups
 from anyshard.checkpoint.megatron.read_ranks import check_same_save
 from anyshard.checkpoint.megatron.shards import Shard
 from anyshard.checkpoint.stored import Checkpoint
@@ -47,7 +47,7 @@ def _layer_path(folder: Path, slot: int, tp_rank: int) -> Path:
     return folder / f"layer_{slot:02d}-model_{tp_rank:02d}-model_states.pt"
 
 
-def _add_weights(model: StoredModel, folder: Path, tp_rank: int) -> Iterator[list[Held]]:
+def _add_weights(model: StoredModel, folder: Path, tp_rank: int) -> Iterator[list[RankParameter]]:
     """Yield the parameters of the embedding, of each block and of the final norm."""
     layers = model.architecture.num_layers
     prefixes = {_EMBEDDING_SLOT: "embedding."}
@@ -59,11 +59,13 @@ def _add_weights(model: StoredModel, folder: Path, tp_rank: int) -> Iterator[lis
             for key, tensor in flatten(Archive(path).load(), "language_model." + prefix).items():
                 parameter = model.parse(key, path)
                 model.add_weight(parameter, tp_rank, key, tensor, path)
-                held.append(Held(parameter, model.sharding.shard(parameter, tp_rank)))
+                held.append(RankParameter(parameter, model.sharding.shard(parameter, tp_rank)))
         yield held
 
 
-def _add_optimizer(model: StoredModel, saved: Any, slots: list[list[Held]], pp_rank: int, folder: Path) -> None:
+def _add_optimizer(
+    model: StoredModel, saved: Any, slots: list[list[RankParameter]], pp_rank: int, folder: Path
+) -> None:
     """Add one stage's state, and take its slots off the list: only the size of its groups tells which they are."""
     if saved.get("optimizer") is None:
         if any(folder.glob("*zero_pp_rank_*_optim_states.pt")):
@@ -76,7 +78,9 @@ def _add_optimizer(model: StoredModel, saved: Any, slots: list[list[Held]], pp_r
         # The tied head is a second embedding module, whose position table, if it has one, is never used.
         tables = [member for member in slots[0] if len(member.shard.shape) > 1]
         rest = sum(len(member.shard.shape) > 1 for slot in slots[1:] for member in slot)
-        held = [Held(Parameter(TIED_HEAD), Shard(table.shard.shape, ())) for table in tables[: matrices - rest]]
+        held = [
+            RankParameter(Parameter(TIED_HEAD), Shard(table.shard.shape, ())) for table in tables[: matrices - rest]
+        ]
     while len(held) < total and len(slots) > 1:
         held += slots.pop(1)
     read_groups(model, saved["optimizer"], held)

@@ -17,7 +17,7 @@ from anyshard.checkpoint.megatron.chunks import INDEX_FILE, Chunk, ChunkedTensor
 from anyshard.checkpoint.megatron.model import MASTER, StoredModel, UnreadableStateError
 from anyshard.checkpoint.megatron.names import STACKED, Parameter, is_parameter
 from anyshard.checkpoint.megatron.optimizer import (
-    Bucket,
+    BufferRange,
     buckets_of,
     count_steps,
     flat_states,
@@ -106,11 +106,12 @@ def _add_optimizer(model: StoredModel, whole: Sharding, index: Index, parameters
     if not any("optimizer." in key for key in (*index.tensors, *index.objects)):
         return
     optimizer = model.saved.get("optimizer") or {}
-    for name in ("optimizer", "grad_scaler") if isinstance(optimizer, dict) else ():
-        # Beside flat buffers, what is common to all ranks is stored once for each.
-        if archive := index.objects.get(f"optimizer.distributed.dp_group_idx_0.{name}/shard_0_1"):
-            with reading(archive.path):
-                optimizer[name] = archive.load()[0]
+    if isinstance(optimizer, dict):
+        for name in ("optimizer", "grad_scaler"):
+            # Beside flat buffers, what is common to all ranks is stored once for each.
+            if archive := index.objects.get(f"optimizer.distributed.dp_group_idx_0.{name}/shard_0_1"):
+                with reading(archive.path):
+                    optimizer[name] = archive.load()[0]
     model.steps = count_steps(inner_state(optimizer))
     buffers = {
         (*map(int, match.groups()[:3]), match[4]): tensor
@@ -149,7 +150,7 @@ def _add_buffers(model: StoredModel, buffers: dict[tuple[Any, ...], ChunkedTenso
                         _add_bucket(model, bucket, tensor, kind)
 
 
-def _add_bucket(model: StoredModel, bucket: Bucket, tensor: ChunkedTensor, kind: str) -> None:
+def _add_bucket(model: StoredModel, bucket: BufferRange, tensor: ChunkedTensor, kind: str) -> None:
     starts = [start for start, _ in bucket.members]
     for chunk in tensor.chunks:
         span = chunk.box.along(0)

@@ -9,7 +9,13 @@ from anyshard.checkpoint.megatron import arguments
 from anyshard.checkpoint.megatron.archive import Archive, StoredTensor, damaged, reading
 from anyshard.checkpoint.megatron.model import StoredModel, UnreadableStateError
 from anyshard.checkpoint.megatron.names import count_layers, flatten
-from anyshard.checkpoint.megatron.optimizer import Held, count_steps, inner_state, read_flat_buffers, read_groups
+from anyshard.checkpoint.megatron.optimizer import (
+    RankParameter,
+    count_steps,
+    inner_state,
+    read_flat_buffers,
+    read_groups,
+)
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import DamagedCheckpointError
 
@@ -96,14 +102,14 @@ def _chunks(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _add_weights(
     model: StoredModel, chunk: Mapping[str, Any], first_layer: int, tp_rank: int, path: Path
-) -> list[Held]:
+) -> list[RankParameter]:
     parameters = [model.parse(key, path, first_layer) for key in chunk]
     for parameter, (key, tensor) in zip(parameters, chunk.items()):
         model.add_weight(parameter, tp_rank, key, tensor, path)
-    return [Held(each, model.sharding.shard(each, tp_rank)) for each in model.naming.registered(parameters)]
+    return [RankParameter(each, model.sharding.shard(each, tp_rank)) for each in model.naming.registered(parameters)]
 
 
-def _add_optimizer(model: StoredModel, saved: Any, held: list[list[Held]], pp_rank: int, path: Path) -> None:
+def _add_optimizer(model: StoredModel, saved: Any, held: list[list[RankParameter]], pp_rank: int, path: Path) -> None:
     if path.name == _MODEL_FILE_OF_2022:
         if any(path.parent.parent.glob("mp_rank_*/optim.pt")):
             raise UnreadableStateError("its optim.pt files are shards of the distributed optimizer of 2022")

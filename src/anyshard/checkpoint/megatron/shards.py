@@ -11,7 +11,8 @@ from anyshard.checkpoint.megatron.names import TIED_HEAD, Parameter
 from anyshard.checkpoint.views import Part, View
 from anyshard.config.architecture import Architecture
 from anyshard.layout.boxes import Box, Shape
-from anyshard.layout.tensors import EMBEDDING, TensorSpec, input_tensors, layer_tensors, output_tensors
+from anyshard.layout.specs import TensorSpec
+from anyshard.model.tensors import EMBEDDING, input_tensors, layer_tensors, output_tensors
 
 
 class Run(NamedTuple):
@@ -103,9 +104,9 @@ class Sharding:
         whole = Run(name, 0, range(spec.shape[0]))
         if module in ("query_norm", "key_norm"):
             return Shard(spec.shape, tuple(self._head(name, 0, 0)))
-        if spec.unit is None:
+        if spec.split_axis is None:
             return Shard(spec.shape, (whole,))
-        if spec.axis == 1:
+        if spec.split_axis == 1:
             width = spec.shape[1] // self.tp
             return Shard((spec.shape[0], width), (whole,), tp_rank * width)
         return self._rows(self.padded_vocab_size, spec, iter([whole]), tp_rank)

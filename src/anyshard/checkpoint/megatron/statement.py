@@ -12,7 +12,6 @@ from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.errors import InputError
 
 _GATE_NAMES = {activation: name for name, activation in GATES.items()}
-_NO_EFFECT_ON_LOGITS = {"family", "vocab_size", "rotary_interleaved", "embedding_dropout", "lima_dropout"}
 
 
 def choose_dialect(architecture: Architecture, format: str) -> str:
@@ -147,18 +146,14 @@ def unstated_fields(args: Args, dialect: str, naming: Naming, sharding: Sharding
 
 
 def _harmless(wanted: Architecture, stated: Architecture) -> set[str]:
-    names = set(_NO_EFFECT_ON_LOGITS)
-    if wanted.positions != "rope" or stated.positions != "rope":
-        names |= {"rope_base", "rotary_fraction", "rope_scaling"}
+    names = wanted.idle_fields(stated) | {"vocab_size"}
     if _in_effect(wanted.rope_scaling) == _in_effect(stated.rope_scaling):
         names.add("rope_scaling")
     if not wanted.lm_head:
         # ChatLearn's reward model is a GPT whose tied head goes unused.
-        names |= {"tied", "head_transform", "lm_head"}
+        names.add("lm_head")
     if wanted.block == "post_norm":
         names.add("residual_after_norm")
-    if all(wanted.window(layer) == stated.window(layer) for layer in range(wanted.num_layers)):
-        names |= {"sliding_window", "full_attention_layers"}
     return names
 
 

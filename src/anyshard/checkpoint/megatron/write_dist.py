@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron.archive_writer import write_archives
-from anyshard.checkpoint.megatron.chunks_writer import Entry, write_chunks
+from anyshard.checkpoint.megatron.chunks_writer import ChunkEntry, write_chunks
 from anyshard.checkpoint.megatron.export import Export
 from anyshard.checkpoint.megatron.model import MASTER, STORED_STATE_NAMES
 from anyshard.checkpoint.megatron.names import STACKED, Naming, extra_state_key
@@ -52,7 +52,7 @@ def write_dist(export: Export, folder: Path) -> None:
     (folder / BACKEND_FILE).write_text(json.dumps(_BACKENDS | {"common_backend_version": 1}))
 
 
-def _model_entries(export: Export, prefix: str, state: str | None) -> Iterator[Entry]:
+def _model_entries(export: Export, prefix: str, state: str | None) -> Iterator[ChunkEntry]:
     architecture = export.naming.architecture
     naming, whole = Naming(architecture, "transformer_engine"), dataclasses.replace(export.sharding, tp=1)
     layers = architecture.num_layers
@@ -60,18 +60,18 @@ def _model_entries(export: Export, prefix: str, state: str | None) -> Iterator[E
         tensor = export.tensor(whole.shard(parameter, 0), state)
         origin = (0,) * len(tensor.shape)
         if parameter.layer is None:
-            yield Entry(prefix + naming.key(parameter), tensor, tensor.shape, origin)
+            yield ChunkEntry(prefix + naming.key(parameter), tensor, tensor.shape, origin)
             continue
         key, layer = (
             naming.key(parameter._replace(layer=STACKED)),
             dataclasses.replace(tensor, shape=(1, *tensor.shape)),
         )
-        yield Entry(prefix + key, layer, (layers, *tensor.shape), (parameter.layer, *origin))
+        yield ChunkEntry(prefix + key, layer, (layers, *tensor.shape), (parameter.layer, *origin))
         if state is None and key.endswith(".weight") and (extra := extra_state_key(parameter, key)):
-            yield Entry(f"{extra}/shard_{parameter.layer}_{layers}", [None])
+            yield ChunkEntry(f"{extra}/shard_{parameter.layer}_{layers}", [None])
 
 
-def _bucket_entries(export: Export) -> Iterator[Entry]:
+def _bucket_entries(export: Export) -> Iterator[ChunkEntry]:
     dtypes = export.buffer_dtypes
     for index in range(export.pp * export.tp):
         (pp_rank, tp_rank), prefix = divmod(index, export.tp), f"optimizer.distributed.dp_group_idx_{index}"
@@ -82,7 +82,7 @@ def _bucket_entries(export: Export) -> Iterator[Entry]:
         for name, multiple in (("per_bucket_numel", 128), ("per_bucket_numel_unpadded", 1)):
             sizes = [[math.ceil(bucket.numel / multiple) * multiple for bucket in buckets] for buckets in buffers]
             objects[name] = [{dtypes: of_buffer} for of_buffer in sizes]
-        yield from (Entry(f"{prefix}.{name}/shard_0_1", [value]) for name, value in objects.items())
+        yield from (ChunkEntry(f"{prefix}.{name}/shard_0_1", [value]) for name, value in objects.items())
         for chunk, buckets in enumerate(buffers):
             for position, (numel, members) in enumerate(buckets):
                 key = f"{prefix}.gbuf_idx_{chunk}.dtype_{dtypes}.bucket_idx_{position}"
@@ -90,4 +90,4 @@ def _bucket_entries(export: Export) -> Iterator[Entry]:
                 for state, name in flat_states(export.states).items():
                     for member, stop in zip(members, stops):
                         tensor = export.flat([member], range(member[0], stop), state)
-                        yield Entry(f"{key}.{name}", tensor, (numel,), (member[0],))
+                        yield ChunkEntry(f"{key}.{name}", tensor, (numel,), (member[0],))

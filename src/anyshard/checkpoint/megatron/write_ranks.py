@@ -10,7 +10,7 @@ from torch import Tensor
 from anyshard.checkpoint.megatron.archive_writer import PendingTensor, write_archives
 from anyshard.checkpoint.megatron.export import Export
 from anyshard.checkpoint.megatron.names import extra_state_key
-from anyshard.checkpoint.megatron.optimizer import Bucket, Held, buckets_of, flat_states
+from anyshard.checkpoint.megatron.optimizer import BufferRange, RankParameter, buckets_of, flat_states
 from anyshard.checkpoint.megatron.optimizer_writer import (
     loss_scale_entry,
     ordinary_optimizer,
@@ -47,7 +47,7 @@ def _rank_files(export: Export, tp_rank: int, pp_rank: int) -> dict[str, Any]:
     return files
 
 
-def _state_dict(export: Export, chunk: Sequence[Held], first_layer: int) -> dict[str, Any]:
+def _state_dict(export: Export, chunk: Sequence[RankParameter], first_layer: int) -> dict[str, Any]:
     model: dict[str, Any] = {}
     for parameter, shard in chunk:
         *parents, key = export.naming.key(parameter, first_layer).split("/")
@@ -63,7 +63,7 @@ def _state_dict(export: Export, chunk: Sequence[Held], first_layer: int) -> dict
     return model
 
 
-def _flat_buffer(export: Export, buckets: Sequence[Bucket]) -> dict[Any, Any]:
+def _flat_buffer(export: Export, buckets: Sequence[BufferRange]) -> dict[Any, Any]:
     numel = sum(bucket.numel for bucket in buckets)
 
     def joined(state: str) -> PendingTensor:

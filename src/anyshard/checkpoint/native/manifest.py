@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.tensorfile import checksum
-from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.config.records import check_version
+from anyshard.errors import DamagedCheckpointError
 from anyshard.retry import retried
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2
+"""The newest. A checkpoint is written in the earliest version that can hold it."""
 MAX_MANIFEST_BYTES = 1 << 30
 _HEAD = re.compile(rb'\{"format": "anyshard", "checksum": "([0-9a-f]{16})", ')
 _FILE_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
@@ -20,7 +22,7 @@ _FILE_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
 def write_manifest(folder: Path, content: Mapping[str, Any]) -> None:
     # The checksum covers the exact bytes that follow it.
-    rest = json.dumps({"version": VERSION, **content}).encode()[1:]
+    rest = json.dumps({"version": 1, **content}).encode()[1:]
     write_synced(folder / MANIFEST, b'{"format": "anyshard", "checksum": "%s", %s' % (checksum(rest).encode(), rest))
 
 
@@ -39,8 +41,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         content = json.loads(text)
     except (ValueError, RecursionError):
         raise DamagedCheckpointError(f"{path} is damaged: it is not JSON.") from None
-    if content.get("version") != VERSION:
-        raise InputError(f"{path} has format version {content.get('version')!r:.20}; upgrade anyshard to read it.")
+    check_version(content.get("version"), VERSION, path)
     return content
 
 

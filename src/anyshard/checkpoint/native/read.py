@@ -14,8 +14,8 @@ from anyshard.checkpoint.stored import Base, Checkpoint, Piece, by_name
 from anyshard.checkpoint.tensorfile import DTYPES, Entry, checksum, read_box, read_range
 from anyshard.config.architecture import Architecture
 from anyshard.config.progress import Progress
-from anyshard.config.records import read_record
-from anyshard.errors import DamagedCheckpointError
+from anyshard.config.records import LaterFormatError, read_record
+from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
 from anyshard.retry import retried
@@ -47,6 +47,9 @@ def open_native(folder: Path) -> Checkpoint:
             base=_base(folder, manifest["base"]) if "base" in manifest else None,
             companions={role: _companion(folder, role) for role in manifest.get("companions", ())},
         )
+    except LaterFormatError as error:
+        # The checksum is right, so this is no damage, and an earlier checkpoint must not take its place.
+        raise InputError(f"{folder} is from a later release: {error}. Upgrade anyshard to read it.") from None
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DamagedCheckpointError(f"{folder / MANIFEST} is malformed ({type(error).__name__}: {error}).") from None
 

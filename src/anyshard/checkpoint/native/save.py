@@ -23,7 +23,7 @@ from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.group import Group
 from anyshard.errors import InputError, TrainingError
 from anyshard.locks import try_lock
-from anyshard.state.shard import Held
+from anyshard.state.param import Held
 from anyshard.terminal import warn
 
 _UNFINISHED = ".unfinished"

@@ -15,9 +15,10 @@ from anyshard.checkpoint.native.folder import TRACKER, iteration_folder
 from anyshard.checkpoint.native.manifest import file_in, write_manifest, write_synced
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.checkpoint.tensorfile import DTYPE_NAMES, TensorFileWriter, block_checksums, checksum
+from anyshard.config.records import version_needed, write_record
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
-from anyshard.layout.tensors import weight_name
+from anyshard.layout.specs import weight_name
 
 Declared = tuple[str, Box, torch.dtype]
 _PART_ELEMENTS = 1 << 26
@@ -66,10 +67,11 @@ def write_description(folder: Path, about: Checkpoint, records: Iterable[dict[st
     write_manifest(
         folder,
         {
+            "version": version_needed(about.architecture, about.progress, about.layout),
             **optional,
             "architecture": about.architecture and about.architecture.to_json(),
             "progress": about.progress and about.progress.to_json(),
-            "layout": dataclasses.asdict(about.layout),
+            "layout": write_record(about.layout),
             "compute_dtype": about.compute_dtype and DTYPE_NAMES[about.compute_dtype],
             "settings": dict(about.settings),
             "assets": list(about.assets),

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw as torch_adamw
 
 from anyshard.kernels.interface import AdamStep
 
@@ -9,13 +10,14 @@ from anyshard.kernels.interface import AdamStep
 def adamw(
     master: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, weights: Tensor | None, step: AdamStep
 ) -> None:
-    torch._fused_adamw_(
+    torch_adamw(
         [master],
         [gradient],
         [mean],
         [square],
         [],
-        [torch.full_like(step.divisor, step.number)],
+        [torch.full_like(step.divisor, step.number - 1)],  # It counts this update itself.
+        fused=True,
         lr=step.lr,
         beta1=step.beta1,
         beta2=step.beta2,

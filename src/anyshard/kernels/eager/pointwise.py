@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyshard.kernels import reference
 from anyshard.kernels.hashing import dropout_factors, mix
-from anyshard.kernels.interface import Heads, NormWeights, Rotation
+from anyshard.kernels.interface import NormWeights, QueryKeyValue, Rotation
 
 
 class _CpuRmsNorm(torch.autograd.Function):
@@ -78,7 +78,7 @@ def split_heads(
     rotation: Rotation | None,
     query_norm: NormWeights | None,
     key_norm: NormWeights | None,
-) -> Heads:
+) -> QueryKeyValue:
     query, key, value = fused.split(counts, dim=1)
     if query_norm and key_norm:
         query, key = _norm(query, query_norm), _norm(key, key_norm)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyshard.kernels.interface import Heads, NormWeights, Rotation
+from anyshard.kernels.interface import NormWeights, QueryKeyValue, Rotation
 from anyshard.kernels.triton.tiles import inlined, power_of_two, programs, store, tile_rows, warps_for
 
 _TILE = 1024
@@ -206,7 +206,7 @@ def split_heads(
     rotation: Rotation | None,
     query_norm: NormWeights | None,
     key_norm: NormWeights | None,
-) -> Heads:
+) -> QueryKeyValue:
     cos, sin = rotation or (None, None)
     if query_norm and key_norm:
         norms = query_norm.gain, query_norm.bias, key_norm.gain, key_norm.bias

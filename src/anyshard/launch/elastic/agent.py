@@ -21,8 +21,8 @@ from anyshard.config.launch import LaunchConfig
 from anyshard.errors import TrainingError
 from anyshard.launch.elastic.rendezvous import TICK_SECONDS, Rendezvous
 from anyshard.launch.elastic.supervisor import Briefing, run_supervised
-from anyshard.launch.pool import Pool
-from anyshard.launch.worker import Failure, Kind, Task
+from anyshard.launch.pool import ProcessPool
+from anyshard.launch.worker import Failure, FailureKind, RankCall
 
 
 class Agent(SimpleElasticAgent):
@@ -36,7 +36,7 @@ class Agent(SimpleElasticAgent):
         super().__init__(spec)
         self._config, self._meeting, self._entry = config, rendezvous, entry
         self._started_at = time.monotonic()
-        self._pool = Pool()
+        self._pool = ProcessPool()
         self._pausing = self._killed = False
 
     def _assign_worker_ranks(
@@ -59,9 +59,9 @@ class Agent(SimpleElasticAgent):
         }
         minutes = (time.monotonic() - self._started_at) / 60
         briefing = Briefing(self._config, job.facts, job.reason == "host lost", minutes)
-        self._pool, self._pausing, self._killed = Pool(self._config.worker_timeout), False, False
+        self._pool, self._pausing, self._killed = ProcessPool(self._config.worker_timeout), False, False
         report.busy = True
-        task = Task(run_supervised, (briefing, self._entry), environment)
+        task = RankCall(run_supervised, (briefing, self._entry), environment)
         self._pool.start(task, job.ranks_of(self._meeting.host), job.size)
         return dict(enumerate(self._pool.pids))
 
@@ -74,7 +74,7 @@ class Agent(SimpleElasticAgent):
             self._kill(None)
         elif not self._killed and meeting.out_of_touch:
             error = TrainingError(f"{meeting.host} lost touch with the rendezvous store.")
-            self._kill(Failure(error, time.time(), Kind.INTERRUPTED))
+            self._kill(Failure(error, time.time(), FailureKind.INTERRUPTED))
         elif job.order == "pause" and not self._pausing:
             self._pausing = True
             pool.ask_to_pause()

@@ -22,7 +22,7 @@ _MOST_OPERATIONS = 128
 """In one transaction, under etcd's defaults."""
 
 
-class EtcdBoard:
+class EtcdStore:
     """Talks to one member, and moves on to the next when that one fails."""
 
     def __init__(self, endpoints: Sequence[Endpoint], timeout: float) -> None:

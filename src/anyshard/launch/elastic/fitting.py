@@ -3,11 +3,11 @@
 from typing import Any
 
 from anyshard.config.alignment import ROLES, RlConfig
+from anyshard.config.fields import defaults_tagged
 from anyshard.config.train import TrainConfig
+from anyshard.planner.choose import choose_layout
 from anyshard.planner.search import NothingFitsError
-from anyshard.training.plan import RunPlan
-
-_RECOMPUTATION = ("recompute_activations", "recompute_granularity", "recompute_method", "recompute_num_layers")
+from anyshard.run.plan import RunPlan
 
 
 def unfit_roles(config: TrainConfig, ranks: int) -> dict[str, None]:
@@ -23,13 +23,13 @@ def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]
     What the user has asked for to save memory stays, since they may know better than an estimate.
     """
     try:
-        flags = plan.best_layout(config, ranks)
+        flags = choose_layout(plan.job(config), ranks)
     except NothingFitsError as error:
         return {"nproc_per_node": 0, "why": str(error)}
     given = config.parallel
     if given.micro_batch_size:
         flags["micro_batch_size"] = min(flags["micro_batch_size"], given.micro_batch_size)
     if given.recompute == "full" or (given.recompute and not flags["recompute_granularity"]):
-        flags |= {name: getattr(given, name) for name in _RECOMPUTATION}
+        flags |= {name: getattr(given, name) for name in defaults_tagged(given, "recompute")}
     flags["use_distributed_optimizer"] |= given.use_distributed_optimizer
     return flags

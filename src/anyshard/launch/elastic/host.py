@@ -26,7 +26,7 @@ from anyshard.terminal import warn
 
 if TYPE_CHECKING:
     from anyshard.launch.elastic.rendezvous import Rendezvous
-    from anyshard.launch.elastic.stores import Board
+    from anyshard.launch.elastic.stores import RendezvousStore
 
 
 class Command(NamedTuple):
@@ -108,28 +108,28 @@ def _meet(config: LaunchConfig, command: Command, machine_list: MachineList, mac
     try:
         from anyshard.launch.elastic.leader import Leader
         from anyshard.launch.elastic.rendezvous import Rendezvous
-        from anyshard.launch.elastic.state import Job
+        from anyshard.launch.elastic.state import JobState
     finally:
         for name in quiet:
             del os.environ[name]
-    board = _board(config, machines)
+    store = _store(config, machines)
     facts: dict[str, Any] = {"metrics_file": str(Path(command.metrics_file).absolute())} if command.metrics_file else {}
-    leader = Leader(config, command.words, board, machine_list)
-    return Rendezvous(config, board, leader, Job(secrets.token_hex(4), facts=facts), machines)
+    leader = Leader(config, command.words, store, machine_list)
+    return Rendezvous(config, store, leader, JobState(secrets.token_hex(4), facts=facts), machines)
 
 
-def _board(config: LaunchConfig, machines: Machines) -> "Board":
-    from anyshard.launch.elastic.etcd import EtcdBoard
-    from anyshard.launch.elastic.stores import HostedBoard, RemoteBoard
+def _store(config: LaunchConfig, machines: Machines) -> "RendezvousStore":
+    from anyshard.launch.elastic.etcd import EtcdStore
+    from anyshard.launch.elastic.stores import HostedStore, RemoteStore
 
     if config.uses_etcd:
-        return EtcdBoard(config.endpoints, config.host_timeout / 4)
+        return EtcdStore(config.endpoints, config.host_timeout / 4)
     if config.join:
-        return RemoteBoard(config.endpoints[0], config.host_timeout / 2)
-    board = HostedBoard()
+        return RemoteStore(config.endpoints[0], config.host_timeout / 2)
+    store = HostedStore()
     for host, port, _ in config.endpoints:
-        board.listen(listening_address(host, machines), port)
-    return board
+        store.listen(listening_address(host, machines), port)
+    return store
 
 
 def _get_ready(meeting: "Rendezvous") -> None:

@@ -12,8 +12,8 @@ from anyshard.errors import InputError
 from anyshard.launch.elastic.machine_list import MachineList, Machines, add_slots
 from anyshard.launch.elastic.rounds import Event, advance
 from anyshard.launch.elastic.ssh import RemoteAgents, ssh_command
-from anyshard.launch.elastic.state import Job, Report
-from anyshard.launch.elastic.stores import Board, HostedBoard
+from anyshard.launch.elastic.state import JobState, Report
+from anyshard.launch.elastic.stores import HostedStore, RendezvousStore
 from anyshard.terminal import say, warn
 from anyshard.training.report.sinks import MetricsFile
 
@@ -22,8 +22,10 @@ _ARRIVAL_TIMEOUTS = 6
 
 
 class Leader:
-    def __init__(self, config: LaunchConfig, command: Sequence[str], board: Board, machines: MachineList) -> None:
-        self._config, self._command, self._board, self._machines = config, command, board, machines
+    def __init__(
+        self, config: LaunchConfig, command: Sequence[str], store: RendezvousStore, machines: MachineList
+    ) -> None:
+        self._config, self._command, self._store, self._machines = config, command, store, machines
         self._remote = RemoteAgents(config.host_timeout, warn)
         self._heard: dict[str, tuple[tuple[str, int], float]] = {}
         self._awaited: dict[str, float] = {}
@@ -34,7 +36,7 @@ class Leader:
         self._unproven: Machines | None = None
         self._looked_up: set[str] = set()
 
-    def take_over(self, job: Job, reports: Mapping[str, Report], now: float) -> None:
+    def take_over(self, job: JobState, reports: Mapping[str, Report], now: float) -> None:
         """Begin to lead. The seated hosts are presumed alive, unless one is the leader that fell silent."""
         self._heard = {
             host: ((report.life, report.beat), now if host in job.seats and report.life != job.leader else -math.inf)
@@ -45,11 +47,11 @@ class Leader:
             self._machines.forget()
         self._resume_at = self._ssh_from = now + (self._config.host_timeout / 2 if job.round else 0)
 
-    def adopt(self, job: Job, machines: Machines, now: float, living: Collection[str] = ()) -> None:
+    def adopt(self, job: JobState, machines: Machines, now: float, living: Collection[str] = ()) -> None:
         """Make that the job's list, with this machine under the one name that its agent has."""
         listed: Machines = {}
         for host, slots in machines.items():
-            own = isinstance(self._board, HostedBoard) and names_this_machine(host)
+            own = isinstance(self._store, HostedStore) and names_this_machine(host)
             add_slots(listed, str(self._config.host) if own else host, slots)
         wanted = [host for host, slots in listed.items() if slots != 0]
         deadline = now + _ARRIVAL_TIMEOUTS * self._config.host_timeout
@@ -64,7 +66,7 @@ class Leader:
             names = ", ".join(absent) if len(absent) <= 8 else f"{len(absent)} hosts"
             say(f"anyshard: waiting up to {deadline - now:.0f} s for {names}")
 
-    def step(self, job: Job, reports: Mapping[str, Report], now: float) -> list[Event]:
+    def step(self, job: JobState, reports: Mapping[str, Report], now: float) -> list[Event]:
         living = self.living(reports, now)
         if (machines := self._machines.poll(now)) is not None:
             self.adopt(job, machines, now, living)
@@ -98,7 +100,7 @@ class Leader:
             if not report.gone and (now - self._heard[host][1] < self._config.host_timeout or host == self._config.host)
         }
 
-    def publish(self, job: Job, events: list[Event]) -> None:
+    def publish(self, job: JobState, events: list[Event]) -> None:
         """Tell the user. A script's metrics file is known only once it runs, so its first events wait for that."""
         for event in events:
             if event["event"] != "failure":
@@ -117,26 +119,26 @@ class Leader:
     def close(self) -> None:
         self._remote.close()
 
-    def _start_agents(self, job: Job, living: Mapping[str, Report], now: float) -> None:
+    def _start_agents(self, job: JobState, living: Mapping[str, Report], now: float) -> None:
         wanted = [host for host in job.listed if job.wants(host)]
         silent = [host for host in wanted if host not in living and not names_this_machine(host)]
-        endpoints, board = self._config.rdzv_endpoint, self._board
-        if silent and isinstance(board, HostedBoard):
+        endpoints, store = self._config.rdzv_endpoint, self._store
+        if silent and isinstance(store, HostedStore):
             for host in [host for host in silent if host not in self._looked_up]:
-                if not board.endpoint or (is_loopback(board.endpoint.host) and not endpoints):
+                if not store.endpoint or (is_loopback(store.endpoint.host) and not endpoints):
                     self._looked_up.add(host)
-                    self._listen_towards(board, host)
-            endpoints = (str(board.endpoint),)
+                    self._listen_towards(store, host)
+            endpoints = (str(store.endpoint),)
         config = dataclasses.replace(self._config, rdzv_endpoint=endpoints, join=bool(endpoints), started_for=job.id)
         self._remote.tend(
             wanted, silent, lambda host: ssh_command(dataclasses.replace(config, host=host), self._command), now
         )
 
-    def _listen_towards(self, board: HostedBoard, host: str) -> None:
+    def _listen_towards(self, store: HostedStore, host: str) -> None:
         try:
             address = address_towards(host)
         except InputError:
             # Ssh may know the name as an alias.
             address = own_address()
-        if not board.endpoint or not is_loopback(address):
-            board.listen(address)
+        if not store.endpoint or not is_loopback(address):
+            store.listen(address)

@@ -25,8 +25,8 @@ from anyshard.errors import TrainingError
 from anyshard.launch.clock import WatchClock
 from anyshard.launch.elastic.leader import Leader, warn
 from anyshard.launch.elastic.machine_list import Machines
-from anyshard.launch.elastic.state import Job, Report
-from anyshard.launch.elastic.stores import Board, HostedBoard, serve_store
+from anyshard.launch.elastic.state import JobState, Report
+from anyshard.launch.elastic.stores import HostedStore, RendezvousStore, serve_store
 from anyshard.terminal import say
 
 TICK_SECONDS = 0.05
@@ -39,16 +39,18 @@ _ABANDON_TIMEOUTS = 30
 class Rendezvous(RendezvousHandler):
     """One host's dealings with the store. `sync` must be called every tick, whatever the workers do."""
 
-    def __init__(self, config: LaunchConfig, board: Board, leader: Leader, new_job: Job, machines: Machines) -> None:
-        self._config, self._board, self._leader, self._new_job, self._machines = (
+    def __init__(
+        self, config: LaunchConfig, store: RendezvousStore, leader: Leader, new_job: JobState, machines: Machines
+    ) -> None:
+        self._config, self._store, self._leader, self._new_job, self._machines = (
             config,
-            board,
+            store,
             leader,
             new_job,
             machines,
         )
         self.host, self.report = str(config.host), Report(secrets.token_hex(8))
-        self.job = Job("")
+        self.job = JobState("")
         self._clock = WatchClock()
         self._synced_at = self._job_changed_at = self._job_written_at = self._reported_at = 0.0
         self._ended_at = math.inf
@@ -71,7 +73,7 @@ class Rendezvous(RendezvousHandler):
 
     def sync(self) -> None:
         try:
-            stored_job, stored_report = self._board.read([self._key("job"), self._key("host", self.host)])
+            stored_job, stored_report = self._store.read([self._key("job"), self._key("host", self.host)])
             self._follow(stored_job)
             self._prepare_store()
             self._write_report(stored_report)
@@ -145,18 +147,18 @@ class Rendezvous(RendezvousHandler):
     def _follow(self, stored: bytes) -> None:
         if stored != self._stored_job:
             self._stored_job, self._job_changed_at = stored, self._clock.now()
-        job, own_id = Job.decode(stored), self._config.started_for or self.job.id
+        job, own_id = JobState.decode(stored), self._config.started_for or self.job.id
         if own_id and (job is None or job.id != own_id):
             if job is None or not self._config.started_for:
                 raise TrainingError("the rendezvous store no longer holds this job; start it again.")
-            self.job = Job(own_id, exit_status=0)
+            self.job = JobState(own_id, exit_status=0)
         elif job and (own_id or job.exit_status is None):
             self.job = job
         elif self._config.uses_etcd or not self._config.join:
             # The store is new, or holds the remains of a job that ended before this host came.
             self._claim(self._new_job)
 
-    def _claim(self, job: Job) -> None:
+    def _claim(self, job: JobState) -> None:
         now = self._clock.now()
         self._leader.take_over(job, self._reports(job), now)
         if not job.beat:
@@ -178,15 +180,15 @@ class Rendezvous(RendezvousHandler):
         elif self._config.uses_etcd and (not job.leader or now - self._job_changed_at > self._config.host_timeout):
             self._claim(job)
 
-    def _reports(self, job: Job) -> dict[str, Report]:
+    def _reports(self, job: JobState) -> dict[str, Report]:
         hosts = list({*job.listed, *job.seats} - {self.host})
-        stored = self._board.read([self._key("host", host) for host in hosts]) if hosts else []
+        stored = self._store.read([self._key("host", host) for host in hosts]) if hosts else []
         reports = {host: report for host, content in zip(hosts, stored) if (report := Report.decode(content))}
         return reports | {self.host: self.report}
 
-    def _write_job(self, job: Job) -> bool:
+    def _write_job(self, job: JobState) -> bool:
         job.beat += 1
-        if written := self._board.swap(self._key("job"), self._stored_job, job.encode()):
+        if written := self._store.swap(self._key("job"), self._stored_job, job.encode()):
             self.job, self._stored_job, self._job_written_at = job, job.encode(), self._clock.now()
         return written
 
@@ -197,7 +199,7 @@ class Rendezvous(RendezvousHandler):
             raise TrainingError(f"another agent has taken the place of {self.host} in this job.")
         if self.report.encode() != stored or self._beat_is_due(self._reported_at):
             self.report.beat += 1
-            if self._board.swap(self._key("host", self.host), stored, content := self.report.encode()):
+            if self._store.swap(self._key("host", self.host), stored, content := self.report.encode()):
                 self._stored_report, self._reported_at = content, self._clock.now()
 
     def _beat_is_due(self, last: float) -> bool:
@@ -205,7 +207,7 @@ class Rendezvous(RendezvousHandler):
 
     def _prepare_store(self) -> None:
         """Have a store ready for the next round's workers, on the address by which this host reaches the others."""
-        hosted = self._board.endpoint if isinstance(self._board, HostedBoard) else None
+        hosted = self._store.endpoint if isinstance(self._store, HostedStore) else None
         if hosted:
             address = hosted.host
         else:
@@ -223,5 +225,5 @@ class Rendezvous(RendezvousHandler):
         except RendezvousConnectionError:
             return True
         # Spares that are not in the list have no report to go by, and need a moment to read a store that ends here.
-        listens = isinstance(self._board, HostedBoard) and self._board.endpoint
+        listens = isinstance(self._store, HostedStore) and self._store.endpoint
         return now - self._ended_at >= (self._config.host_timeout if others else 10 * TICK_SECONDS if listens else 0)

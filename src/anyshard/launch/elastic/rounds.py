@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from anyshard.config.launch import LaunchConfig
-from anyshard.launch.elastic.state import Job, Order, Report
+from anyshard.launch.elastic.state import JobState, Order, Report
 from anyshard.launch.pool import timeout_message
-from anyshard.launch.worker import Kind
+from anyshard.launch.worker import FailureKind
 
 Event = dict[str, Any]
 
 
-def advance(job: Job, reports: Mapping[str, Report], config: LaunchConfig, hold: bool = False) -> list[Event]:
+def advance(job: JobState, reports: Mapping[str, Report], config: LaunchConfig, hold: bool = False) -> list[Event]:
     """Move `job` on, given the reports of the living hosts, and return what happened.
 
     hold: more hosts are about to arrive, so neither start nor grow yet.
@@ -33,7 +33,7 @@ def advance(job: Job, reports: Mapping[str, Report], config: LaunchConfig, hold:
     return [] if hold else _begin(job, reports, offer, config)
 
 
-def _offer(job: Job, reports: Mapping[str, Report], config: LaunchConfig) -> dict[str, int]:
+def _offer(job: JobState, reports: Mapping[str, Report], config: LaunchConfig) -> dict[str, int]:
     return {
         host: config.gpus_per_node or report.devices if slots is None else slots
         for host, slots in job.listed.items()
@@ -41,18 +41,18 @@ def _offer(job: Job, reports: Mapping[str, Report], config: LaunchConfig) -> dic
     }
 
 
-def _is_member(job: Job, host: str, reports: Mapping[str, Report]) -> bool:
+def _is_member(job: JobState, host: str, reports: Mapping[str, Report]) -> bool:
     return host not in job.lost and host in reports and reports[host].life == job.lives[host]
 
 
-def _learn(job: Job, reports: list[Report]) -> None:
+def _learn(job: JobState, reports: list[Report]) -> None:
     for report in reports:
         if report.facts.get("saved") not in (None, job.facts.get("saved")):
             job.failures = 0
         job.facts |= report.facts
 
 
-def _usable(job: Job, slots: int, config: LaunchConfig) -> int:
+def _usable(job: JobState, slots: int, config: LaunchConfig) -> int:
     if slots < config.min_slots:
         return 0
     if fixed := job.facts.get("fixed_size"):
@@ -62,7 +62,7 @@ def _usable(job: Job, slots: int, config: LaunchConfig) -> int:
     return slots
 
 
-def _order(job: Job, reports: list[Report], offer: dict[str, int], config: LaunchConfig, hold: bool) -> Order:
+def _order(job: JobState, reports: list[Report], offer: dict[str, int], config: LaunchConfig, hold: bool) -> Order:
     ended = len(reports) == len(job.seats) and all(report.outcome for report in reports)
     if job.order == "kill" or ended or job.lost or any(report.failure for report in reports):
         return "kill"
@@ -71,7 +71,7 @@ def _order(job: Job, reports: list[Report], offer: dict[str, int], config: Launc
     return "pause" if job.stopping or shrinks or (size > job.size and not hold) else job.order
 
 
-def _conclude(job: Job, reports: list[Report], config: LaunchConfig) -> list[Event]:
+def _conclude(job: JobState, reports: list[Report], config: LaunchConfig) -> list[Event]:
     failures = [report.failure for report in reports if report.failure]
     failure = min(failures, key=lambda failure: (failure["kind"], failure["when"]), default=None)
     size, job.seats, job.lives = job.size, {}, {}
@@ -83,16 +83,20 @@ def _conclude(job: Job, reports: list[Report], config: LaunchConfig) -> list[Eve
         if job.stopping:
             job.exit_status, job.message = 1, f"{message} The steps since the last checkpoint may be lost."
         return [{"event": "host_lost", "hosts": job.lost, "message": message}]
-    elif failure and not (failure["kind"] in (Kind.INTERRUPTED, Kind.LOST_PEER) and (job.announced or job.stopping)):
+    elif failure and not (
+        failure["kind"] in (FailureKind.INTERRUPTED, FailureKind.LOST_PEER) and (job.announced or job.stopping)
+    ):
         straggler = next((report.straggler for report in reports if report.straggler), None)
-        named = straggler and failure["kind"] == Kind.TIMED_OUT and timeout_message(straggler, failure["message"])
+        named = (
+            straggler and failure["kind"] == FailureKind.TIMED_OUT and timeout_message(straggler, failure["message"])
+        )
         return _count_failure(job, named or failure["message"], failure["status"], config)
     elif all(report.outcome == "finished" for report in reports):
         job.exit_status = 0
     return []
 
 
-def _count_failure(job: Job, message: str, status: int, config: LaunchConfig) -> list[Event]:
+def _count_failure(job: JobState, message: str, status: int, config: LaunchConfig) -> list[Event]:
     job.failures, job.reason = job.failures + 1, "failure"
     # Input that has never worked will not work the next time either.
     if job.stopping or job.failures > config.max_restarts or (status == 2 and not job.facts.get("trained")):
@@ -100,7 +104,7 @@ def _count_failure(job: Job, message: str, status: int, config: LaunchConfig) ->
     return [{"event": "failure", "failures": job.failures, "message": message}]
 
 
-def _begin(job: Job, reports: Mapping[str, Report], offer: dict[str, int], config: LaunchConfig) -> list[Event]:
+def _begin(job: JobState, reports: Mapping[str, Report], offer: dict[str, int], config: LaunchConfig) -> list[Event]:
     slots = sum(offer.values())
     if not (size := _usable(job, slots, config)):
         needed = max(config.min_slots, job.facts.get("fixed_size") or 1)

@@ -1,4 +1,4 @@
-"""All that hosts tell each other: the leader's `Job`, and each agent's `Report`. Both travel as JSON."""
+"""All that hosts tell each other: the leader's `JobState`, and each agent's `Report`. Both travel as JSON."""
 
 import dataclasses
 import json
@@ -24,7 +24,7 @@ class _Document:
             return None
         try:
             values = json.loads(content)
-            if values.pop("version") == VERSION:
+            if 1 <= values.pop("version") <= VERSION:
                 return cls(**values)
         except (ValueError, TypeError, KeyError, AttributeError):
             pass
@@ -58,7 +58,7 @@ class Report(_Document):
 
 
 @dataclass
-class Job(_Document):
+class JobState(_Document):
     id: str
     leader: str = ""
     """The life of the leading agent."""

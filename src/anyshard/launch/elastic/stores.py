@@ -16,7 +16,7 @@ from anyshard.errors import InputError
 T = TypeVar("T")
 
 
-class Board(Protocol):
+class RendezvousStore(Protocol):
     """Every call returns or raises RendezvousConnectionError in bounded time. A missing key holds no bytes."""
 
     def read(self, keys: Sequence[str]) -> list[bytes]: ...
@@ -35,7 +35,7 @@ def serve_store(address: str, port: int = 0) -> dist.TCPStore:
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-class HostedBoard:
+class HostedStore:
     """The built-in store, in the launcher. It opens a port only once another host needs one."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class HostedBoard:
         return _swap(self._store, key, expected, value)
 
 
-class RemoteBoard:
+class RemoteStore:
     """The built-in store, from another host."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:

@@ -21,16 +21,17 @@ from anyshard.checkpoint.native.save import FolderLock
 from anyshard.comm.group import Group
 from anyshard.config.environment import Seat, seat_from_environment
 from anyshard.config.launch import LaunchConfig
+from anyshard.config.parallel import UNSPLIT
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.launch.elastic.fitting import layout_for, unfit_roles
-from anyshard.launch.worker import Facts, Link
+from anyshard.launch.worker import Facts, LauncherPipe
+from anyshard.run.execution import Hardware
+from anyshard.run.origin import Origin
+from anyshard.run.plan import Planner, RunPlan
 from anyshard.signals import STOP_SIGNALS, on_main_thread
 from anyshard.terminal import say
-from anyshard.training.execution import REPLICAS_ONLY, Hardware
-from anyshard.training.origin import Origin
-from anyshard.training.plan import RunPlan
-from anyshard.training.supervision import SUPERVISOR, Planner, Supervisor
+from anyshard.training.supervision import SUPERVISOR, Supervisor
 
 _LOCK_LEASE_SECONDS = 120
 """NFS keeps a dead host's locks for about 90 seconds."""
@@ -53,7 +54,7 @@ def scratch_folder(config: LaunchConfig) -> Path:
     return Path(f".anyshard-{config.rdzv_id}").absolute()
 
 
-def run_supervised(link: Link, briefing: Briefing, entry: Callable[[], object]) -> bool:
+def run_supervised(link: LauncherPipe, briefing: Briefing, entry: Callable[[], object]) -> bool:
     """Run the command on this rank, and return whether it ran to its end."""
     seat = seat_from_environment(os.environ)
     assert seat is not None
@@ -67,7 +68,7 @@ def run_supervised(link: Link, briefing: Briefing, entry: Callable[[], object]) 
 
 
 class _Elastic(Supervisor):
-    def __init__(self, link: Link, briefing: Briefing, seat: Seat) -> None:
+    def __init__(self, link: LauncherPipe, briefing: Briefing, seat: Seat) -> None:
         self._link, self._briefing, self._seat = link, briefing, seat
         self._scratch = scratch_folder(briefing.config)
         self._trainers, self._trained = 0, False
@@ -93,10 +94,10 @@ class _Elastic(Supervisor):
         return config
 
     def fitting(self, planner: Planner, ranks: Group) -> Planner:
-        def plan_fitted(config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool) -> RunPlan:
+        def plan_fitted(config: TrainConfig, origin: Origin, hardware: Hardware) -> RunPlan:
             def plan_with(flags: Any) -> RunPlan:
-                on = replace(hardware, must_fit=hardware.must_fit and flags is not REPLICAS_ONLY)
-                return ranks.together(lambda: planner(config.replace(**flags), origin, on, whole))
+                on = replace(hardware, must_fit=hardware.must_fit and flags is not UNSPLIT)
+                return ranks.together(lambda: planner(config.replace(**flags), origin, on))
 
             fixed = self._briefing.config.no_morphing or config.machines.no_morphing
             flags = self._recall("layout")
@@ -113,9 +114,10 @@ class _Elastic(Supervisor):
     def before_step(self) -> None:
         self._link.has_work_to_save = True
         # A script's own loop over `step` has no handlers, as `train` has.
-        for number in STOP_SIGNALS if on_main_thread() else ():
-            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                signal.signal(number, lambda *_: setattr(self._link, "pause_requested", True))
+        if on_main_thread():
+            for number in STOP_SIGNALS:
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                    signal.signal(number, lambda *_: setattr(self._link, "pause_requested", True))
 
     def wants_pause(self) -> bool:
         return self._link.pause_requested
@@ -132,14 +134,14 @@ class _Elastic(Supervisor):
 
     def _choose(self, config: TrainConfig, ranks: Group, fixed: bool, plan_with: Callable[[Any], RunPlan]) -> Any:
         """Return the layout flags for this round: none if the user's own fill it. Ends the round if no layout can."""
-        given = 1 if config.planner.auto_layout else config.parallel.tp * config.parallel.pp
+        given = 1 if config.planner.auto_layout else config.parallel.ranks_per_replica
         if given > 1 and ranks.size % given == 0:
             return {}
         flags: dict[str, Any]
         if given > 1 and fixed:
             flags = {"nproc_per_node": ranks.size - ranks.size % given, "why": f"--no-morphing needs {given}."}
         else:
-            plan = plan_with(REPLICAS_ONLY)
+            plan = plan_with(UNSPLIT)
             on_hosts = config.replace(gpus_per_node=self._seat.local_size)
             # Hosts may differ, so one rank decides for all.
             chosen = ranks.together(lambda: layout_for(on_hosts, plan, ranks.size) if ranks.rank == 0 else None)

@@ -12,8 +12,8 @@ from rich.progress import Progress as Bar
 
 from anyshard.config.progress import Progress
 from anyshard.optim.schedule import rates_at
+from anyshard.run.plan import RunPlan
 from anyshard.terminal import say
-from anyshard.training.plan import RunPlan
 
 # Dense 16-bit peaks from NVIDIA's data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
@@ -22,7 +22,7 @@ _OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
 
 class Console:
     def __init__(self, plan: RunPlan, device: torch.device) -> None:
-        self._plan, self._log = plan, plan.config.log
+        self._plan, self._log, self._flops_per_token = plan, plan.config.log, plan.model.flops_per_token
         self._interval: list[dict[str, Any]] = []
         self._consumed, self._first = plan.progress.consumed_samples, True
         self._show_speed = self._log.log_throughput or device.type == "cuda"
@@ -90,7 +90,8 @@ class Console:
             f"elapsed time per iteration (ms): {1e3 * seconds / len(steps):.1f}",
         ]
         speed = sum(step["tokens"] for step in steps) / seconds
-        fields += [f"throughput per GPU (TFLOP/s/GPU): {self._tflops(speed):.1f}"] * self._show_speed
+        if self._show_speed:
+            fields.append(f"throughput per GPU (TFLOP/s/GPU): {self._tflops(speed):.1f}")
         fields.append(f"learning rate: {rates_at(progress.schedule, progress.schedule_clock).lr:.6E}")
         fields.append(f"global batch size: {progress.consumed_samples - self._consumed:5d}")
         for key, label in (("lm_loss" if "lm_loss" in record else "loss", self._loss_name), ("sop_loss", "sop loss")):
@@ -114,11 +115,15 @@ class Console:
         return "lm loss" if self._predicts_tokens else "policy loss" if objective == "rl" else f"{objective} loss"
 
     def _tflops(self, tokens_per_second: float) -> float:
-        return tokens_per_second * self._plan.flops_per_token / self._plan.execution.layout.world_size / 1e12
+        return tokens_per_second * self._flops_per_token / self._plan.execution.layout.world_size / 1e12
 
     def _validation(self, record: dict[str, Any], kind: str) -> None:
         loss, name = record[f"{kind}_loss"], record.get("set")
-        where = f"iteration {record['iteration']}" + " on test set" * (kind == "test") + f" ({name})" * bool(name)
+        where = (
+            f"iteration {record['iteration']}"
+            + (" on test set" if kind == "test" else "")
+            + (f" ({name})" if name else "")
+        )
         others = {
             key[len(kind) + 1 :]: v for key, v in record.items() if key.startswith(kind) and key != f"{kind}_loss"
         }

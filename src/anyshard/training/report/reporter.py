@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from anyshard.comm.world import World
 from anyshard.config.progress import Progress
 from anyshard.config.run import LogConfig
+from anyshard.run.plan import RunPlan
 from anyshard.terminal import say, warn
-from anyshard.training.plan import RunPlan
 from anyshard.training.report.console import Console
 from anyshard.training.report.sinks import MetricsFile, TensorBoard, WeightsAndBiases
 from anyshard.training.report.summary import summarize
@@ -43,7 +43,7 @@ class Reporter:
         if plan.origin.progress and plan.origin.checkpoint and plan.trains:
             layout, path = plan.execution.layout, str(plan.origin.checkpoint.path)
             record = {"event": "resume", "iteration": plan.progress.iteration, "path": path}
-            self.report(record | {"tp": layout.tp, "pp": layout.pp, "dp": layout.dp}, plan.progress)
+            self.report(record | layout.record(), plan.progress)
 
     def report(self, record: dict[str, Any], progress: Progress) -> None:
         for name, sink in self._sinks.items():

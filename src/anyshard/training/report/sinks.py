@@ -14,7 +14,8 @@ import torch
 from anyshard.config.progress import Progress
 from anyshard.config.run import LogConfig
 from anyshard.errors import InputError
-from anyshard.training.plan import RunPlan
+from anyshard.layout.grid import AXES
+from anyshard.run.plan import RunPlan
 
 _TAGS = {
     "loss": "lm loss",
@@ -25,7 +26,7 @@ _TAGS = {
     "num_zeros": "num-zeros",
     "valid_loss": "lm loss validation",
 }
-_NOT_PLOTTED = {"iteration", "consumed_samples", "step_seconds", "tp", "pp", "dp"}
+_NOT_PLOTTED = {"iteration", "consumed_samples", "step_seconds", *AXES}
 
 
 def require(module: str, flag: str, extra: str) -> Any:
@@ -127,7 +128,7 @@ def scalars(record: dict[str, Any], log: LogConfig) -> dict[str, float]:
     if "valid_loss" in record and log.log_validation_ppl_to_tensorboard:
         values["lm loss validation ppl"] = math.exp(min(20, record["valid_loss"]))
     if "tp" in record and log.log_world_size_to_tensorboard:
-        values["world-size"] = record["tp"] * record["pp"] * record["dp"]
+        values["world-size"] = math.prod(record[axis] for axis in AXES)
     return {f"{record['set']}/{tag}" if "set" in record else tag: value for tag, value in values.items()}
 
 

@@ -1,0 +1,55 @@
+"""Dealing layers out to pipeline stages, so that the slowest is as fast as it can be."""
+
+import heapq
+from collections.abc import Sequence
+
+Split = tuple[int, ...]
+
+
+def balanced_split(costs: Sequence[float], first: float, last: float, pp: int, virtual: int) -> Split:
+    """costs: of each layer. first, last: what the two end stages cost besides."""
+    if min(costs) == max(costs):
+        unit = costs[0] or 1.0
+        return split_layers(len(costs), pp * virtual, first / unit, last / unit, pp)
+    loads = list(costs)
+    loads[0] += first
+    loads[-1] += last
+    return partition(loads, pp * virtual)
+
+
+def split_layers(layers: int, stages: int, first_extra: float, last_extra: float, ranks: int | None = None) -> Split:
+    """Deal out equal layers, given what the two end stages cost besides, in layers. The last may get none."""
+    ranks = ranks or stages
+    split = [1] * (stages - 1) + [int(last_extra < 1)]
+    loads = [float(count) for count in split]
+    loads[0] += first_extra
+    loads[-1] += last_extra
+    # Ties go to later ranks and stages, which hold fewer micro-batches at once.
+    lightest = [(sum(loads[rank::ranks]), -rank) for rank in range(ranks)]
+    heapq.heapify(lightest)
+    for _ in range(layers - sum(split)):
+        load, rank = lightest[0]
+        heapq.heapreplace(lightest, (load + 1, rank))
+        stage = min(reversed(range(-rank, stages, ranks)), key=loads.__getitem__)
+        split[stage] += 1
+        loads[stage] += 1
+    return tuple(split)
+
+
+def partition(costs: Sequence[float], parts: int) -> Split:
+    """Cut the costs into that many runs, none empty, with the largest sum as small as can be."""
+
+    def greedy(limit: float) -> list[int]:
+        counts, load = [0], 0.0
+        for index, cost in enumerate(costs):
+            if counts[-1] and (load + cost > limit or len(costs) - index <= parts - len(counts)):
+                counts, load = [*counts, 0], 0.0
+            counts[-1] += 1
+            load += cost
+        return counts
+
+    low, high = max(costs), 2.0 * sum(costs)
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (low, middle) if len(greedy(middle)) <= parts else (middle, high)
+    return tuple(greedy(high))

@@ -1,0 +1,1 @@
+"""Files on disk: finding them, reading their records, and the cache."""

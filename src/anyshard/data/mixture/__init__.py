@@ -1,0 +1,1 @@
+"""Splits, blends and the order of the samples."""

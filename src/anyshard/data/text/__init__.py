@@ -1,0 +1,1 @@
+"""From records to token ids: tokenizers, chats, and what each record is."""

@@ -1,0 +1,1 @@
+"""One model on one mesh: a step, and what feeds it."""

@@ -1,0 +1,219 @@
+"""One model on one mesh: the training step, and passes without one."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from anyshard.checkpoint.stored import Checkpoint
+from anyshard.comm.mesh import Mesh
+from anyshard.comm.peers import Wait
+from anyshard.comm.readback import Readback
+from anyshard.comm.world import World
+from anyshard.config.architecture import Architecture
+from anyshard.config.optimizer import OptimizerConfig
+from anyshard.config.parallel import ParallelConfig
+from anyshard.engine.ballot import Ballot
+from anyshard.engine.objective import Objective, Preparing
+from anyshard.kernels.interface import Kernels
+from anyshard.layout.grid import Layout
+from anyshard.layout.specs import tied_ranks
+from anyshard.model.protocol import Model
+from anyshard.optim.rules import Rates, Update, make_rule
+from anyshard.pipeline.executor import Executor
+from anyshard.pipeline.receives import receives_before
+from anyshard.pipeline.schedules import actions_of_rank
+from anyshard.state.param import Held
+from anyshard.state.parameters import Parameters, sum_of_squares
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: dict[str, float]
+    """The objective's, and always "loss"."""
+    grad_norm: float
+    tokens: int
+
+    @property
+    def skipped(self) -> bool:
+        return not (math.isfinite(self.grad_norm) and math.isfinite(self.metrics["loss"]))
+
+
+class Engine:
+    """All ranks of the mesh make the same calls, each with its share of the micro-batches, which may be none."""
+
+    def __init__(
+        self, model: Model, mesh: Mesh, config: ParallelConfig, optimizer: OptimizerConfig | None, kernels: Kernels
+    ) -> None:
+        """The model has no values until a `load`. Without `optimizer` it is frozen."""
+        self.model, self.mesh, self.config = model, mesh, config
+        self.dropout = True
+        """Turned off, steps run the model as it is evaluated."""
+        self.changed = False
+        """Set just before an update touches the weights. The owner clears it once its own records have followed."""
+        self.staged = model.build(mesh, config, kernels)
+        self.parameters = Parameters(self.staged.units, mesh, self.staged.weight_dtype, config, bool(optimizer))
+        self.staged.after_allocation()
+        self._rule = make_rule(optimizer, mesh, self.parameters.trainable, kernels) if optimizer else None
+        self._clip = optimizer.clip_grad if optimizer else 0.0
+        # Results are the same on a replica's tensor-parallel ranks, so one of them speaks for all.
+        self._speaks = mesh.at.tp == 0 and mesh.at.pp == mesh.layout.pp - 1
+
+    @property
+    def architecture(self) -> Architecture | None:
+        return self.model.architecture
+
+    def train_step(
+        self,
+        batches: Sequence[Any],
+        objective: Objective,
+        rates: Rates,
+        number: int,
+        loss_scale: float = 1.0,
+        ballot: Ballot | None = None,
+    ) -> StepResult:
+        """Make update `number`, unless the loss or a gradient is not finite on some rank."""
+        *values, tokens, norm = self.launch_step(batches, objective, rates, number, loss_scale, ballot).tolist()
+        names = (*objective.metrics, *self.staged.terms.names)
+        if ballot:
+            ballot.count(values[len(names) :])
+        result = StepResult(_with_loss(objective, dict(zip(names, values))), norm, int(tokens))
+        self.staged.after_step(batches, updated=not result.skipped)
+        return result
+
+    def launch_step(
+        self,
+        batches: Sequence[Any],
+        objective: Objective,
+        rates: Rates,
+        number: int,
+        loss_scale: float,
+        ballot: Ballot | None = None,
+    ) -> Readback:
+        """Run the step without waiting for the device. Returns the metrics, votes, tokens and gradient norm."""
+        assert self._rule is not None, "the model is frozen"
+        batches = objective.prepare(batches) if isinstance(objective, Preparing) else batches
+        totals, terms, device = self._counts(batches, objective), self.staged.terms, self.mesh.device
+        shares, counted = totals.new_zeros(len(objective.metrics)), self._start_counting(totals)
+
+        @functools.cache
+        def per() -> Tensor:
+            """-> [metrics + 1]: one over each global count, and over the tokens."""
+            counted()
+            return torch.where(totals > 0, 1 / totals, 0.0).float()
+
+        def finish(output: Any, batch: Any) -> Tensor:
+            weights = torch.zeros_like(per()) if batch.filler else per()
+            values = objective.shares(output, batch, dict(zip(objective.metrics, weights)), loss_scale)
+            shares.add_(torch.stack([values[name].detach() for name in objective.metrics]))
+            return torch.stack([values[name] for name in objective.losses]).sum() * loss_scale
+
+        self.parameters.begin_step(len(batches))
+        terms.begin(lambda: per()[-1] * loss_scale)
+        self._run(self.config.pipeline_schedule or "1f1b", batches, finish)
+        per_token, squares = per()[-1], self.parameters.finish_gradients()
+        with record_function("anyshard.optimizer"), torch.no_grad():
+            votes = torch.tensor(ballot.cast() if ballot else [], dtype=torch.float64).to(device, non_blocking=True)
+            tokens = totals[-1:] * (self.mesh.rank == 0)
+            own = [shares * self._speaks, terms.finish(device) * per_token, votes, tokens, squares[None]]
+            summary = self.mesh.world.all_reduce(torch.cat(own))
+            norm = summary[-1].sqrt_().div_(loss_scale)
+            loss = torch.stack([summary[objective.metrics.index(name)] for name in objective.losses]).sum()
+            clipping = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else torch.ones_like(norm)
+            update = Update(number, rates, (clipping * loss_scale).float(), (~(norm + loss).isfinite()).float())
+            # The host gets the figures while the update runs, and has the next step queued before that ends.
+            figures = Readback(summary)
+            self.changed = True
+            self.parameters.update(functools.partial(self._rule, update=update))
+        return figures
+
+    def evaluate(self, rounds: Iterable[Sequence[Any]], objective: Objective) -> dict[str, float]:
+        """Return the objective's metrics over all the rounds of micro-batches, and the scored "tokens"."""
+        totals, device = self._counts([], objective), self.mesh.device
+        sums, per = torch.zeros_like(totals), dict.fromkeys(objective.metrics, torch.ones((), device=device))
+
+        def finish(output: Any, batch: Any) -> None:
+            values = objective.shares(output, batch, per, 1.0)
+            if not batch.filler:
+                sums[:-1] += torch.stack([values[name] for name in objective.metrics])
+                sums[-1] += len(batch.scored)
+
+        for batches in rounds:
+            self.forward(objective.prepare(batches) if isinstance(objective, Preparing) else batches, finish)
+            totals += self._counts(batches, objective)
+        values, counts = self.mesh.world.all_reduce(torch.stack([sums, totals]) * self._speaks).tolist()
+        means = {name: total / count if count else 0.0 for name, total, count in zip(objective.metrics, values, counts)}
+        return _with_loss(objective, means) | {"tokens": int(values[-1])}
+
+    def forward(self, batches: Sequence[Any], finish: Callable[[Any, Any], None]) -> None:
+        """Run without dropout or gradients. The last stage's ranks get `finish(output, batch)` calls, in order."""
+        self._run("forward", batches, finish)
+
+    def load(self, source: Checkpoint, optimizer: bool = False) -> None:
+        """Read just this rank's boxes from a checkpoint of any format and layout."""
+        self.parameters.fill(source.read_into, optimizer)
+
+    def weights(self) -> list[Held]:
+        return self.parameters.weights()
+
+    def close(self) -> None:
+        self.mesh.close()
+        self.parameters.close()
+
+    def weight_norm(self) -> float:
+        squares = sum_of_squares(
+            (held.tensor.view(-1) for held in self.parameters.owned(optimizer=False)), self.mesh.device
+        )
+        return math.sqrt(self.mesh.world.all_reduce(squares))
+
+    def zeros_in_gradient(self) -> int:
+        held = (
+            part for b in self.parameters.trainable for part in b.cut(b.own_gradients, b.updated, counted_only=True)
+        )
+        zeros = sum(part.box.numel - int(part.tensor.count_nonzero()) for part in held)
+        return int(self.mesh.host.all_reduce(torch.tensor(zeros)))
+
+    def _run(self, schedule: str, batches: Sequence[Any], finish: Callable[[Any, Any], Tensor | None]) -> None:
+        training = self.dropout and schedule != "forward"
+        for stage in self.staged.stages.values():
+            if stage.training != training:
+                stage.train(training)
+        layout, staged = self.mesh.layout, self.staged
+        shape = schedule, layout.pp, layout.virtual, len(batches), self.mesh.at.pp
+        posts = receives_before(*shape) if self.mesh.backend == "nccl" and layout.pp > 1 else ()
+        actions, early = actions_of_rank(*shape), self.config.overlap_p2p_communication and not posts
+        Executor(self.mesh, staged.stages, staged.weight_gradients, actions, batches, finish, early, posts).run()
+
+    def _start_counting(self, counts: Tensor) -> Wait:
+        """On the DP ranks' own group, NCCL would queue this behind the weights that are still being gathered."""
+        if self.mesh.batch.size == 1:
+            return lambda: None
+        return self.mesh.world.start_all_reduce(counts.mul_(self._speaks))
+
+    def _counts(self, batches: Sequence[Any], objective: Objective) -> Tensor:
+        """-> [metrics + 1]: this rank's count for each, and its tokens."""
+        real = [batch for batch in batches if not batch.filler]
+        counts = [objective.counts(batch) for batch in real]
+        totals = [*(sum(c[name] for c in counts) for name in objective.metrics), sum(b.real_tokens for b in real)]
+        return torch.tensor(totals, dtype=torch.float64).to(self.mesh.device, non_blocking=True)
+
+
+def _with_loss(objective: Objective, metrics: dict[str, float]) -> dict[str, float]:
+    return metrics | {"loss": sum(metrics[name] for name in objective.losses)}
+
+
+def build_engine(
+    model: Model,
+    layout: Layout,
+    world: World,
+    config: ParallelConfig,
+    optimizer: OptimizerConfig | None,
+    kernels: Kernels,
+) -> Engine:
+    """Return an engine on all ranks, with a mesh of its own."""
+    return Engine(model, world.mesh(layout, tied_ranks(model.tensors().values(), layout)), config, optimizer, kernels)

@@ -1,0 +1,116 @@
+"""The stages of a transformer that one rank runs."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from anyshard.data.microbatch import MicroBatch
+from anyshard.kernels.mask import Packing
+from anyshard.model.block import Block
+from anyshard.model.builder import StageBuilder
+from anyshard.model.context import Attend, ForwardContext, HeadLayout
+from anyshard.model.embedding import Embedding
+from anyshard.model.heads import Heads, Output
+from anyshard.model.positions import Rotary
+from anyshard.model.protocol import StagedModel
+from anyshard.model.recompute import recompute_groups, recomputed
+from anyshard.model.sublayer import sublayers_of
+from anyshard.model.terms import Terms
+
+
+class TransformerStages(StagedModel):
+    def __init__(self, builder: StageBuilder, dtype: torch.dtype) -> None:
+        a, layout = builder.architecture, builder.mesh.layout
+        self.terms = Terms(name for n in range(a.num_layers) for kind in sublayers_of(a, n) for name in kind.terms)
+        self.stages = {
+            s: TransformerStage(builder, layout.layers_of(s), s == 0, s == layout.num_stages - 1, dtype, self.terms)
+            for s in layout.stages_of(builder.mesh.at.pp)
+        }
+        self.units, self.weight_gradients, self.weight_dtype = builder.units, builder.weight_gradients, dtype
+
+    @contextlib.contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        try:
+            for stage in self.stages.values():
+                stage.adapters = False
+            yield
+        finally:
+            for stage in self.stages.values():
+                stage.adapters = True
+
+
+class TransformerStage(nn.Module):
+    """Consecutive blocks; the first stage also embeds, and the last also has the heads."""
+
+    def __init__(
+        self, builder: StageBuilder, layers: range, first: bool, last: bool, dtype: torch.dtype, terms: Terms
+    ) -> None:
+        super().__init__()
+        a, device = builder.architecture, builder.mesh.device
+        self.embedding = Embedding(builder) if first else None
+        blocks = [Block(builder, layer) for layer in layers]
+        self.blocks = nn.ModuleList(blocks)
+        self.heads = Heads(builder) if last else None
+        self.adapters = True
+        self._groups = [(blocks[part], again) for part, again in recompute_groups(len(blocks), builder.config)]
+        self._rotary = Rotary(a, device) if a.positions == "rope" else None
+        self._tp, self._kernels, self._config, self._terms = builder.tp, builder.kernels, builder.config, terms
+        self._width, self._dtype, self._device = a.hidden_size, dtype, device
+
+    def forward(self, hidden: Tensor | None, batch: MicroBatch, attend: Attend | None = None) -> Tensor | Output:
+        """hidden: [own tokens, h], or None on the first stage. `attend` replaces attention within segments."""
+        if self.embedding:
+            hidden = self.embedding(batch, self.adapters)
+        assert hidden is not None
+        rotation = self._rotary.at(batch.positions, self._dtype) if self._rotary else None
+        attend = attend or self._attention(batch)
+        context = ForwardContext(batch, self.training, rotation, attend, self._terms, self.adapters)
+        branch = None
+        for blocks, recompute in self._groups:
+            if recompute:
+                hidden, branch = recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
+            else:
+                hidden, branch = _run_blocks(blocks, context, hidden, branch)
+        if not self.heads:
+            return _added(hidden, branch)
+        self.heads.unit.gather()
+        hidden = self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)
+        return Output(
+            self._tp.gather_from_region(hidden, context.tokens), self.heads, batch.dropout_keys, self.adapters
+        )
+
+    def empty_input(self, batch: MicroBatch) -> Tensor:
+        own = self._tp.own_tokens(len(batch.tokens))
+        return torch.empty(own.stop - own.start, self._width, dtype=self._dtype, device=self._device)
+
+    empty_output = empty_input
+
+    def _attention(self, batch: MicroBatch) -> Attend:
+        packing, training = Packing.of(batch), self.training
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
+            mask = layout.mask(packing, batch.dropout_keys, training)
+            if self._config.recompute == "selective":
+                return recomputed(partial(self._kernels.attention, mask=mask), query, key, value)
+            return self._kernels.attention(query, key, value, mask)
+
+        return attend
+
+
+def _run_blocks(
+    blocks: Sequence[Block], context: ForwardContext, hidden: Tensor, branch: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    for block in blocks:
+        hidden, branch = block(hidden, branch, context)
+    return hidden, branch
+
+
+def _run_and_add(blocks: Sequence[Block], context: ForwardContext, hidden: Tensor) -> Tensor:
+    return _added(*_run_blocks(blocks, context, hidden, None))
+
+
+def _added(hidden: Tensor, branch: Tensor | None) -> Tensor:
+    return hidden if branch is None else hidden + branch

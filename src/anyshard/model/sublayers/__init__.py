@@ -1,0 +1,1 @@
+"""The kinds of sublayer, each with its tensors, costs, cache and forward pass."""

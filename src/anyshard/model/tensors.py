@@ -1,0 +1,97 @@
+"""The logical tensors of a transformer."""
+
+from dataclasses import replace
+
+from anyshard.config.architecture import Architecture
+from anyshard.layout.specs import INPUT, OUTPUT, Dim, TensorSpec
+from anyshard.model.norm import norm_tensors
+from anyshard.model.sublayer import sublayers_of
+from anyshard.model.token_rows import rows_name
+
+EMBEDDING = "embedding.weight"
+IDS = "ids"
+"""The name of the vocabulary's dimension."""
+
+
+def input_tensors(a: Architecture) -> list[TensorSpec]:
+    specs = [_embedding(a, EMBEDDING)]
+    tables = {"position": a.max_positions if a.positions == "learned" else 0, "token_type": a.token_types}
+    for name, rows in tables.items():
+        if rows:
+            dims = Dim(rows), Dim(a.hidden_size)
+            specs.append(TensorSpec(f"{name}_embedding.weight", dims, "table", partial="sequence_parallel"))
+    if a.embedding_norm:
+        specs += norm_tensors(a, "embedding_norm", a.hidden_size)
+    return _frozen_under_lora(a, specs + _token_rows(a, EMBEDDING))
+
+
+def layer_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
+    specs = norm_tensors(a, f"layers.{layer}.attention_norm", a.hidden_size)
+    if a.block != "parallel_shared_norm":
+        specs += norm_tensors(a, f"layers.{layer}.mlp_norm", a.hidden_size)
+    for kind in sublayers_of(a, layer):
+        specs += kind.tensors(a, layer)
+    return _frozen_under_lora(a, specs)
+
+
+def output_tensors(a: Architecture) -> list[TensorSpec]:
+    """With a tied head they include the embedding."""
+    width, table = a.hidden_size, EMBEDDING if a.tied else "head.weight"
+    specs = norm_tensors(a, "final_norm", width) if a.final_norm else []
+    if a.lm_head:
+        specs += [_embedding(a, table), *_token_rows(a, table)]
+    if a.lm_head and a.head_transform:
+        specs += _dense("head_transform", width, width) + norm_tensors(a, "head_norm", width, partial=None)
+        specs.append(TensorSpec("head.bias", (vocabulary_dim(a),), "bias", "zeros"))
+    specs = _frozen_under_lora(a, specs)
+    if a.pooler:
+        specs += _dense("pooler", width, width)
+    if a.sentence_head:
+        specs += _dense("sentence_head", 2, width)
+    if a.num_labels:
+        specs += _dense("classifier", a.num_labels, width)
+    if a.score_head == "mlp":
+        specs += _dense("score_hidden", width, width) + _dense("score", 1, width)
+    elif a.score_head:
+        specs.append(TensorSpec("score.weight", (Dim(1), Dim(width)), "matrix"))
+    return specs
+
+
+def model_tensors(a: Architecture) -> dict[str, TensorSpec]:
+    by_place = {INPUT: input_tensors(a)} | {layer: layer_tensors(a, layer) for layer in range(a.num_layers)}
+    specs: dict[str, TensorSpec] = {}
+    for place, own in (by_place | {OUTPUT: output_tensors(a)}).items():
+        for spec in own:
+            specs[spec.name] = replace(spec, used_in=(*specs.get(spec.name, spec).used_in, place))
+    return specs
+
+
+def count_parameters(a: Architecture) -> int:
+    return sum(spec.numel for spec in model_tensors(a).values())
+
+
+def vocabulary_dim(a: Architecture) -> Dim:
+    return Dim(a.vocab_size, "tp", name=IDS)
+
+
+def _embedding(a: Architecture, name: str) -> TensorSpec:
+    return TensorSpec(name, (vocabulary_dim(a), Dim(a.hidden_size)), "embedding")
+
+
+def _token_rows(a: Architecture, table: str) -> list[TensorSpec]:
+    if not (a.lora and a.lora.tokens):
+        return []
+    dims = Dim(len(a.lora.tokens)), Dim(a.hidden_size)
+    return [TensorSpec(rows_name(table), dims, "adapter", "zeros", partial="always")]
+
+
+def _dense(name: str, outputs: int, inputs: int) -> list[TensorSpec]:
+    weight = TensorSpec(f"{name}.weight", (Dim(outputs), Dim(inputs)), "matrix")
+    return [weight, TensorSpec(f"{name}.bias", (Dim(outputs),), "bias", "zeros")]
+
+
+def _frozen_under_lora(a: Architecture, specs: list[TensorSpec]) -> list[TensorSpec]:
+    if not a.lora:
+        return specs
+    frozen = [replace(spec, trainable=False) for spec in specs if spec.role != "adapter"]
+    return frozen + [spec for spec in specs if spec.role == "adapter"]

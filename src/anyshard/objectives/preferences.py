@@ -1,0 +1,102 @@
+"""Learning from pairs of answers: reward models and DPO. A sample has two rows, the chosen one first."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyshard.checkpoint.huggingface.write import exported_pad_id
+from anyshard.checkpoint.stored import Checkpoint
+from anyshard.config.preference import PreferenceConfig
+from anyshard.data.microbatch import MicroBatch
+from anyshard.engine.objective import Forward
+from anyshard.model.heads import Output
+
+
+class RowScorer:
+    """Reads a reward model where its format does: transformers passes over the pad id, even if that ends a text."""
+
+    def __init__(self, model: Checkpoint) -> None:
+        linear = model.architecture is not None and model.architecture.score_head == "linear"
+        self._pad_id = exported_pad_id(model) if linear else None
+
+    def __call__(self, output: Output, batch: MicroBatch) -> Tensor:
+        """-> [rows]"""
+        if self._pad_id is None:
+            return output.scores(batch.last_tokens)
+        places = torch.arange(len(batch.tokens), device=batch.tokens.device) * (batch.tokens != self._pad_id)
+        return output.scores(torch.maximum(places.cummax(0).values[batch.last_tokens], batch.first_tokens))
+
+
+class PairwiseReward:
+    """The Bradley-Terry loss, as a mean over pairs."""
+
+    metrics, losses = ("loss", "accuracy", "margin"), ("loss",)
+
+    def __init__(self, model: Checkpoint) -> None:
+        self._scorer = RowScorer(model)
+
+    def counts(self, batch: MicroBatch) -> Mapping[str, float]:
+        return dict.fromkeys(self.metrics, len(batch.rows_per_sample))
+
+    def shares(
+        self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
+    ) -> Mapping[str, Tensor]:
+        chosen, rejected = self._scorer(output, batch).view(-1, 2).unbind(1)
+        margin = chosen - rejected
+        values = {"loss": -F.logsigmoid(margin), "accuracy": margin > 0, "margin": margin}
+        return {name: value.sum() * per[name] for name, value in values.items()}
+
+
+class Dpo:
+    """Direct preference optimisation, as a mean over pairs."""
+
+    metrics, losses = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward"), ("loss",)
+
+    def __init__(self, reference: Forward, config: PreferenceConfig) -> None:
+        """reference: runs the frozen model."""
+        self._reference, self._config = reference, config
+
+    def prepare(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+        """The reference has the policy's grid of ranks, so its results arise on just the ranks that need them."""
+        prepared = []
+
+        def note(output: Output, batch: MicroBatch) -> None:
+            log_probs = output.log_probs(batch.scored, batch.labels)
+            by_token = log_probs.new_zeros(len(batch.tokens)).index_copy_(0, batch.scored, log_probs)
+            prepared.append(dataclasses.replace(batch, extras={**batch.extras, "reference_log_probs": by_token}))
+
+        self._reference(batches, note)
+        return prepared or batches
+
+    def counts(self, batch: MicroBatch) -> Mapping[str, float]:
+        return dict.fromkeys(self.metrics, len(batch.rows_per_sample))
+
+    def shares(
+        self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
+    ) -> Mapping[str, Tensor]:
+        gains = output.log_probs(batch.scored, batch.labels) - batch.extras["reference_log_probs"][batch.scored]
+        by_row = gains.new_zeros(len(batch.last_tokens))
+        sums, lengths = (by_row.index_add(0, batch.scored_rows, each) for each in (gains, torch.ones_like(gains)))
+        chosen, rejected = (self._config.dpo_beta * sums).view(-1, 2).unbind(1)
+        values = {
+            "loss": preference_loss(sums.view(-1, 2), lengths.view(-1, 2), self._config),
+            "accuracy": chosen > rejected,
+            "margin": chosen - rejected,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+        return {name: value.sum() * per[name] for name, value in values.items()}
+
+
+def preference_loss(gains: Tensor, lengths: Tensor, config: PreferenceConfig) -> Tensor:
+    """gains: [..., 2], the log of policy over reference for the better and the worse answer; lengths alike -> [...]."""
+    beta, smoothing = config.dpo_beta, config.dpo_label_smoothing
+    if config.dpo_loss == "ipo":
+        # Per token, as its authors ran it: the target of 1 / (2 beta) is then the same for answers of any length.
+        better, worse = (gains / lengths.clamp(min=1)).unbind(-1)
+        return (better - worse - 1 / (2 * beta)).square()
+    margin = beta * (gains[..., 0] - gains[..., 1])
+    return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)

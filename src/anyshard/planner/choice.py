@@ -1,0 +1,122 @@
+"""One way to run a model, and what a micro-batch then costs in each stage."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anyshard.config.parallel import PLANNED, ParallelConfig
+from anyshard.cost.layers import LayerCost, ModelCost, PassCost
+from anyshard.layout.grid import Layout
+
+
+class Recompute(NamedTuple):
+    """The values of --recompute-granularity, --recompute-method and --recompute-num-layers."""
+
+    granularity: str | None = None
+    method: str | None = None
+    layers: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.layers} per stage" if self.method == "block" else self.granularity or "none"
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    micro_batch_size: int
+    schedule: str = "1f1b"
+    distributed_optimizer: bool = False
+    sequence_parallel: bool = False
+    recompute: Recompute = Recompute()
+
+    @classmethod
+    def of(cls, config: ParallelConfig, layout: Layout, micro_batch_size: int) -> "Choice":
+        recompute = Recompute(config.recompute, config.recompute_method, config.recompute_num_layers)
+        schedule = config.pipeline_schedule or "1f1b"
+        return cls(
+            layout, micro_batch_size, schedule, config.use_distributed_optimizer, config.sequence_parallel, recompute
+        )
+
+    def micro_batches(self, global_batch_size: int) -> tuple[int, float]:
+        """Return how many micro-batches the fullest replica has, and their mean size."""
+        samples = -(-global_batch_size // self.layout.dp)
+        count = -(-samples // self.micro_batch_size)
+        return count, samples / count
+
+    def settings(self) -> dict[str, Any]:
+        """Return every flag of the layout, so that none which was given before stays in force."""
+        layout = self.layout
+        chosen = {
+            "tensor_model_parallel_size": layout.tp,
+            "pipeline_model_parallel_size": layout.pp,
+            "nproc_per_node": layout.world_size,
+            "micro_batch_size": self.micro_batch_size,
+            "pipeline_schedule": self.schedule if layout.pp > 1 else None,
+            "layer_split": layout.layer_split if layout.pp > 1 else (),
+            "use_distributed_optimizer": self.distributed_optimizer,
+            "sequence_parallel": self.sequence_parallel,
+            "recompute_granularity": self.recompute.granularity,
+            "recompute_method": self.recompute.method,
+            "recompute_num_layers": self.recompute.layers,
+        }
+        return chosen | {name: default for name, default in PLANNED.items() if name not in chosen}
+
+
+class StageCost(NamedTuple):
+    cost: PassCost
+    """With the chosen recomputation counted in."""
+    input_bytes: float
+    parameters: int
+    trainable: int
+    largest: int
+
+
+def stages_of(model: ModelCost, split: tuple[int, ...], samples: float, recompute: Recompute) -> list[StageCost]:
+    """Add up the sections of each stage, for a micro-batch of that many samples."""
+    stages: list[StageCost] = []
+    start = 0
+    for index, count in enumerate(split):
+        layers, start = model.layers[start : start + count], start + count
+        ends = (model.first if index == 0 else None, model.last if index == len(split) - 1 else None)
+        stages.append(_stage(layers, ends, stages[-1].cost.output if stages else 0.0, samples, recompute))
+    return stages
+
+
+@functools.lru_cache(maxsize=8192)
+def _stage(
+    layers: tuple[LayerCost, ...],
+    ends: tuple[LayerCost | None, LayerCost | None],
+    input_bytes: float,
+    samples: float,
+    recompute: Recompute,
+) -> StageCost:
+    first, last = ([section] if section else [] for section in ends)
+    sections = [*first, *layers, *last]
+    passes = {section: section.at(samples) for section in set(sections)}
+    blocks = _recomputed([passes[section] for section in layers], recompute)
+    parts = [passes[section] for section in first] + blocks + [passes[section] for section in last]
+    return StageCost(
+        _joined(parts) if parts else PassCost(output=input_bytes),
+        input_bytes,
+        sum(section.parameters for section in sections),
+        sum(section.trainable for section in sections),
+        max((section.largest for section in sections), default=0),
+    )
+
+
+def _joined(parts: list[PassCost]) -> PassCost:
+    total = PassCost(*map(sum, zip(*parts)))
+    return total._replace(working=max(part.working for part in parts), output=parts[-1].output)
+
+
+def _recomputed(layers: list[PassCost], recompute: Recompute) -> list[PassCost]:
+    if recompute.granularity == "selective":
+        return [p._replace(backward=p.backward + p.selective) for p in layers]
+    if recompute.granularity != "full":
+        return layers
+    size, count = (1, recompute.layers) if recompute.method == "block" else (recompute.layers, len(layers))
+    groups = (_joined(layers[start : start + size]) for start in range(0, min(count, len(layers)), size))
+    return [
+        p._replace(forward=p.recompute, backward=p.forward + p.backward, kept=p.output, working=p.kept + p.working)
+        for p in groups
+    ] + layers[count:]

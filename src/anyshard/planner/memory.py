@@ -1,0 +1,141 @@
+"""How much memory a rank needs: the one model behind the start-up summary, the micro-batch size and the planner."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from anyshard.cost.layers import ModelCost
+from anyshard.pipeline.schedules import Action, actions_of_rank, build_schedule
+from anyshard.planner.choice import Choice, StageCost
+
+CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES = 330 << 20, 2 << 30
+"""Python and PyTorch; on a GPU, the CUDA context, the communicator of all ranks and the libraries' workspaces."""
+_COMMUNICATOR_BYTES, _LINK_BYTES = 384 << 20, 96 << 20
+"""NCCL's buffers, of about 9 MiB for each connection and channel: for a group's collectives, and for a pair's sends."""
+_BUCKET_ELEMENTS = 8_000_000
+
+Holding = tuple[int, ...]
+"""Three counts for each stage of a rank: the micro-batches of which it holds all activations, the input, and the
+deferred gradients."""
+
+
+class Memory(NamedTuple):
+    """One rank's peak, in bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+    """For the sums over replicas and tied weights."""
+    runtime: float
+
+    @property
+    def total(self) -> int:
+        return int(sum(self))
+
+
+def rank_memory(
+    model: ModelCost, choice: Choice, stages: Sequence[StageCost], micro_batches: int, on_cpu: bool, runtime_bytes: int
+) -> Iterator[Memory]:
+    """Yield the peak of each pipeline rank in turn. stages: at the size of the largest micro-batch."""
+    layout = choice.layout
+    for rank in range(layout.pp):
+        own = stages[rank :: layout.pp]
+        parameters, trainable = rank_elements(model, own, layout.pp)
+        holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
+        activations = _activation_bytes(own, holdings)
+        copies = sum(layout.layer_split[rank :: layout.pp]) * model.layers[0].parameters * model.copy_bytes
+        early, late = (
+            _gloo_buffers(model, choice, own, rank, trainable) if on_cpu else (_nccl_buffers(model, choice, rank), 0.0)
+        )
+        yield Memory(
+            weights=parameters * model.weight_bytes + copies,
+            gradients=trainable * 4,
+            optimizer=trainable * model.optimizer_bytes / (layout.dp if choice.distributed_optimizer else 1),
+            activations=activations,
+            buffers=max(early, late - activations),
+            runtime=runtime_bytes,
+        )
+
+
+def rank_elements(model: ModelCost, own: Sequence[StageCost], pp: int) -> tuple[int, int]:
+    """Return the parameters of a rank's stages, and the trainable ones. Without a pipeline, tied ones exist once."""
+    parameters, trainable = sum(stage.parameters for stage in own), sum(stage.trainable for stage in own)
+    return (parameters - model.tied, trainable - model.tied_trainable) if pp == 1 else (parameters, trainable)
+
+
+def peak_holdings(schedule: str, pp: int, virtual: int, micro_batches: int, rank: int) -> set[Holding]:
+    """Return what a rank holds at the moments when its memory is about to shrink."""
+    if schedule == "gpipe":
+        return {(micro_batches, micro_batches, 0) * virtual}
+    # The other schedules have reached their steady state by then.
+    micro_batches = min(micro_batches, 3 * pp)
+    if schedule == "varuna":
+        return _varunas_peaks(pp, micro_batches)[rank]
+    return _peaks_of_rank(schedule, pp, virtual, micro_batches, rank)
+
+
+@functools.lru_cache(maxsize=256)
+def _varunas_peaks(pp: int, micro_batches: int) -> list[set[Holding]]:
+    return [_peaks(actions, pp, 1) for actions in build_schedule("varuna", pp, 1, micro_batches)]
+
+
+@functools.lru_cache(maxsize=16384)
+def _peaks_of_rank(schedule: str, pp: int, virtual: int, micro_batches: int, rank: int) -> set[Holding]:
+    return _peaks(actions_of_rank(schedule, pp, virtual, micro_batches, rank), pp, virtual)
+
+
+def _peaks(actions: list[Action], pp: int, virtual: int) -> set[Holding]:
+    kinds = {action.kind for action in actions}
+    keeps, defers = "R" not in kinds, "W" in kinds
+    held, peaks, grew = [0] * (3 * virtual), set(), False
+    for kind, stage, _ in actions:
+        at = stage // pp * 3
+        if kind == "F":
+            held[at] += keeps
+            held[at + 1] += 1
+            grew = True
+        elif kind == "R":
+            held[at] += 1
+            grew = True
+        else:
+            if grew:
+                peaks.add(tuple(held))
+            if kind == "B":
+                held[at] -= 1
+                held[at + 1] -= 1
+            held[at + 2] += defers if kind == "B" else -1
+            grew = defers and kind == "B"
+    return peaks
+
+
+def _activation_bytes(own: Sequence[StageCost], holdings: set[Holding]) -> float:
+    sizes = [size for stage in own for size in (stage.cost.kept, stage.input_bytes, stage.cost.deferred)]
+    held = max(sum(map(operator.mul, holding, sizes)) for holding in holdings)
+    # A rank also has room posted for its next input and its next gradient.
+    return held + max(stage.cost.working + stage.input_bytes + stage.cost.output for stage in own)
+
+
+def _nccl_buffers(model: ModelCost, choice: Choice, rank: int) -> int:
+    layout = choice.layout
+    at_an_end = rank in (0, layout.pp - 1)
+    groups = (layout.tp > 1) + (layout.dp > 1) + (layout.pp > 1 and at_an_end and model.tied > 0)
+    neighbours = 0 if layout.pp == 1 else 1 if at_an_end and layout.virtual == 1 else 2
+    # Each direction has a communicator of its own.
+    return groups * _COMMUNICATOR_BYTES + 2 * neighbours * _LINK_BYTES
+
+
+def _gloo_buffers(
+    model: ModelCost, choice: Choice, own: Sequence[StageCost], rank: int, trainable: int
+) -> tuple[float, float]:
+    """Return what sums need during the last backward pass, and after it, when the activations are gone.
+
+    A sum on gloo receives its peers' terms into new memory, and two buckets are under way at once.
+    """
+    pp, dp = choice.layout.pp, choice.layout.dp
+    tied = model.tied_trainable / (dp if choice.distributed_optimizer else 1) if pp > 1 and rank in (0, pp - 1) else 0
+    received = 4 * (1 if dp == 2 and not choice.distributed_optimizer else (dp - 1) / dp)
+    last_buckets = min(trainable, _BUCKET_ELEMENTS + max(stage.largest for stage in own))
+    return received * min(trainable, 2 * _BUCKET_ELEMENTS), max(4 * tied, received * last_buckets)

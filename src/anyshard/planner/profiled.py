@@ -1,0 +1,69 @@
+"""Planning from a profile alone, with no flags for the model."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from anyshard.config.architecture import Architecture
+from anyshard.config.optimizer import STATE_KINDS
+from anyshard.config.train import TrainConfig
+from anyshard.cost.layers import ModelCost
+from anyshard.cost.machine import Speeds
+from anyshard.errors import InputError
+from anyshard.model.protocol import PricedModel
+from anyshard.model.transformer import RUN_SETTINGS, Transformer
+from anyshard.planner.job import Job
+from anyshard.planner.profile import Profile
+
+
+def profiled_job(config: TrainConfig, profile: Profile) -> Job:
+    """What the flags ask for and the profile lacks is refused later, not ignored."""
+    stored = dict(profile.model)
+    optimizer, fixed = stored.pop("optimizer", None), stored.pop("fixed_micro_batch_size", None)
+    try:
+        model: PricedModel = _Measured(profile) if profile.needs_script else _transformer(config, stored)
+        sizes = (model.seq_length, fixed, 1 + stored.get("tied", 0))
+        sound = optimizer in STATE_KINDS and all(n is None or (type(n) is int and n > 0) for n in sizes)
+    except (KeyError, TypeError, ValueError, InputError):
+        sound = False
+    if not sound:
+        raise InputError(f"{profile.path} is damaged, or is not the profile of a transformer that anyshard builds.")
+    config = config.replace(optimizer=optimizer) if config.optimizer.name == "adam" else config
+    return Job(config, model, config.run.global_batch_size or profile.global_batch_size, fixed)
+
+
+def _transformer(config: TrainConfig, stored: dict[str, Any]) -> Transformer:
+    settings = {name: stored.pop(name) for name in RUN_SETTINGS}
+    profiled = Transformer(Architecture.from_json(stored), **settings)
+    plain = Transformer(profiled.architecture, profiled.seq_length)
+    given = Transformer.of(config, profiled.architecture, config.data.seq_length or profiled.seq_length)
+    return dataclasses.replace(profiled, **{n: v for n, v in vars(given).items() if v != getattr(plain, n)})
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """A model that only its script can build. Its first measurement stands in for an estimate."""
+
+    profile: Profile
+    seq_length, largest_tp = None, 1
+
+    @property
+    def name(self) -> str:
+        return self.profile.name
+
+    @property
+    def dtype(self) -> str:
+        return str(self.profile.model.get("dtype"))
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self.profile.model)
+
+    def with_length(self, seq_length: int | None) -> Self:
+        return self
+
+    def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
+        return [1]
+
+    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+        return ModelCost(self.profile.measurements[0].sections, tied=self.profile.model.get("tied", 0))

@@ -1,0 +1,1 @@
+"""Settling and checking a run, before any weight is loaded."""

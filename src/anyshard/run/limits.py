@@ -1,0 +1,56 @@
+"""Refusing a run that cannot fit, before it takes any time or memory."""
+
+import dataclasses
+import math
+
+from anyshard.config.environment import usable_memory
+from anyshard.config.train import TrainConfig
+from anyshard.errors import InputError
+from anyshard.model.tensors import count_parameters
+from anyshard.model.transformer import Transformer
+from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES
+from anyshard.run.execution import Hardware, plan_execution
+
+_DOUBT = 1.25
+"""The estimate may be too high by this factor."""
+_HOST_BYTES_PER_TOKEN = 96
+"""For the micro-batches of two steps."""
+
+
+def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardware: Hardware, trains: bool) -> None:
+    architecture, seq_length = model.architecture, model.seq_length
+    present, parameters = hardware.memory_per_rank, count_parameters(architecture)
+    runtime = CPU_RUNTIME_BYTES if hardware.device_type == "cpu" else GPU_RUNTIME_BYTES
+    model_ranks = config.parallel.ranks_per_replica
+    tokens = -(-batch_size * model_ranks // hardware.world_size) * seq_length
+    if trains and tokens * _HOST_BYTES_PER_TOKEN > _DOUBT * usable_memory():
+        most = usable_memory() // _HOST_BYTES_PER_TOKEN
+        raise InputError(
+            f"--global-batch-size {batch_size} x --seq-length {seq_length} gives a replica {tokens:,} tokens a step, "
+            f"and its host has the memory for {most:,}; lower one of them."
+        )
+
+    def needed(flags: TrainConfig, length: int) -> int:
+        if not trains:
+            return parameters * (4 if flags.precision.dtype_name == "float32" else 2) // model_ranks
+        return plan_execution(flags, model.with_length(length), batch_size, hardware).memory_bytes - runtime
+
+    if (total := needed(config, seq_length)) <= _DOUBT * present:
+        return
+    lean = dataclasses.replace(config.parallel, micro_batch_size=1, recompute_granularity="full")
+    lengths = [seq_length >> halvings for halvings in range(seq_length.bit_length())]
+    needs = {length: needed(dataclasses.replace(config, parallel=lean), length) for length in lengths}
+    if length := next((length for length in lengths if needs[length] + runtime <= present), None):
+        shorter = f" --seq-length {length}" if length < seq_length else ""
+        fits = f"it would fit with --micro-batch-size 1 --recompute-granularity full{shorter}"
+    else:
+        share = present / (needs[1] + runtime)
+        fits = (
+            f"a model of about {parameters * share / 1e9:.3g} billion parameters would fit, where this one has "
+            f"{parameters / 1e9:.3g}. It takes at least {math.ceil(model_ranks / share):,} such devices, for which "
+            "`anyshard plan` finds a layout" + ("" if architecture.lora or not trains else "; --lora-rank needs fewer")
+        )
+    raise InputError(
+        f"the run needs about {(total + runtime) / 2**30:,.1f} GiB of memory for each process, and each has "
+        f"{present / 2**30:,.1f} GiB; {fits}."
+    )

@@ -1,0 +1,306 @@
+"""Everything about a run that can be settled, and checked, before any process talks to another."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from anyshard.checkpoint.assets import tokenizer_and_assets, tokenizer_doubts, with_stops
+from anyshard.checkpoint.huggingface.read import huggingface_assets
+from anyshard.checkpoint.initial import Initializer
+from anyshard.checkpoint.stored import Checkpoint
+from anyshard.config.architecture import Architecture
+from anyshard.config.data import DataConfig
+from anyshard.config.progress import Progress
+from anyshard.config.train import TrainConfig
+from anyshard.data.dataset import DataRequest, TrainingData, check_paths, open_data
+from anyshard.data.text.tokenizer import Tokenizer
+from anyshard.errors import InputError
+from anyshard.kernels.choice import check_flag
+from anyshard.kernels.interface import Kernels
+from anyshard.kernels.reference import REFERENCE
+from anyshard.layout.stages import replica_count, split_with_given_ends
+from anyshard.model.protocol import Model
+from anyshard.model.transformer import Transformer
+from anyshard.objectives.causal import with_heads_for
+from anyshard.objectives.encoder import as_new_encoder
+from anyshard.planner.job import Job
+from anyshard.run.class_names import with_class_names, with_stored_classes
+from anyshard.run.differences import differences
+from anyshard.run.execution import Execution, Hardware, plan_execution
+from anyshard.run.length import BatchSizes
+from anyshard.run.limits import check_fits
+from anyshard.run.lr_schedule import check_length, with_schedule
+from anyshard.run.origin import Origin, candidate_origins, restart_warnings, resumed_as
+from anyshard.run.resume import completed, starting_progress, with_optimizer
+
+DEFAULT_SEQ_LENGTH = 1024
+DataOpener = Callable[[DataConfig, Tokenizer | None, DataRequest], TrainingData]
+Planner = Callable[[TrainConfig, Origin, Hardware], "RunPlan"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    config: TrainConfig
+    """The flags, with the run's length filled in from the checkpoint if they gave none."""
+    origin: Origin
+    source: Checkpoint
+    """The starting values of every tensor: stored ones, and new ones for what the run adds."""
+    model: Model
+    tokenizer: Tokenizer | None = None
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+    data: TrainingData
+    progress: Progress
+    load_optimizer: bool
+    batch_sizes: BatchSizes
+    last_iteration: int
+    execution: Execution
+    notes: tuple[str, ...]
+    kernels: Kernels = REFERENCE
+    """Choosing takes the devices themselves, so it is left to `with_kernels`."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def samples_per_validation(self) -> int:
+        """At most, of each set."""
+        run = self.config.run
+        return (
+            sys.maxsize
+            if run.full_validation
+            else run.eval_iters * (run.eval_global_batch_size or self.batch_sizes.final)
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.precision.dtype_name)
+
+    @property
+    def architecture(self) -> Architecture:
+        """For all that works on the built-in transformer only."""
+        return self.source.transformer
+
+    @property
+    def trains(self) -> bool:
+        return self.progress.schedule is not None and not self.config.run.skip_train
+
+    def execution_under(self, config: TrainConfig, hardware: Hardware) -> Execution:
+        """Return how the same run is laid out under other layout flags."""
+        self.model.check(config)
+        if self.model.mixes and config.parallel.micro_batch_size != self.execution.micro_batch_size:
+            raise InputError(f"--micro-batch-size is no mere layout here, since {self.model.mixes}; keep it.")
+        return plan_execution(config, self.model, self.batch_sizes.final, hardware)
+
+    def job(self, config: TrainConfig) -> Job:
+        """Return the same run as the planner takes it."""
+        fixed = self.execution.micro_batch_size if self.model.mixes else None
+        return Job(config, self.model, self.batch_sizes.final, fixed)
+
+
+def plan_run(
+    config: TrainConfig, origin: Origin, hardware: Hardware, whole: bool = False, opener: DataOpener = open_data
+) -> RunPlan:
+    """whole: only evaluate, on the held-out data or else on all."""
+    check_flag(hardware.device_type, config.parallel)
+    config = with_stored_classes(completed(config, origin), origin)
+    notes, trains = list(config.notes), not (whole or config.run.skip_train)
+    progress = starting_progress(config, origin, replica_count(config.parallel, hardware.world_size), notes)
+    tokenizer, assets = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
+    architecture = base_architecture(config, origin, tokenizer)
+    progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
+    assert progress.seq_length and progress.global_batch_size and progress.seed is not None
+    model = Transformer.of(config, architecture, progress.seq_length)
+    model.layout(config.parallel, hardware.world_size)
+    sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
+    if hardware.must_fit:
+        check_fits(config, model, sizes.final, hardware, trains)
+    if trains:
+        check_length(config)
+        progress, load_optimizer = with_optimizer(config, origin, progress, notes)
+        notes += restart_warnings(config, origin)
+
+    data = _open_data(config, origin, tokenizer, architecture, progress, sizes, whole, opener)
+    warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
+    assets = with_class_names(assets, data.label_names)
+    if tokenizer and trains:
+        tokenizer.add_stops(data.stop_ids)
+        assets = with_stops(assets, tokenizer.stop_ids) if data.stop_ids else assets
+        architecture = _with_trained_tokens(architecture, origin, tokenizer, warnings)
+    architecture = with_heads_for(data.objective, architecture, data.num_labels, not config.data.bert_no_binary_head)
+    last_iteration = progress.iteration
+    if trains:
+        if data.train is None:
+            raise InputError("there is no training data; give --data-path, and a first share above 0 in --split.")
+        data.check_prompts_fit(config.data, progress.seq_length or 1)
+        epoch, fingerprint = data.samples_per_epoch, data.fingerprint
+        progress, last_iteration = with_schedule(config, origin, progress, sizes, epoch, fingerprint, notes)
+        warnings += differences(config, origin, architecture)
+    else:
+        progress = dataclasses.replace(progress, schedule=None)
+    source = starting_weights(config, origin, architecture, progress.seed or 0, notes)
+    model = dataclasses.replace(model, architecture=architecture)
+    warnings += _flags_without_effect(config, origin, architecture)
+    return RunPlan(
+        config=config,
+        origin=origin,
+        source=source,
+        model=model,
+        tokenizer=tokenizer,
+        assets=assets,
+        data=data,
+        progress=progress,
+        load_optimizer=load_optimizer,
+        batch_sizes=sizes,
+        last_iteration=last_iteration,
+        execution=plan_execution(config, model, sizes.final, hardware),
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+    )
+
+
+def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
+    """Return the model and the global batch size of a run, without reading weights or data."""
+    origin = _origin_without_weights(config)
+    config = completed(config, origin)
+    tokenizer, _ = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
+    architecture = base_architecture(config, origin, tokenizer)
+    global_batch_size = starting_progress(config, origin, replicas, []).global_batch_size or 1
+    return Transformer.of(config, architecture, _seq_length(config, origin, architecture)), global_batch_size
+
+
+def _origin_without_weights(config: TrainConfig) -> Origin:
+    if config.model.hf_model and not (config.checkpoint.load or config.checkpoint.save):
+        stored, assets = huggingface_assets(config.model.hf_model)
+        return Origin(dataclasses.replace(Initializer(0).new_model(stored), assets=assets))
+    return next(candidate_origins(config, lambda warning: None))
+
+
+def plan_data(config: TrainConfig) -> tuple[Tokenizer | None, TrainingData]:
+    """Open the data as `train` would at its first step. A tokenizer and the data flags are enough."""
+    check_paths(config.data)
+    origin = _origin_without_weights(config)
+    config = completed(config, origin)
+    parallel = config.parallel
+    progress = starting_progress(
+        config, origin, (parallel.nproc_per_node or 0) // (parallel.ranks_per_replica) or 1, []
+    )
+    tokenizer, _ = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
+    architecture = (
+        base_architecture(config, origin, tokenizer) if origin.checkpoint or config.model.num_layers else None
+    )
+    seq_length = _seq_length(config, origin, architecture)
+    progress = dataclasses.replace(progress, iteration=0, consumed_samples=0, data_position=None, seq_length=seq_length)
+    sizes = BatchSizes.of(config.run, progress.global_batch_size or 1, seq_length)
+    return tokenizer, _open_data(config, origin, tokenizer, architecture, progress, sizes, whole=False)
+
+
+def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer | None) -> Architecture:
+    """Return the model before an objective chooses its heads."""
+    checkpoint = origin.checkpoint
+    if checkpoint is None:
+        vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
+        architecture = config.model.new_architecture(vocab_size or 1, config.data.seq_length)
+        if not vocab_size:
+            raise InputError("a new model needs a vocabulary; give --tokenizer-model, or --vocab-size.")
+        return as_new_encoder(architecture, config)
+    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args)
+    stored_wins = config.checkpoint.use_checkpoint_args
+    architecture = config.model.adapt_architecture(checkpoint.transformer, str(checkpoint.path), stored_wins)
+    # Only added tokens grow the embedding. Any other excess means the wrong tokenizer, which the data will show.
+    beyond = range(architecture.vocab_size, tokenizer.vocab_size if tokenizer else 0)
+    if tokenizer and beyond and set(tokenizer.vocabulary.added().values()).issuperset(beyond):
+        architecture = dataclasses.replace(architecture, vocab_size=tokenizer.vocab_size)
+    return architecture
+
+
+def _with_trained_tokens(
+    architecture: Architecture, origin: Origin, tokenizer: Tokenizer, warnings: list[str]
+) -> Architecture:
+    """Under LoRA, the rows of new tokens must train: a frozen model could never learn to end a turn with one."""
+    lora, stored = architecture.lora, origin.checkpoint and origin.checkpoint.architecture
+    if not (lora and stored):
+        return architecture
+    new = {*tokenizer.new_ids, *range(stored.vocab_size, architecture.vocab_size)}
+    tokens = tuple(sorted(number for number in new if number < architecture.vocab_size))
+    if not stored.lora:
+        return dataclasses.replace(architecture, lora=dataclasses.replace(lora, tokens=tokens))
+    if frozen := [str(tokenizer.vocabulary.token_of(number)) for number in tokens if number not in lora.tokens]:
+        warnings.append(
+            f"the stored adapters leave the rows of {', '.join(frozen[:5])} frozen, so those tokens cannot be learned. "
+            "Merge the adapters with `anyshard checkpoint convert --merge-lora`, and start new ones from the result."
+        )
+    return architecture
+
+
+def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Architecture) -> list[str]:
+    parallel, scaling, warnings = config.parallel, architecture.rope_scaling, []
+    ends = (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
+    if ends != (None, None) and (parallel.layer_split or not split_with_given_ends(parallel, architecture.num_layers)):
+        why = "the split is already set" if parallel.layer_split else f"--pp {parallel.pp} cannot split the layers so"
+        warnings.append(f"--decoder-first-pipeline-num-layers and its twin for the last rank have no effect: {why}.")
+    stored = origin.checkpoint and origin.checkpoint.architecture
+    if stored and scaling and scaling.kind == "dynamic" and architecture.max_positions > stored.max_positions:
+        warnings.append(
+            f"the model's dynamic rope scaling acts beyond --max-position-embeddings, so raising that from "
+            f"{stored.max_positions} turns it off here and in the export. --rope-type yarn stretches positions instead."
+        )
+    return warnings
+
+
+def starting_weights(
+    config: TrainConfig, origin: Origin, architecture: Architecture, seed: int, notes: list[str]
+) -> Checkpoint:
+    initializer = Initializer(seed, config.model.init_method_std, config.model.init_method_xavier_uniform)
+    stored = origin.checkpoint
+    if stored is None or not stored.pieces:
+        notes += [f"{stored.path} holds no weights, so the model starts from random ones."] if stored else []
+        return initializer.new_model(architecture)
+    source = initializer.extend(stored, architecture)
+    if architecture.vocab_size > stored.transformer.vocab_size:
+        notes.append(f"the vocabulary grows from {stored.transformer.vocab_size} to {architecture.vocab_size} ids.")
+    if new := [name for name in source.weight_names if name not in stored.pieces and ".lora_" not in name]:
+        notes.append(f"{stored.path} has no {', '.join(new)}; starting from random values.")
+    return source
+
+
+def _seq_length(config: TrainConfig, origin: Origin, architecture: Architecture | None) -> int:
+    stored = origin.checkpoint.progress.seq_length if origin.checkpoint and origin.checkpoint.progress else None
+    limit = architecture.max_positions if architecture else DEFAULT_SEQ_LENGTH
+    length = config.data.seq_length or stored or min(limit, DEFAULT_SEQ_LENGTH)
+    if architecture and length > limit and architecture.positions != "alibi":
+        fix = "lower it" if architecture.positions == "learned" else "lower it, or raise --max-position-embeddings"
+        raise InputError(f"--seq-length {length} is more than the model's {limit} positions; {fix}.")
+    return length
+
+
+def _open_data(
+    config: TrainConfig,
+    origin: Origin,
+    tokenizer: Tokenizer | None,
+    architecture: Architecture | None,
+    progress: Progress,
+    sizes: BatchSizes,
+    whole: bool,
+    opener: DataOpener = open_data,
+) -> TrainingData:
+    run = config.run
+    steps = run.train_iters if run.train_samples is None else sizes.steps_until(0, run.train_samples, finish=False)
+    validations = (steps or 0) // run.eval_interval + 1 if run.eval_interval else 1
+    per_validation = run.eval_iters * (run.eval_global_batch_size or sizes.final)
+    request = DataRequest(
+        seq_length=progress.seq_length or 1,
+        seed=progress.seed or 0,
+        vocab_size=architecture.vocab_size if architecture else None,
+        order="megatron" if progress.data_order == "megatron" and (config.data.holds_out or not whole) else "anyshard",
+        train_samples=run.train_samples or (steps and steps * sizes.final),
+        valid_samples=None if run.full_validation else validations * per_validation,
+        test_samples=None if run.full_validation else per_validation,
+        consumed_samples=0 if whole else progress.consumed_samples,
+        position=None if whole else progress.data_position,
+        encoder=architecture is not None and not architecture.causal,
+        dialect=run.dialect,
+        whole=whole,
+        resumed=resumed_as(config, origin),
+    )
+    return opener(config.data, tokenizer, request)

@@ -1,0 +1,164 @@
+"""Buckets: flat buffers for weights that are treated alike, their gradients and their optimizer state."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from anyshard.comm.mesh import Mesh
+from anyshard.layout.boxes import share
+from anyshard.layout.specs import Slot
+from anyshard.state.param import Held, Param
+
+# Vector units round differently from the scalar code that finishes a loop. With every range a multiple of this,
+# all elements take the same path through the optimizer, and copies of a weight stay identical.
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class BucketKind:
+    """What all the parameters of a bucket have in common."""
+
+    trainable: bool
+    decays: bool
+    decoupled: bool
+    """Follows --decoupled-lr."""
+    tied_ranks: tuple[int, ...]
+    summed: bool
+    replicated: bool
+    """Kept apart, copies lie at the same offsets on every rank, and a ring sums them in the same order."""
+    dtype: torch.dtype | None = None
+
+    @property
+    def waits_for_step_end(self) -> bool:
+        """Whether the gradients need more than this rank's backward passes, or are too small to hurry for."""
+        return bool(self.tied_ranks) or self.summed or not self.decays
+
+
+class Bucket:
+    def __init__(
+        self, params: Sequence[Param], kind: BucketKind, dtype: torch.dtype, mesh: Mesh, sharded: bool
+    ) -> None:
+        """sharded: whether each of the copies keeps optimizer state only for its part."""
+        replicas, device = mesh.copies, mesh.device
+        self.params, self.kind = params, kind
+        self.offsets, size = [], 0
+        for param in params:
+            self.offsets.append(size)
+            size += _round_up(math.prod(param.shape), ALIGNMENT)
+        size = _round_up(size, ALIGNMENT * replicas.size)
+        self.part = share(size, replicas.size, replicas.rank)
+        """The elements that this replica saves and counts in norms."""
+        self.updated = self.part if sharded else range(size)
+        """The elements that this replica updates; `master` and `state` cover just these."""
+        self.weights = torch.zeros(size, dtype=kind.dtype or dtype, device=device)
+        self.gradients = torch.zeros(size if kind.trainable else 0, device=device)
+        self.master = self.weights[self.updated.start : self.updated.stop]
+        self.has_master = kind.trainable and dtype != torch.float32
+        if self.has_master:
+            self.master = self.master.float()
+        self.state: dict[str, Tensor] = {}
+        for param, offset in zip(params, self.offsets):
+            span = slice(offset, offset + math.prod(param.shape))
+            param.parameter.data = self.weights[span].view(param.shape)
+            param.parameter.requires_grad_(kind.trainable)
+            if kind.trainable:
+                param.gradient = self.gradients[span].view(param.shape)
+                param.parameter.register_post_accumulate_grad_hook(_collector(param))
+
+    @property
+    def own_gradients(self) -> Tensor:
+        return self.gradients[self.updated.start : self.updated.stop]
+
+    @property
+    def own_weights(self) -> Tensor | None:
+        """The 16-bit weights that `master` stands behind; None if it is the weights."""
+        return self.weights[self.updated.start : self.updated.stop] if self.has_master else None
+
+    def round_weights(self) -> None:
+        if self.own_weights is not None:
+            self.own_weights.copy_(self.master)
+
+    def free(self) -> None:
+        self.weights = self.gradients = self.master = self.weights.new_empty(0)
+        self.state = {}
+
+    def slots(self) -> Iterator[tuple[Slot, int]]:
+        for param, offset in zip(self.params, self.offsets):
+            yield from param.slot_offsets(offset)
+
+    def cut(self, buffer: Tensor, covers: range, counted_only: bool = False) -> Iterator[Held]:
+        """Cut a buffer that holds the elements `covers` into boxes. `counted_only` leaves out all copies."""
+        for slot, offset in self.slots():
+            elements = overlap(range(slot.box.numel), covers, offset)
+            if counted_only:
+                elements = overlap(slot.owned, self.part, offset)
+            position = offset + elements.start - covers.start
+            for box in slot.box.cut_flat(elements.start, elements.stop):
+                yield Held(slot.name, box, buffer[position : position + box.numel].view(box.size))
+                position += box.numel
+
+    def counted_runs(self) -> list[slice]:
+        """Return the fewest runs of elements that, over all ranks, count each logical element once."""
+        runs: list[slice] = []
+        joinable = False
+        for slot, offset in self.slots():
+            if elements := overlap(slot.owned, self.part, offset):
+                # What lies between two whole slots is padding, which stays zero.
+                start = runs.pop().start if joinable and elements.start == 0 else offset + elements.start
+                runs.append(slice(start, offset + elements.stop))
+            joinable = bool(elements) and elements.stop == slot.box.numel
+        return runs
+
+
+def group_into_buckets(params: Sequence[Param], most: int, trainable: bool) -> list[tuple[BucketKind, list[Param]]]:
+    """params: in the order of the forward pass. Buckets come in the order in which a backward pass completes them."""
+    groups: list[tuple[BucketKind, list[Param]]] = []
+    filling: dict[BucketKind, tuple[list[Param], int]] = {}
+    for param in reversed(params):
+        kind = _kind_of(param, trainable)
+        members, size = filling.get(kind, ([], most))
+        if size >= most or kind.tied_ranks:
+            members, size = [], 0
+            groups.append((kind, members))
+        members.append(param)
+        filling[kind] = members, size + math.prod(param.shape)
+    return sorted(groups, key=lambda group: group[0].waits_for_step_end)
+
+
+def overlap(elements: range, span: range, offset: int) -> range:
+    """Return those of a slot's elements that fall in a bucket's `span`, given the slot's offset in the bucket."""
+    return range(max(elements.start, span.start - offset), min(elements.stop, span.stop - offset))
+
+
+def _kind_of(param: Param, trainable: bool) -> BucketKind:
+    first = param.slots[0]
+    return BucketKind(
+        trainable=trainable and param.parameter.requires_grad,
+        decays=first.spec.role not in ("gain", "bias", "buffer"),
+        decoupled=first.spec.role == "embedding",
+        tied_ranks=first.tied_ranks,
+        summed=any(slot.summed for slot in param.slots),
+        replicated=first.spec.split_axis is None,
+        dtype=param.dtype,
+    )
+
+
+def _collector(param: Param) -> Callable[[Tensor], None]:
+    """Return a hook that moves a gradient which autograd computed into the flat buffer."""
+    # The garbage collector cannot see through a tensor's hooks, so a strong reference would never be freed.
+    reference = weakref.ref(param)
+
+    def collect(parameter: Tensor) -> None:
+        if parameter.grad is not None and (param := reference()):
+            gradient, parameter.grad = parameter.grad, None
+            param.add_gradient(gradient)
+
+    return collect
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple

@@ -1,0 +1,101 @@
+"""A parameter with its declared boxes and the place where its gradient accumulates."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anyshard.layout.boxes import Box, Shape
+from anyshard.layout.specs import Slot
+
+
+class Held(NamedTuple):
+    """A box of a logical tensor, and the memory of this rank that holds it: [*box.size]."""
+
+    name: str
+    box: Box
+    tensor: Tensor
+
+
+@dataclass(eq=False)
+class Param:
+    """A parameter made of one or more slots, stacked along dimension 0. `Parameters` gives it its memory."""
+
+    parameter: nn.Parameter
+    slots: tuple[Slot, ...]
+    dtype: torch.dtype | None = None
+    """For a frozen tensor that keeps a type of its own, such as a counter."""
+    gradient: Tensor | None = None
+    """The float32 sum over the step's micro-batches. It holds stale values until `written`."""
+    written: bool = False
+    on_gradient: Callable[[], None] | None = None
+    """Told each time that one use of the parameter has added its gradient."""
+    packed: Tensor | None = None
+    """A copy for products without a gradient, adapters included. Whoever changes the parameter must drop it."""
+    quantized: Any = None
+    """Its FP8 copies, which must be dropped likewise."""
+
+    @property
+    def shape(self) -> Shape:
+        first = self.slots[0].box.size
+        return first if len(self.slots) == 1 else (sum(slot.box.size[0] for slot in self.slots), *first[1:])
+
+    def slot_offsets(self, start: int = 0) -> Iterator[tuple[Slot, int]]:
+        for slot in self.slots:
+            yield slot, start
+            start += slot.box.numel
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        assert self.gradient is not None
+        # Overwriting at the first micro-batch saves a pass that zeroes the buffer.
+        (self.gradient.add_ if self.written else self.gradient.copy_)(gradient)
+        self.gradient_added()
+
+    def zeroed_gradient(self) -> Tensor:
+        """Return the buffer, ready to be added to."""
+        assert self.gradient is not None
+        if not self.written:
+            self.gradient.zero_()
+            self.written = True
+        return self.gradient
+
+    def gradient_added(self) -> None:
+        self.written = True
+        if self.on_gradient:
+            self.on_gradient()
+
+
+@dataclass(eq=False)
+class Unit:
+    """The parameters that are needed together: those of a block, of the embedding or of the heads."""
+
+    params: list[Param]
+    gather: Callable[[], object] = lambda: None
+    """Call it before each use. `Parameters` makes it wait for values that are still on their way from other ranks."""
+
+
+class WeightGradients:
+    """The weight gradients that linear layers have put off, to run beside communication or in a pipeline's bubble."""
+
+    def __init__(self) -> None:
+        self.deferring = False
+        self._jobs: list[Callable[[], None]] = []
+
+    def submit(self, job: Callable[[], None], beside_communication: bool = False) -> None:
+        if self.deferring or beside_communication:
+            self._jobs.append(job)
+        else:
+            job()
+
+    def take(self) -> "WeightGradients":
+        taken = WeightGradients()
+        taken._jobs, self._jobs = self._jobs, []
+        return taken
+
+    @torch.no_grad()
+    def run(self) -> None:
+        """Compute what was put off, unless a schedule is collecting it for later."""
+        while self._jobs and not self.deferring:
+            self._jobs.pop(0)()
