@@ -35,7 +35,8 @@ def meta_engine(
     architecture = demands.architecture
     assert architecture is not None
     layout = layout or Layout(layer_split=(architecture.num_layers,))
-    mesh = Mesh(layout, META, backend="fake", tied_ranks=tied_ranks(model_tensors(architecture).values(), layout))
+    tied = tied_ranks(model_tensors(architecture).values(), layout)
+    mesh = Mesh(layout, META, backend="fake", tied_ranks=tied, sharding=config)
     with mock.patch.object(choice, "card_capability", lambda device: card):
         kernels = choice.choose_kernels(demands, META, config)
     model = Transformer(architecture, demands.row_length or 1, str(demands.dtype).removeprefix("torch."))

@@ -36,7 +36,7 @@ def main() -> None:
     config = ParallelConfig(8, 8, sequence_parallel=True, use_distributed_optimizer=True)
     before = Transformer(LLAMA_70B, 8192).layout(config, WORLD)
     after = Transformer(LLAMA_70B, 8192).layout(ParallelConfig(4, 16), WORLD // 2)
-    mesh = Mesh(before, torch.device("meta"), backend="fake")
+    mesh = Mesh(before, torch.device("meta"), backend="fake", sharding=config)
     engine = Engine(Transformer(LLAMA_70B, 8192, "bfloat16"), mesh, config, OptimizerConfig(), REFERENCE)
     actions = actions_of_rank("1f1b", before.pp, before.virtual, 128, mesh.at.pp)
     moves = plan_reshard(placed_weights(LLAMA_70B, before), placed_weights(LLAMA_70B, after))

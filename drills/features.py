@@ -58,7 +58,7 @@ def model_folder(folder: Path, family: str) -> Path:
 
 
 def draw_layout(draw: random.Random) -> tuple[dict[str, Any], int]:
-    grids = [(tp, pp, dp) for tp in (1, 2, 3, 4) for pp in (1, 2, 3) for dp in (1, 2, 3) if tp * pp * dp <= 4]
+    grids = [(tp, pp, dp) for tp in (1, 2, 3, 4) for pp in (1, 2, 3) for dp in (1, 2, 3, 4) if tp * pp * dp <= 4]
     tp, pp, dp = draw.choice(grids)
     schedules = ["1f1b", "gpipe", "zero-bubble", "varuna"] + ["interleaved"] * (2 * pp <= LAYERS)
     switches = ("sequence_parallel", "use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
@@ -66,6 +66,10 @@ def draw_layout(draw: random.Random) -> tuple[dict[str, Any], int]:
     flags = {"tp": tp, "pp": pp, "pipeline_schedule": draw.choice(schedules), "micro_batch_size": draw.randint(1, 5)}
     flags |= {"recompute_granularity": draw.choice([None, "full", "selective"])}
     flags |= {"ddp_bucket_size": draw.choice([3000, 10**7])} | {name: draw.random() < 0.5 for name in switches}
+    if dp > 1 and draw.random() < 0.6:
+        flags |= {"zero_stage": draw.choice([2, 3, 3]), "keep_gathered": draw.choice([None, False, True])}
+    if dp == 4:
+        flags["shard_size"] = draw.choice([None, 2])
     return flags, tp * pp * dp
 
 

@@ -201,7 +201,7 @@ def test_a_deepspeed_config_takes_effect(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"zero_optimization": {"stage": 3}}', "ZeRO stage 3"),
+        ('{"zero_optimization": {"stage": 4}}', "--zero-stage is 4"),
         ('{"curriculum_learning": {"enabled": true}}', '"curriculum_learning" is unsupported'),
         ('{"train_batch_size": -1}', "ds.json: --global-batch-size is -1"),
         ('{"fp16": true}', "wrong kind"),

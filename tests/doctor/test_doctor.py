@@ -6,7 +6,7 @@ import pytest
 import anyshard
 from anyshard.cli.main import main
 from anyshard.doctor import checkup, disks, machines
-from anyshard.state.gradients import GradientReducer
+from anyshard.state import gradients
 from tests.support.runs import AWKWARD, as_argv
 
 FLAGS = AWKWARD | {"eval_iters": 0}
@@ -56,7 +56,7 @@ def sabotaged(flags, folder):
     """Rank 1 reads other data, and shared key-value heads miss each other's gradients."""
     import torch.distributed as dist
 
-    GradientReducer._reduce_over_tp = lambda self: None
+    gradients.reduce_over_tp = lambda params, mesh: [param.zeroed_gradient() for param in params]
     config = anyshard.TrainConfig.from_dict(flags | {"data_path": [folder / f"{dist.get_rank()}.txt"]})
     return [finding for _, finding in checkup.examine_run(config)]
 

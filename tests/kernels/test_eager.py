@@ -79,7 +79,7 @@ def test_the_chunked_loss_is_cross_entropy(fused, kernels):
         slot = Slot(
             TensorSpec("w", tuple(map(Dim, values.shape)), "embedding"), Box.whole(values.shape), range(values.numel())
         )
-        shards.append(Param(torch.nn.Parameter(values), (slot,), gradient=torch.full_like(values, torch.nan)))
+        shards.append(Param(torch.nn.Parameter(values), (slot,), buffer=torch.full_like(values, torch.nan)))
     chosen = choose_kernels(Demands(LLAMA, torch.float32, 8), torch.device("cpu"), ParallelConfig(kernels=kernels))
     vocabulary = VocabParallelHead(*shards, Group(), chosen)
     if fused:

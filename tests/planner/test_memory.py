@@ -62,7 +62,7 @@ def test_weights_are_the_boxes_that_a_rank_holds(tied, tp, pp, split):
 
 def test_state_takes_the_bytes_per_parameter_of_megatrons_table():
     def per_parameter(shared, **workload):
-        (rank,) = memory_of(Choice(Layout(1, 1, 4, (6,)), 1, distributed_optimizer=shared), **workload)
+        (rank,) = memory_of(Choice(Layout(1, 1, 4, (6,)), 1, zero=int(shared)), **workload)
         return (rank.weights + rank.gradients + rank.optimizer) / (rank.gradients / 4)
 
     assert [per_parameter(shared) for shared in (False, True)] == [16, 8 + 8 / 4]

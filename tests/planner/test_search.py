@@ -120,7 +120,7 @@ def test_what_is_fixed_stays():
     fixed = Fixed(pp=2, micro_batch_size=2, schedule="gpipe", distributed_optimizer=False, recompute=Recompute("full"))
     choices = [plan.choice for plan in job.plans(gpu_machine("h100", "bfloat16"), 8, None, fixed)]
     assert {choice.layout.tp for choice in choices} == {1, 2, 4}
-    kept = {(c.layout.pp, c.micro_batch_size, c.schedule, c.distributed_optimizer, c.recompute) for c in choices}
+    kept = {(c.layout.pp, c.micro_batch_size, c.schedule, c.zero, c.recompute) for c in choices}
     assert kept == {(2, 2, "gpipe", False, Recompute("full"))}
 
 

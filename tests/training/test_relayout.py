@@ -93,7 +93,7 @@ def test_the_old_layouts_memory_is_given_up_at_once():
     with anyshard.Trainer(SHORT | {"bf16": True}) as trainer:
         trainer.step()
         buckets = trainer._run.engine.parameters.trainable
-        old = [weakref.ref(t) for b in buckets for t in (b.weights, b.gradients, b.master, *b.state.values())]
+        old = [weakref.ref(t) for b in buckets for t in (b.weights, b.own_gradients, b.master, *b.state.values())]
         gc.disable()
         try:
             trainer.relayout(micro_batch_size=2)

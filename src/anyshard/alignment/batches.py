@@ -92,8 +92,9 @@ class Dealer:
         def cut(own: range) -> list[list[_Tree]]:
             return list(self._micro_batches(episodes, numbers[own.start : own.stop], mesh.layout.pp))
 
-        dealt = deal(len(numbers), mesh.batch.size, mesh.batch.rank, cut, self.group)
-        return [_collate(trees, mesh.device) for trees in dealt]
+        filler = cut(range(self.group))[0] if mesh.in_step else None
+        dealt = deal(len(numbers), mesh.batch.size, mesh.batch.rank, cut, self.group, filler)
+        return [dataclasses.replace(_collate(trees, mesh.device), filler=trees is filler) for trees in dealt]
 
     def _micro_batches(self, episodes: Sequence[Episode], own: range, pp: int) -> Iterator[list[_Tree]]:
         if self.most_episodes:

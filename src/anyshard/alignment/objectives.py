@@ -28,7 +28,7 @@ def read_everywhere(
 ) -> Tensor:
     """Run a model over each replica's micro-batches. Returns what `read` gave for them all, in order, on all ranks."""
     parts: list[Tensor] = []
-    forward(batches, lambda output, batch: parts.append(read(output, batch)))
+    forward(batches, lambda output, batch: None if batch.filler else parts.append(read(output, batch)))
     own = torch.cat(parts).cpu() if parts and mesh.at.tp == 0 else torch.zeros(0)
     sizes = mesh.host.stack(torch.tensor([len(own)]))[:, 0].tolist()
     everything = torch.zeros(sum(sizes))

@@ -83,7 +83,7 @@ def _fixed(parallel: ParallelConfig, argv: Sequence[str]) -> Fixed:
         pp=parallel.pp if parallel.pp > 1 or given & {"pp", "pipeline_model_parallel_size"} else None,
         micro_batch_size=parallel.micro_batch_size,
         schedule=parallel.pipeline_schedule,
-        distributed_optimizer=parallel.use_distributed_optimizer if "use_distributed_optimizer" in given else None,
+        zero=(parallel.zero,) if parallel.zero or given & {"use_distributed_optimizer", "zero_stage"} else Fixed.zero,
         sequence_parallel=parallel.sequence_parallel if "sequence_parallel" in given else None,
         recompute=recompute if parallel.recompute or parallel.recompute_granularity else None,
     )

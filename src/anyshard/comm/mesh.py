@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from anyshard.comm.group import Group
 from anyshard.comm.handles import can_destroy_handles, new_handle
+from anyshard.config.parallel import ParallelConfig
 from anyshard.layout.grid import BATCH_AXES, COPY_AXES, GRADIENT_AXES, Layout
 
 
@@ -28,10 +29,12 @@ class Mesh:
         timeout: timedelta = timedelta(minutes=10),
         tied_ranks: Collection[tuple[int, ...]] = (),
         everyone: tuple[Group, Group] | None = None,
+        sharding: ParallelConfig | None = None,
     ) -> None:
         """ranks: ascending; default: the first ones. tied_ranks: the sets of pipeline ranks that share a weight.
 
-        everyone: groups of just these ranks that exist already, to serve as `world` and `host`.
+        everyone: groups of just these ranks that exist already, to serve as `world` and `host`. sharding: the flags
+        that say how the state is sharded, if it is.
         """
         self.layout, self.device, self._timeout = layout, device, timeout
         self._global_rank = dist.get_rank() if dist.is_initialized() else 0
@@ -56,8 +59,7 @@ class Mesh:
         """Those that add up their gradients."""
         self.copies = along[COPY_AXES]
         """Those that compute with the same weights."""
-        self.in_step = False
-        """Whether the ranks of `batch` must all run the same number of micro-batches."""
+        self._split_copies(sharding or ParallelConfig())
         pipelines = layout.lines("pp")
         self.pp = self._group(pipelines, self.backend)
         """A step does not use it, so under NCCL it takes no memory."""
@@ -82,6 +84,22 @@ class Mesh:
         while self._handles and can_destroy_handles(self.backend):
             dist.destroy_process_group(self._handles.pop())
 
+    def _split_copies(self, config: ParallelConfig) -> None:
+        lines, size = self.layout.lines(*COPY_AXES), config.shards(self.layout.size(*COPY_AXES))
+        runs = [line[start : start + size] for line in lines for start in range(0, len(line), size)]
+        hybrid = 1 < size < len(lines[0])
+        self.shards, self.shard_copies = (self.copies, Group()) if size > 1 else (Group(), self.copies)
+        """The ranks that share one copy of the sharded state; and those that hold the same part of it."""
+        if hybrid:
+            self.shards = self._group(runs, self.backend)
+            self.shard_copies = self._group([line[at::size] for line in lines for at in range(size)], self.backend)
+        self.zero = config.zero if size > 1 else 0
+        """The ZeRO stage in effect."""
+        self.gathers = self._group(runs, self.backend) if self.zero == 3 else self.shards
+        """`shards` once more, so that NCCL does not queue a block's weights behind another's gradients."""
+        self.in_step = self.zero >= 2
+        """Whether the ranks of `batch` must all run the same number of micro-batches."""
+
     def _group(self, sets: Sequence[Sequence[int]], backend: str) -> Group:
         own = Group((self._global_rank,), backend=backend)
         for members in sets:
@@ -96,7 +114,8 @@ class Mesh:
     def _connect(self) -> None:
         """Use every NCCL group once. A first use blocks until the peers join, which an early receive must not."""
         token, size = torch.zeros(1, device=self.device), self.layout.pp
-        for group in (self.world, self.tp, self.batch, self.gradients, self.copies, *self.tied.values()):
+        sharded = (self.shards, self.shard_copies, self.gathers)
+        for group in (self.world, self.tp, self.batch, self.gradients, self.copies, *sharded, *self.tied.values()):
             group.all_reduce(token)
         if size > 1:
             for step, wrap in self._links:

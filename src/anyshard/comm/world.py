@@ -79,7 +79,11 @@ class World:
         return self._devices
 
     def mesh(
-        self, layout: Layout, tied_ranks: Collection[tuple[int, ...]] = (), ranks: Sequence[int] | None = None
+        self,
+        layout: Layout,
+        tied_ranks: Collection[tuple[int, ...]] = (),
+        ranks: Sequence[int] | None = None,
+        sharding: ParallelConfig | None = None,
     ) -> Mesh:
         ranks = ranks or range(layout.world_size)
         everyone = None
@@ -88,7 +92,7 @@ class World:
             everyone = self.device_group() if self.backend == "nccl" else self.host, self.host
         return Mesh(
             layout, self.device, ranks, backend=self.backend, timeout=self.timeout, tied_ranks=tied_ranks,
-            everyone=everyone,
+            everyone=everyone, sharding=sharding,
         )  # fmt: skip
 
     def close(self) -> None:

@@ -1,10 +1,11 @@
 """The flags of the layout. None of them changes a result.
 
 Their tags: `process` flags hold for as long as the processes live, and `training` flags mean nothing without a backward
-pass. `grid`, `stages` and `schedule` say how the model is split. The planner sets those, `memory` and `recompute`.
+pass. `grid`, `stages` and `schedule` say how the model is split. The planner sets those three, and also `memory`,
+`zero` and `recompute`.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal
 
@@ -13,6 +14,7 @@ from anyshard.errors import InputError
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero-bubble", "varuna"]
 _process, _stages = partial(flag, tags=("process",)), partial(flag, tags=("stages",))
+_zero = partial(flag, tags=("zero", "training"))
 _recompute = partial(flag, tags=("recompute", "training"))
 
 
@@ -27,9 +29,7 @@ class ParallelConfig(Section):
     nproc_per_node: int | None = _process(None, "Local processes. Default: TP x PP; the rest are replicas.", low=1)
     micro_batch_size: int | None = flag(None, "Most samples per pass. Default: chosen to fit.", low=1, tags=("memory",))
     sequence_parallel: bool = flag(False, "Share out the tokens between tensor-parallel regions.", tags=("memory",))
-    use_distributed_optimizer: bool = flag(
-        False, "Share out the optimizer's state over the replicas.", tags=("memory", "training")
-    )
+    use_distributed_optimizer: bool = _zero(False, "Share out the optimizer's state over the replicas: --zero-stage 1.")
     pipeline_schedule: ScheduleName | None = flag(
         None, "Default: 1f1b, or interleaved with virtual stages.", tags=("schedule", "training")
     )
@@ -62,6 +62,23 @@ class ParallelConfig(Section):
     kernels: Literal["auto", "reference", "triton"] = flag(
         "auto", "auto takes the device's fastest, reference is plain PyTorch, and triton forces the Triton kernels."
     )
+    _: KW_ONLY
+    zero_stage: int | None = _zero(
+        None, "Shard over the replicas: 1 the optimizer's state, 2 the gradients too, 3 the weights too.", low=0, high=3
+    )
+    fsdp: bool = _zero(False, "Short for --zero-stage 3.")
+    shard_size: int | None = flag(
+        None,
+        "Shard within groups of this many replicas, and copy across them. Default: all.",
+        low=1,
+        tags=("training",),
+    )
+    keep_gathered: bool | None = flag(
+        None,
+        "At ZeRO stage 2 or 3, gather weights and reduce gradients once a step, not once a micro-batch. "
+        "Default: in a pipeline, if the memory allows.",
+        tags=("training",),
+    )
 
     def check(self) -> None:
         self.at_most_one("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
@@ -89,12 +106,25 @@ class ParallelConfig(Section):
         return self.tp * self.pp
 
     @property
+    def zero(self) -> int:
+        """The ZeRO stage."""
+        return 3 if self.fsdp else max(self.zero_stage or 0, int(self.use_distributed_optimizer))
+
+    def shards(self, replicas: int) -> int:
+        """Return how many replicas share one copy of the state: the most up to --shard-size that divide them."""
+        return largest_divisor(replicas, self.shard_size) if self.zero else 1
+
+    @property
     def recompute(self) -> str | None:
         granularity = self.recompute_granularity or ("selective" if self.recompute_activations else None)
         return None if granularity == "none" else granularity
 
 
+def largest_divisor(number: int, most: int | None) -> int:
+    return next(size for size in range(min(most or number, number), 0, -1) if number % size == 0)
+
+
 UNSPLIT = defaults_tagged(ParallelConfig, "grid", "stages", "schedule")
 """The flags under which every rank is a replica."""
-PLANNED = UNSPLIT | defaults_tagged(ParallelConfig, "memory", "recompute") | {"nproc_per_node": None}
+PLANNED = UNSPLIT | defaults_tagged(ParallelConfig, "memory", "zero", "recompute") | {"nproc_per_node": None}
 """The flags that the planner replaces, at their defaults."""

@@ -73,6 +73,7 @@ class ModelCost:
     """Elements that the first and the last stage share, and that both of them count."""
     tp: int = 1
     sequence_parallel: bool = False
+    largest_zero: int = 1
     weight_bytes: int = 4
     copy_bytes: int = 0
     """Per element of the layers: its FP8 copies."""

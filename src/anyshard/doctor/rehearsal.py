@@ -50,7 +50,7 @@ def shrunken(architecture: Architecture, tp: int) -> Architecture:
 def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
     layout, architecture = plan.execution.layout, shrunken(plan.architecture, plan.execution.layout.tp)
     # Compiling would take longer than all the rest.
-    parallel = dataclasses.replace(plan.config.parallel, compile=False, ddp_bucket_size=5000)
+    parallel = dataclasses.replace(plan.execution.parallel, compile=False, ddp_bucket_size=5000)
     # FP8's rounding would hide a fault of the layout.
     demands = dataclasses.replace(
         demands_of(plan), architecture=architecture, row_length=architecture.max_positions, precision=None
@@ -73,7 +73,9 @@ def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
     alone = Mesh(Layout(layer_split=(architecture.num_layers,)), world.device)
     plainly = None if world.rank else steps(alone, ParallelConfig(), torch.float32, count, REFERENCE)
     expected = world.host.broadcast_json(plainly, 0)
-    with contextlib.closing(world.mesh(layout, tied_ranks(model_tensors(architecture).values(), layout))) as mesh:
+    with contextlib.closing(
+        world.mesh(layout, tied_ranks(model_tensors(architecture).values(), layout), sharding=parallel)
+    ) as mesh:
         for dtype in dict.fromkeys((torch.float32, plan.dtype)):
             kernels = choose_kernels(dataclasses.replace(demands, dtype=dtype), world.device, parallel, world.host)
             figures = steps(mesh, parallel, dtype, size, kernels)

@@ -56,8 +56,10 @@ class Engine:
         """Turned off, steps run the model as it is evaluated."""
         self.changed = False
         """Set just before an update touches the weights. The owner clears it once its own records have followed."""
-        self.staged = model.build(mesh, config, kernels)
-        self.parameters = Parameters(self.staged.units, mesh, self.staged.weight_dtype, config, bool(optimizer))
+        self.staged = staged = model.build(mesh, config, kernels)
+        self.parameters = Parameters(
+            staged.units, mesh, staged.weight_dtype, config, bool(optimizer), staged.weight_gradients
+        )
         self.staged.after_allocation()
         self._rule = make_rule(optimizer, mesh, self.parameters.trainable, kernels) if optimizer else None
         self._clip = optimizer.clip_grad if optimizer else 0.0
@@ -111,7 +113,9 @@ class Engine:
             weights = torch.zeros_like(per()) if batch.filler else per()
             values = objective.shares(output, batch, dict(zip(objective.metrics, weights)), loss_scale)
             shares.add_(torch.stack([values[name].detach() for name in objective.metrics]))
-            return torch.stack([values[name] for name in objective.losses]).sum() * loss_scale
+            loss = torch.stack([values[name] for name in objective.losses]).sum() * loss_scale
+            self.staged.units[-1].ends_with(loss)
+            return loss
 
         self.parameters.begin_step(len(batches))
         terms.begin(lambda: per()[-1] * loss_scale)
@@ -187,7 +191,9 @@ class Engine:
         shape = schedule, layout.pp, layout.virtual, len(batches), self.mesh.at.pp
         posts = receives_before(*shape) if self.mesh.backend == "nccl" and layout.pp > 1 else ()
         actions, early = actions_of_rank(*shape), self.config.overlap_p2p_communication and not posts
-        Executor(self.mesh, staged.stages, staged.weight_gradients, actions, batches, finish, early, posts).run()
+        queue, done = staged.weight_gradients, self.parameters.end_backward
+        Executor(self.mesh, staged.stages, queue, actions, batches, finish, early, posts, done).run()
+        self.parameters.end_passes()
 
     def _start_counting(self, counts: Tensor) -> Wait:
         """On the DP ranks' own group, NCCL would queue this behind the weights that are still being gathered."""
@@ -216,4 +222,5 @@ def build_engine(
     kernels: Kernels,
 ) -> Engine:
     """Return an engine on all ranks, with a mesh of its own."""
-    return Engine(model, world.mesh(layout, tied_ranks(model.tensors().values(), layout)), config, optimizer, kernels)
+    mesh = world.mesh(layout, tied_ranks(model.tensors().values(), layout), sharding=config)
+    return Engine(model, mesh, config, optimizer, kernels)

@@ -38,7 +38,7 @@ def stream_weights(
             yield name, export_tensor(live, view, dtype)
 
     about = Checkpoint("live", Path("the running model"), architecture, {})
-    held = [] if source.mesh.copies.rank else weights
+    held = [] if (source.mesh.shard_copies if source.mesh.zero == 3 else source.mesh.copies).rank else weights
     try:
         read_on_first_rank(source.mesh.host, held, about, lambda live: receive(tensors(merged(live))))
     finally:

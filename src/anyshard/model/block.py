@@ -28,7 +28,12 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, branch: Tensor | None, context: ForwardContext) -> tuple[Tensor, Tensor | None]:
         """x, branch: [own tokens, h] -> the same. The hidden state is their sum, which the next norm works out."""
+        self.unit.gather()
+        x, branch = self._branches(x, branch, context)
+        self.unit.ends_with(x if branch is None else branch)
+        return x, branch
 
+    def _branches(self, x: Tensor, branch: Tensor | None, context: ForwardContext) -> tuple[Tensor, Tensor | None]:
         def to_region(hidden: Tensor) -> Tensor:
             return self._tp.copy_to_region(hidden, context.tokens, self._meanwhile)
 
@@ -38,7 +43,6 @@ class Block(nn.Module):
             keys = context.batch.dropout_keys[self._tp.own_tokens(context.tokens)]
             return self._dropout(branch, self._probability, keys, site, 0)
 
-        self.unit.gather()
         if self._order.startswith("parallel"):
             x, normed = self.mixer_norm.of_sum(x, branch)
             first = to_region(normed)

@@ -42,6 +42,7 @@ class Embedding(nn.Module):
     def __init__(self, builder: StageBuilder) -> None:
         super().__init__()
         self.unit, self._tp = builder.begin_unit(), builder.tp
+        self.unit.read_in_backward = False
         self._words = builder.param(EMBEDDING)
         self._new_words = token_rows(builder, self._words)
         self._positions = builder.optional("position_embedding.weight")
@@ -65,4 +66,5 @@ class Embedding(nn.Module):
             x = self.norm(x)
         if self._probability and self.training:
             x = self._dropout(x, self._probability, batch.dropout_keys[own], site_key("embedding"), 0)
+        self.unit.ends_with(x)
         return x

@@ -64,6 +64,8 @@ class PricedModel(Protocol):
     @property
     def largest_tp(self) -> int: ...
     @property
+    def largest_zero(self) -> int: ...
+    @property
     def seq_length(self) -> int | None:
         """None if its samples are no rows of tokens."""
 

@@ -40,7 +40,7 @@ class Transformer:
     dtype: str = "float32"
     deterministic: bool = False
     fp8: bool = False
-    mixes = None
+    mixes, largest_zero = None, 3
 
     @classmethod
     def of(cls, config: TrainConfig, architecture: Architecture, seq_length: int) -> Self:

@@ -93,9 +93,11 @@ class Executor:
         finish: Callable[[Any, Any], Tensor | None],
         receive_early: bool = True,
         posts: Sequence[Sequence[int]] = (),
+        after_backward: Callable[[], None] = lambda: None,
     ) -> None:
         self._stages, self._queue, self._actions, self._batches = stages, weight_gradients, actions, batches
         self._finish, self._last, self._posts = finish, mesh.layout.num_stages - 1, posts
+        self._after_backward = after_backward
         self._kinds = {action.kind for action in actions}
         self._inputs: dict[Key, Tensor | None] = {}
         self._outputs: dict[Key, Tensor | None] = {}
@@ -140,10 +142,11 @@ class Executor:
         try:
             if output is not None and output.requires_grad:
                 output.backward(gradient)
+            if hidden is not None:
+                self._back.send(key, torch.zeros_like(hidden) if hidden.grad is None else hidden.grad, bounded=True)
+            self._after_backward()
         finally:
             self._queue.deferring = False
-        if hidden is not None:
-            self._back.send(key, torch.zeros_like(hidden) if hidden.grad is None else hidden.grad, bounded=True)
         if "W" in self._kinds:
             self._owed[key] = self._queue.take()
         self._queue.run()

@@ -81,7 +81,7 @@ class Bench:
         mesh = Mesh(Layout(), self._device)
         param = Param(nn.Parameter(torch.empty(0, device=self._device)), (place(spec, mesh.layout, mesh.at),))
         flat = Parameters([Unit([param])], mesh, dtype, ParallelConfig())
-        gradients = flat.trainable[0].gradients.fill_(1e-3)
+        gradients = flat.trainable[0].own_gradients.fill_(1e-3)
         rule = make_rule(config, mesh, flat.trainable, kernels)
         update = Update(1, Rates(1e-4, 1e-4, 0.01), *torch.tensor([1.0, 0.0], device=self._device))
 

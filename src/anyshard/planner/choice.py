@@ -25,17 +25,24 @@ class Choice:
     layout: Layout
     micro_batch_size: int
     schedule: str = "1f1b"
-    distributed_optimizer: bool = False
+    zero: int = 0
     sequence_parallel: bool = False
     recompute: Recompute = Recompute()
+    shard_size: int | None = None
+    keep_gathered: bool = False
 
     @classmethod
     def of(cls, config: ParallelConfig, layout: Layout, micro_batch_size: int) -> "Choice":
         recompute = Recompute(config.recompute, config.recompute_method, config.recompute_num_layers)
         schedule = config.pipeline_schedule or "1f1b"
-        return cls(
-            layout, micro_batch_size, schedule, config.use_distributed_optimizer, config.sequence_parallel, recompute
-        )
+        shards, kept = config.shards(layout.dp), bool(config.keep_gathered)
+        zero = config.zero if shards > 1 else 0
+        return cls(layout, micro_batch_size, schedule, zero, config.sequence_parallel, recompute, shards, kept)
+
+    @property
+    def shards(self) -> int:
+        """The replicas that share one copy of the state."""
+        return (self.shard_size or self.layout.dp) if self.zero else 1
 
     def micro_batches(self, global_batch_size: int) -> tuple[int, float]:
         """Return how many micro-batches the fullest replica has, and their mean size."""
@@ -53,7 +60,8 @@ class Choice:
             "micro_batch_size": self.micro_batch_size,
             "pipeline_schedule": self.schedule if layout.pp > 1 else None,
             "layer_split": layout.layer_split if layout.pp > 1 else (),
-            "use_distributed_optimizer": self.distributed_optimizer,
+            "use_distributed_optimizer": self.zero == 1,
+            "zero_stage": self.zero if self.zero > 1 else None,
             "sequence_parallel": self.sequence_parallel,
             "recompute_granularity": self.recompute.granularity,
             "recompute_method": self.recompute.method,
@@ -69,6 +77,8 @@ class StageCost(NamedTuple):
     parameters: int
     trainable: int
     largest: int
+    largest_section: int
+    """Its parameters, which ZeRO stage 3 gathers at once."""
 
 
 def stages_of(model: ModelCost, split: tuple[int, ...], samples: float, recompute: Recompute) -> list[StageCost]:
@@ -101,6 +111,7 @@ def _stage(
         sum(section.parameters for section in sections),
         sum(section.trainable for section in sections),
         max((section.largest for section in sections), default=0),
+        max((section.parameters for section in sections), default=0),
     )
 
 

@@ -34,8 +34,10 @@ def flags_of(plan: Plan, overruled: Collection[str] = ()) -> list[str]:
         overruled = [*overruled, "layer_split"]
     undoing: dict[str, Any]
     undoing = {"pipeline_schedule": "1f1b", "layer_split": layout.layer_split, "recompute_granularity": "none"}
-    undoing |= {"recompute_method": "uniform", "recompute_num_layers": 1}
-    undoing |= dict.fromkeys(("use_distributed_optimizer", "sequence_parallel", "recompute_activations"), "false")
+    undoing |= {"recompute_method": "uniform", "recompute_num_layers": 1, "zero_stage": 0}
+    undoing |= dict.fromkeys(
+        ("use_distributed_optimizer", "sequence_parallel", "recompute_activations", "fsdp"), "false"
+    )
     values |= {name: value for name, value in undoing.items() if name in overruled and name not in values}
     # A micro-batch size would otherwise change the default of the global batch size.
     values["global_batch_size"] = predictor.global_batch_size
@@ -58,7 +60,8 @@ def as_json(plan: Plan, overruled: Collection[str] = ()) -> dict[str, Any]:
         "schedule": choice.schedule if layout.pp > 1 else None,
         "layer_split": list(layout.layer_split),
         "recompute": str(choice.recompute),
-        "distributed_optimizer": choice.distributed_optimizer,
+        "distributed_optimizer": choice.zero >= 1,
+        "zero_stage": choice.zero,
         "sequence_parallel": choice.sequence_parallel,
         "memory": {part: int(size) for part, size in plan.memory._asdict().items()},
     }
@@ -69,11 +72,9 @@ def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
     for number, plan in enumerate(plans, 1):
         choice, layout = plan.choice, plan.choice.layout
         schedule = "-" if layout.pp == 1 else choice.schedule + (f" x{layout.virtual}" if layout.virtual > 1 else "")
-        shared = [
-            name
-            for name, on in (("optimizer", choice.distributed_optimizer), ("sequence", choice.sequence_parallel))
-            if on
-        ]
+        shared = [("optimizer", "gradients", "weights")[choice.zero - 1]] if choice.zero else []
+        if choice.sequence_parallel:
+            shared.append("sequence")
         cells = [number, layout.tp, layout.pp, layout.dp, choice.micro_batch_size, schedule, choice.recompute]
         rate = f"{tokens_per_step / plan.step_seconds:,.0f}" if tokens_per_step else "-"
         figures = [f"{plan.step_seconds:.4g}", rate, f"{plan.memory.total / 2**30:.2f}"]

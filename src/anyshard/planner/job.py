@@ -56,7 +56,11 @@ class Job:
         moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))
         per_byte = 1 / speeds.memory_bandwidth
         return dataclasses.replace(
-            costs, optimizer_bytes=state, update_seconds=moved * per_byte, norm_seconds=4 * per_byte
+            costs,
+            largest_zero=self.model.largest_zero,
+            optimizer_bytes=state,
+            update_seconds=moved * per_byte,
+            norm_seconds=4 * per_byte,
         )
 
     def memory(self, choice: Choice, on_cpu: bool) -> int:
@@ -78,6 +82,7 @@ class Job:
         if profile:
             profile.check_model(self.name, self.identity(), _FREE_SETTINGS)
         variants = functools.partial(self._variants, machine, profile)
+        fixed = dataclasses.replace(fixed, shard_size=self.config.parallel.shard_size)
         if not self.fixed_micro_batch_size:
             return search(variants, machine, self.global_batch_size, devices, fixed, top)
         fixed = dataclasses.replace(fixed, micro_batch_size=fixed.micro_batch_size or self.fixed_micro_batch_size)

@@ -46,14 +46,23 @@ def rank_memory(
         parameters, trainable = rank_elements(model, own, layout.pp)
         holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         activations = _activation_bytes(own, holdings)
-        copies = sum(layout.layer_split[rank :: layout.pp]) * model.layers[0].parameters * model.copy_bytes
+        in_blocks = sum(layout.layer_split[rank :: layout.pp]) * model.layers[0].parameters
+        whole_weights, whole_gradients = parameters, trainable
+        if choice.zero >= 2 and not choice.keep_gathered:
+            # One section is in use, and the next is on its way; of the gradients, the one before.
+            passing = max(stage.largest_section for stage in own) + model.layers[0].parameters
+            whole_gradients = min(trainable, passing)
+            if choice.zero == 3:
+                whole_weights, in_blocks = min(parameters, passing), min(in_blocks, 2 * model.layers[0].parameters)
+        weights = whole_weights + (parameters / choice.shards if choice.zero == 3 else 0)
+        gradients = whole_gradients + (trainable / choice.shards if choice.zero >= 2 else 0)
         early, late = (
             _gloo_buffers(model, choice, own, rank, trainable) if on_cpu else (_nccl_buffers(model, choice, rank), 0.0)
         )
         yield Memory(
-            weights=parameters * model.weight_bytes + copies,
-            gradients=trainable * 4,
-            optimizer=trainable * model.optimizer_bytes / (layout.dp if choice.distributed_optimizer else 1),
+            weights=weights * model.weight_bytes + in_blocks * model.copy_bytes,
+            gradients=gradients * 4,
+            optimizer=trainable * model.optimizer_bytes / choice.shards,
             activations=activations,
             buffers=max(early, late - activations),
             runtime=runtime_bytes,
@@ -122,6 +131,7 @@ def _nccl_buffers(model: ModelCost, choice: Choice, rank: int) -> int:
     layout = choice.layout
     at_an_end = rank in (0, layout.pp - 1)
     groups = (layout.tp > 1) + (layout.dp > 1) + (layout.pp > 1 and at_an_end and model.tied > 0)
+    groups += (choice.zero == 3) + (2 if 1 < choice.shards < layout.dp else 0)
     neighbours = 0 if layout.pp == 1 else 1 if at_an_end and layout.virtual == 1 else 2
     # Each direction has a communicator of its own.
     return groups * _COMMUNICATOR_BYTES + 2 * neighbours * _LINK_BYTES
@@ -135,7 +145,9 @@ def _gloo_buffers(
     A sum on gloo receives its peers' terms into new memory, and two buckets are under way at once.
     """
     pp, dp = choice.layout.pp, choice.layout.dp
-    tied = model.tied_trainable / (dp if choice.distributed_optimizer else 1) if pp > 1 and rank in (0, pp - 1) else 0
-    received = 4 * (1 if dp == 2 and not choice.distributed_optimizer else (dp - 1) / dp)
+    tied = model.tied_trainable / choice.shards if pp > 1 and rank in (0, pp - 1) else 0
+    received = 4 * (1 if dp == 2 and not choice.zero else (dp - 1) / dp)
+    if choice.zero >= 2:
+        return received * min(trainable, max(stage.largest_section for stage in own)), 4 * tied
     last_buckets = min(trainable, _BUCKET_ELEMENTS + max(stage.largest for stage in own))
     return received * min(trainable, 2 * _BUCKET_ELEMENTS), max(4 * tied, received * last_buckets)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from anyshard.config.parallel import largest_divisor
 from anyshard.cost.layers import ModelCost, powers_of_two_to
 from anyshard.cost.machine import Machine
 from anyshard.cost.splits import Split, balanced_split
@@ -43,9 +44,11 @@ class Fixed:
     pp: int | None = None
     micro_batch_size: int | None = None
     schedule: str | None = None
-    distributed_optimizer: bool | None = None
+    zero: tuple[int, ...] = (0, 1, 2, 3)
+    """The stages that it may choose from."""
     sequence_parallel: bool | None = None
     recompute: Recompute | None = None
+    shard_size: int | None = None
 
 
 NOTHING_FIXED = Fixed()
@@ -134,7 +137,7 @@ class _Search:
             fixes.append("shorten --seq-length")
         if memory.gradients + memory.optimizer > memory.total / 4:
             fixes.append("train fewer weights with --lora-rank")
-        if self._fixed != NOTHING_FIXED:
+        if self._fixed != Fixed(shard_size=self._fixed.shard_size):
             fixes.append("leave more of the layout to the planner")
         return (
             f"nothing fits in {self._limit / 2**30:.3g} GiB of memory per device on {self._devices}. The leanest plan, "
@@ -145,8 +148,10 @@ class _Search:
     def _least_bytes(self, layout: Layout) -> float:
         """Return a bound on a rank's memory: its layers' state, spread as thinly as the layout allows."""
         model, machine = self.layouts[layout][0].model, self.layouts[layout][0].machine
-        per_trainable = 4 + model.optimizer_bytes / layout.dp
-        state = sum(layer.parameters * model.weight_bytes + layer.trainable * per_trainable for layer in model.layers)
+        zero, shards = self._stages(model, layout)[-1], self._shards(layout)
+        per_trainable = 4 / (shards if zero >= 2 else 1) + model.optimizer_bytes / shards
+        per_weight = model.weight_bytes / (shards if zero == 3 else 1)
+        state = sum(layer.parameters * per_weight + layer.trainable * per_trainable for layer in model.layers)
         return state / layout.pp + machine.runtime_bytes
 
     def _best(self, layout: Layout, to_beat: float) -> Plan | None:
@@ -159,6 +164,7 @@ class _Search:
         queue = [entry(each, choice, 0) for each in self.layouts[layout] for choice in self._choices(each, layout)]
         heapq.heapify(queue)
         best, least, effort = None, to_beat, 0
+        tried: set[tuple[ModelCost, Choice]] = set()
         while queue and queue[0][0] < least and effort < _SIMULATED_ACTIONS:
             bound, _, fitted, predictor, choice = heapq.heappop(queue)
             if fitted == layout.pp:
@@ -168,7 +174,15 @@ class _Search:
                 continue
             # The first rank is mostly the fullest, and rules out most choices at a fraction of the cost.
             ranks = layout.pp if fitted else 1
-            if leaner := self._fitted(predictor, choice, ranks):
+            leaner = self._fitted(predictor, choice, ranks)
+            if leaner is not choice and choice.zero and choice.zero + 1 in self._stages(predictor.model, layout):
+                # More sharding only costs time, unless it saves recomputation or makes the choice fit at all.
+                plain = self._fixed.recompute or Recompute()
+                further = dataclasses.replace(choice, zero=choice.zero + 1, recompute=plain)
+                if (predictor.model, further) not in tried:
+                    tried.add((predictor.model, further))
+                    heapq.heappush(queue, entry(predictor, further, 0))
+            if leaner:
                 same = (bound, next(order), ranks, predictor, choice)
                 heapq.heappush(queue, same if leaner is choice else entry(predictor, leaner, ranks))
         return self._refined(*best) if best else None
@@ -176,14 +190,27 @@ class _Search:
     def _choices(self, predictor: Predictor, layout: Layout, smallest: bool = False) -> Iterator[Choice]:
         model, fixed, samples = predictor.model, self._fixed, -(-self._batch // layout.dp)
         sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else _sizes(samples, model.largest_micro_batch)
-        sharing = [False] if layout.dp == 1 else [s for s in (False, True) if fixed.distributed_optimizer in (None, s)]
+        stages = self._stages(model, layout)
+        shards = self._shards(layout)
+        sharing = stages[-1:] if smallest else [stage for stage in stages if stage <= 1] or stages[:1]
         splits: dict[int, list[tuple[int, ...]]] = {}
         for schedule, virtual in self._schedules(model, layout.pp):
             if virtual not in splits:
                 splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
             for split, size, shared in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
                 dealt = dataclasses.replace(layout, layer_split=split)
-                yield Choice(dealt, size, schedule, shared, model.sequence_parallel, fixed.recompute or Recompute())
+                yield Choice(
+                    dealt, size, schedule, shared, model.sequence_parallel, fixed.recompute or Recompute(), shards
+                )
+
+    def _shards(self, layout: Layout) -> int:
+        return largest_divisor(layout.dp, self._fixed.shard_size)
+
+    def _stages(self, model: ModelCost, layout: Layout) -> list[int]:
+        """Return the ZeRO stages to choose from."""
+        if layout.dp == 1 or self._fixed.shard_size == 1:
+            return [0]
+        return sorted({min(stage, model.largest_zero) for stage in self._fixed.zero})
 
     def _schedules(self, model: ModelCost, pp: int) -> Iterator[tuple[str, int]]:
         for name in ["1f1b"] if pp == 1 else [self._fixed.schedule] if self._fixed.schedule else _SCHEDULES:
@@ -228,7 +255,7 @@ class _Search:
 
 
 def _handicap(choice: Choice) -> float:
-    return _WORTHWHILE ** ((choice.schedule != "1f1b") + choice.sequence_parallel)
+    return _WORTHWHILE ** ((choice.schedule != "1f1b") + choice.sequence_parallel + max(choice.zero - 1, 0))
 
 
 def _divisors(number: int, only: int | None) -> list[int]:

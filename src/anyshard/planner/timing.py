@@ -156,6 +156,9 @@ class Predictor:
         pp = choice.layout.pp
         stages = self._stages_at(choice, choice.micro_batches(self.global_batch_size)[1])
         costs, nothing = [stage.cost for stage in stages], [0.0] * len(stages)
+        if choice.zero >= 2 and not choice.keep_gathered:
+            streamed = {stage: self._streamed(choice, stage) for stage in set(stages)}
+            costs = [streamed[stage] for stage in stages]
         actions = {"F": [c.forward for c in costs], "B": [c.backward for c in costs], "R": nothing, "W": nothing}
         if choice.schedule == "zero-bubble":
             actions |= {"B": [c.backward - c.weights for c in costs], "W": [c.weights for c in costs]}
@@ -174,19 +177,42 @@ class Predictor:
         busy = [sum(totals[rank::pp]) for rank in range(pp)]
         return _Durations(actions, transfers, busy, starts, tails, tied * (pp > 1))
 
+    def _streamed(self, choice: Choice, stage: StageCost) -> PassCost:
+        """Return a stage's cost with the gathers and the reduction that each micro-batch takes at stages 2 and 3."""
+        shards, cost = choice.shards, stage.cost
+        link = self.machine.group_link(shards, choice.layout.tp, self.devices)
+        gather = link.all_gather(self.model.weight_bytes * stage.parameters, shards) if choice.zero == 3 else 0.0
+        reduce = link.reduce_scatter(4 * stage.trainable, shards)
+
+        def beside(compute: float, traffic: float) -> float:
+            if self.machine.on_cpu and link is self.machine.within:
+                return compute + traffic
+            # The first section's traffic has nothing to hide behind.
+            return max(compute + traffic * stage.largest_section / max(stage.parameters, 1), traffic)
+
+        forward, recompute = beside(cost.forward, gather), beside(cost.recompute, gather)
+        return cost._replace(forward=forward, recompute=recompute, backward=beside(cost.backward, gather + reduce))
+
     def _around_step(self, choice: Choice, own: tuple[StageCost, ...]) -> tuple[float, float]:
         """Return a rank's time for its update, and for the sum and the norm of its gradients."""
         model, layout, dp = self.model, choice.layout, choice.layout.dp
         trainable = rank_elements(model, own, layout.pp)[1]
         link = self.machine.group_link(dp, layout.tp, self.devices)
         update, reduce, gather = trainable * model.update_seconds, link.all_reduce(4 * trainable, dp), 0.0
-        if choice.distributed_optimizer:
-            update, reduce = update / dp, link.reduce_scatter(4 * trainable, dp)
-            gather = link.all_gather(model.weight_bytes * trainable, dp)
+        across, shards = 0.0, choice.shards
+        if choice.zero:
+            within = self.machine.group_link(shards, layout.tp, self.devices)
+            once = choice.zero == 1 or choice.keep_gathered
+            update, reduce = update / shards, within.reduce_scatter(4 * trainable, shards) if once else 0.0
+            gather = within.all_gather(model.weight_bytes * trainable, shards) if once or choice.zero == 2 else 0.0
+            copies = self.machine.group_link(dp // shards, layout.tp * shards, self.devices)
+            across = copies.all_reduce(4 * trainable / shards, dp // shards)
         if not self.machine.on_cpu or link is not self.machine.within:
             # All but the bucket at the model's start overlaps with the last backward, or the first forward, pass.
             exposed = min(1.0, max(stage.largest for stage in own) / max(trainable, 1))
             reduce = max(reduce * exposed, reduce - sum(stage.cost.backward for stage in own))
             gather = max(gather * exposed, gather - sum(stage.cost.forward for stage in own))
         agreeing = self.machine.group_link(self.devices, 1, self.devices).all_reduce(0, self.devices)
-        return update + gather, reduce + trainable * model.norm_seconds / dp + agreeing + link.all_reduce(0, dp)
+        return update + gather, reduce + across + trainable * model.norm_seconds / dp + agreeing + link.all_reduce(
+            0, dp
+        )

@@ -1,11 +1,13 @@
 """How a run is laid over its processes: the layout, the micro-batch size and the memory that they need."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from anyshard.config.environment import usable_memory
+from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.layout.grid import BATCH_AXES, Layout
 from anyshard.model.protocol import Model
@@ -32,6 +34,9 @@ class Execution:
     micro_batch_size: int
     memory_bytes: int
     """An estimate for the fullest rank."""
+    parallel: ParallelConfig
+    """The layout's flags, as far as the model and the ranks allow them, and with their defaults settled."""
+    notes: tuple[str, ...] = ()
 
     def rounds(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         """Cut an evaluation's samples into parts that each keep the pipelines busy."""
@@ -48,13 +53,34 @@ def device_memory(device: torch.device, sharers: int) -> int:
 
 def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, hardware: Hardware) -> Execution:
     layout, on_cpu = model.layout(config.parallel, hardware.world_size), hardware.device_type == "cpu"
+    parallel, notes = _as_far_as_allowed(config.parallel, model, layout)
 
-    def memory(size: int) -> int:
-        return Job(config, model, global_batch_size).memory(Choice.of(config.parallel, layout, size), on_cpu)
+    def memory(flags: ParallelConfig, size: int) -> int:
+        return Job(config, model, global_batch_size).memory(Choice.of(flags, layout, size), on_cpu)
 
-    size = config.parallel.micro_batch_size
+    size, usable = parallel.micro_batch_size, _USABLE_SHARE * hardware.memory_per_rank
     if size is None:
         size = model.preferred_micro_batch_size(-(-global_batch_size // layout.dp), layout.pp, on_cpu)
-        while size > 1 and memory(size) > _USABLE_SHARE * hardware.memory_per_rank:
+        while size > 1 and memory(parallel, size) > usable:
             size //= 2
-    return Execution(layout, size, memory(size))
+    if parallel.zero >= 2 and parallel.keep_gathered is None and layout.pp > 1:
+        # A pipeline has many small micro-batches, which could not hide the traffic.
+        kept = dataclasses.replace(parallel, keep_gathered=True)
+        parallel = kept if memory(kept, size) <= usable else parallel
+    return Execution(layout, size, memory(parallel, size), parallel, tuple(notes))
+
+
+def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> tuple[ParallelConfig, list[str]]:
+    notes = []
+    if config.zero > model.largest_zero:
+        notes.append(f"{model.name} is sharded at ZeRO stage {model.largest_zero}; it cannot be at {config.zero}.")
+        config = dataclasses.replace(config, zero_stage=model.largest_zero, fsdp=False)
+    if config.zero >= 2 and layout.dp == 1:
+        notes.append(f"ZeRO stage {config.zero} has no effect with one replica; --nproc-per-node starts more.")
+    elif config.shard_size and not config.zero:
+        notes.append("--shard-size has no effect without --zero-stage.")
+    elif config.shard_size not in (None, shards := config.shards(layout.dp)):
+        notes.append(f"--shard-size {config.shard_size} does not divide the {layout.dp} replicas; using {shards}.")
+    if config.keep_gathered and config.zero < 2:
+        notes.append("--keep-gathered has no effect below ZeRO stage 2.")
+    return config, notes

@@ -32,17 +32,23 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
 
     def needed(flags: TrainConfig, length: int) -> int:
         if not trains:
-            return parameters * (4 if flags.precision.dtype_name == "float32" else 2) // model_ranks
+            shards = flags.parallel.shards(hardware.world_size // model_ranks) if flags.parallel.zero == 3 else 1
+            return parameters * (4 if flags.precision.dtype_name == "float32" else 2) // (model_ranks * shards)
         return plan_execution(flags, model.with_length(length), batch_size, hardware).memory_bytes - runtime
 
     if (total := needed(config, seq_length)) <= _DOUBT * present:
         return
     lean = dataclasses.replace(config.parallel, micro_batch_size=1, recompute_granularity="full")
+    replicas = hardware.world_size // model_ranks
+    sharded = dataclasses.replace(config.parallel, fsdp=True, shard_size=None, keep_gathered=False)
+    if replicas > 1 and config.parallel.zero < 3:
+        lean = dataclasses.replace(sharded, micro_batch_size=1, recompute_granularity="full")
     lengths = [seq_length >> halvings for halvings in range(seq_length.bit_length())]
     needs = {length: needed(dataclasses.replace(config, parallel=lean), length) for length in lengths}
     if length := next((length for length in lengths if needs[length] + runtime <= present), None):
         shorter = f" --seq-length {length}" if length < seq_length else ""
         fits = f"it would fit with --micro-batch-size 1 --recompute-granularity full{shorter}"
+        fits += " --fsdp" if lean.zero > config.parallel.zero else ""
     else:
         share = present / (needs[1] + runtime)
         fits = (

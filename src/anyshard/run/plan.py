@@ -141,6 +141,7 @@ def plan_run(
     source = starting_weights(config, origin, architecture, progress.seed or 0, notes)
     model = dataclasses.replace(model, architecture=architecture)
     warnings += _flags_without_effect(config, origin, architecture)
+    execution = plan_execution(config, model, sizes.final, hardware)
     return RunPlan(
         config=config,
         origin=origin,
@@ -153,8 +154,8 @@ def plan_run(
         load_optimizer=load_optimizer,
         batch_sizes=sizes,
         last_iteration=last_iteration,
-        execution=plan_execution(config, model, sizes.final, hardware),
-        notes=tuple(notes),
+        execution=execution,
+        notes=(*notes, *execution.notes),
         warnings=tuple(warnings),
     )
 

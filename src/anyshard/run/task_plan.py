@@ -72,6 +72,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
             f"the result depends on --micro-batch-size, since {model.mixes}. Micro-batches hold "
             f"{config.parallel.micro_batch_size} samples, the same ones under every layout."
         )
+    execution = plan_execution(config, model, sizes.final, hardware)
     return RunPlan(
         config=config,
         origin=origin,
@@ -82,8 +83,8 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
         load_optimizer=load_optimizer,
         batch_sizes=sizes,
         last_iteration=last,
-        execution=plan_execution(config, model, sizes.final, hardware),
-        notes=tuple(notes),
+        execution=execution,
+        notes=(*notes, *execution.notes),
         warnings=(*config.warnings, *differences(config, origin, None)),
     )
 

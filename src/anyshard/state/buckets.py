@@ -39,52 +39,62 @@ class BucketKind:
 
 
 class Bucket:
-    def __init__(
-        self, params: Sequence[Param], kind: BucketKind, dtype: torch.dtype, mesh: Mesh, sharded: bool
-    ) -> None:
-        """sharded: whether each of the copies keeps optimizer state only for its part."""
-        replicas, device = mesh.copies, mesh.device
-        self.params, self.kind = params, kind
+    """Its memory stays for the whole run. From ZeRO stage 1, that of the optimizer covers only this rank's shard."""
+
+    def __init__(self, params: Sequence[Param], kind: BucketKind, dtype: torch.dtype, mesh: Mesh) -> None:
+        self.params, self.kind, self._device = params, kind, mesh.device
         self.offsets, size = [], 0
         for param in params:
             self.offsets.append(size)
             size += _round_up(math.prod(param.shape), ALIGNMENT)
-        size = _round_up(size, ALIGNMENT * replicas.size)
-        self.part = share(size, replicas.size, replicas.rank)
-        """The elements that this replica saves and counts in norms."""
-        self.updated = self.part if sharded else range(size)
-        """The elements that this replica updates; `master` and `state` cover just these."""
-        self.weights = torch.zeros(size, dtype=kind.dtype or dtype, device=device)
-        self.gradients = torch.zeros(size if kind.trainable else 0, device=device)
-        self.master = self.weights[self.updated.start : self.updated.stop]
-        self.has_master = kind.trainable and dtype != torch.float32
-        if self.has_master:
-            self.master = self.master.float()
-        self.state: dict[str, Tensor] = {}
-        for param, offset in zip(params, self.offsets):
-            span = slice(offset, offset + math.prod(param.shape))
-            param.parameter.data = self.weights[span].view(param.shape)
+        self.size = _round_up(size, ALIGNMENT * mesh.copies.size)
+        self.updated = share(self.size, mesh.shards.size, mesh.shards.rank)
+        """The elements that this rank updates; `master`, `state` and `own_gradients` cover just these."""
+        self.part = share(
+            self.size, mesh.copies.size, mesh.shards.rank * mesh.shard_copies.size + mesh.shard_copies.rank
+        )
+        """Those of them that it saves and counts in norms."""
+        self.weights = torch.empty(self.size, dtype=kind.dtype or dtype, device=mesh.device)
+        for param, view in self.views(self.weights):
+            param.parameter.data = view
             param.parameter.requires_grad_(kind.trainable)
             if kind.trainable:
-                param.gradient = self.gradients[span].view(param.shape)
                 param.parameter.register_post_accumulate_grad_hook(_collector(param))
+        self.held, self.held_weights = self._hold_weights()
+        """The elements of the weights that stay on this rank, and their memory."""
+        self.own_gradients = self._hold_gradients() if kind.trainable else torch.zeros(0, device=mesh.device)
+        start = self.updated.start - self.held.start
+        own = self.held_weights[start : start + len(self.updated)]
+        self.own_weights = own if kind.trainable and dtype != torch.float32 else None
+        """The 16-bit weights that `master` stands behind; None if it is the weights."""
+        self.master = own if self.own_weights is None else own.float()
+        self.state: dict[str, Tensor] = {}
 
-    @property
-    def own_gradients(self) -> Tensor:
+    def _hold_weights(self) -> tuple[range, Tensor]:
+        return range(self.size), self.weights.zero_()
+
+    def _hold_gradients(self) -> Tensor:
+        self.gradients = torch.zeros(self.size, device=self._device)
+        for param, view in self.views(self.gradients):
+            param.buffer = view
         return self.gradients[self.updated.start : self.updated.stop]
 
     @property
-    def own_weights(self) -> Tensor | None:
-        """The 16-bit weights that `master` stands behind; None if it is the weights."""
-        return self.weights[self.updated.start : self.updated.stop] if self.has_master else None
+    def has_master(self) -> bool:
+        return self.own_weights is not None
 
     def round_weights(self) -> None:
         if self.own_weights is not None:
             self.own_weights.copy_(self.master)
 
     def free(self) -> None:
-        self.weights = self.gradients = self.master = self.weights.new_empty(0)
-        self.state = {}
+        self.weights = self.held_weights = self.gradients = self.own_gradients = self.master = self.master.new_empty(0)
+        self.own_weights, self.state = None, {}
+
+    def views(self, buffer: Tensor) -> Iterator[tuple[Param, Tensor]]:
+        """buffer: [size]. Yields each parameter with its part of it."""
+        for param, offset in zip(self.params, self.offsets):
+            yield param, buffer[offset : offset + math.prod(param.shape)].view(param.shape)
 
     def slots(self) -> Iterator[tuple[Slot, int]]:
         for param, offset in zip(self.params, self.offsets):
@@ -101,8 +111,8 @@ class Bucket:
                 yield Held(slot.name, box, buffer[position : position + box.numel].view(box.size))
                 position += box.numel
 
-    def counted_runs(self) -> list[slice]:
-        """Return the fewest runs of elements that, over all ranks, count each logical element once."""
+    def counted_gradients(self) -> list[Tensor]:
+        """Return the fewest runs of `own_gradients` that, over all ranks, count each logical element once."""
         runs: list[slice] = []
         joinable = False
         for slot, offset in self.slots():
@@ -111,7 +121,7 @@ class Bucket:
                 start = runs.pop().start if joinable and elements.start == 0 else offset + elements.start
                 runs.append(slice(start, offset + elements.stop))
             joinable = bool(elements) and elements.stop == slot.box.numel
-        return runs
+        return [self.own_gradients[run.start - self.updated.start : run.stop - self.updated.start] for run in runs]
 
 
 def group_into_buckets(params: Sequence[Param], most: int, trainable: bool) -> list[tuple[BucketKind, list[Param]]]:
@@ -119,7 +129,7 @@ def group_into_buckets(params: Sequence[Param], most: int, trainable: bool) -> l
     groups: list[tuple[BucketKind, list[Param]]] = []
     filling: dict[BucketKind, tuple[list[Param], int]] = {}
     for param in reversed(params):
-        kind = _kind_of(param, trainable)
+        kind = kind_of(param, trainable)
         members, size = filling.get(kind, ([], most))
         if size >= most or kind.tied_ranks:
             members, size = [], 0
@@ -134,7 +144,7 @@ def overlap(elements: range, span: range, offset: int) -> range:
     return range(max(elements.start, span.start - offset), min(elements.stop, span.stop - offset))
 
 
-def _kind_of(param: Param, trainable: bool) -> BucketKind:
+def kind_of(param: Param, trainable: bool) -> BucketKind:
     first = param.slots[0]
     return BucketKind(
         trainable=trainable and param.parameter.requires_grad,

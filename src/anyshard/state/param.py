@@ -27,8 +27,10 @@ class Param:
     slots: tuple[Slot, ...]
     dtype: torch.dtype | None = None
     """For a frozen tensor that keeps a type of its own, such as a counter."""
-    gradient: Tensor | None = None
-    """The float32 sum over the step's micro-batches. It holds stale values until `written`."""
+    buffer: Tensor | None = None
+    """See `gradient`."""
+    open_buffer: Callable[[], None] | None = None
+    """Sets `buffer`, where that exists only from a first write until it is reduced."""
     written: bool = False
     on_gradient: Callable[[], None] | None = None
     """Told each time that one use of the parameter has added its gradient."""
@@ -36,6 +38,13 @@ class Param:
     """A copy for products without a gradient, adapters included. Whoever changes the parameter must drop it."""
     quantized: Any = None
     """Its FP8 copies, which must be dropped likewise."""
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """The float32 sum over micro-batches; None if it is frozen. It holds stale values until `written`."""
+        if self.buffer is None and self.open_buffer:
+            self.open_buffer()
+        return self.buffer
 
     @property
     def shape(self) -> Shape:
@@ -74,6 +83,13 @@ class Unit:
     params: list[Param]
     gather: Callable[[], object] = lambda: None
     """Call it before each use. `Parameters` makes it wait for values that are still on their way from other ranks."""
+    read_in_backward: bool = True
+    begin_backward: Callable[[], None] | None = None
+
+    def ends_with(self, output: Tensor) -> None:
+        """Name the last tensor that a use has computed. The backward pass will enter the unit there."""
+        if (begin := self.begin_backward) and output.requires_grad:
+            output.register_hook(lambda _: begin())
 
 
 class WeightGradients:

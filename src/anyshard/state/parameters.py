@@ -12,38 +12,62 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.layout.boxes import Box
 from anyshard.layout.specs import state_name
 from anyshard.state.buckets import Bucket, group_into_buckets
-from anyshard.state.gradients import GradientReducer
-from anyshard.state.param import Held, Unit
+from anyshard.state.gradients import GradientReducer, reduce_over_copies
+from anyshard.state.param import Held, Unit, WeightGradients
+from anyshard.state.streaming import Streamer, streamed_buckets
 
 
 class Parameters:
     """A step is `begin_step`, the passes, `finish_gradients` and `update`."""
 
     def __init__(
-        self, units: Sequence[Unit], mesh: Mesh, dtype: torch.dtype, config: ParallelConfig, trainable: bool = True
+        self,
+        units: Sequence[Unit],
+        mesh: Mesh,
+        dtype: torch.dtype,
+        config: ParallelConfig,
+        trainable: bool = True,
+        weight_gradients: WeightGradients | None = None,
     ) -> None:
         """units: in the order of the forward pass. `trainable=False` freezes them all."""
         self.params = list(dict.fromkeys(param for unit in units for param in unit.params))
         self.dtype, self._mesh, self._config = dtype, mesh, config
-        self.buckets = [
-            Bucket(members, kind, dtype, mesh, config.use_distributed_optimizer)
-            for kind, members in group_into_buckets(self.params, config.ddp_bucket_size, trainable)
-        ]
+        streamed = streamed_buckets(units, dtype, mesh, trainable)
+        taken = {param for bucket in streamed for param in bucket.params}
+        others = [param for param in self.params if param not in taken]
+        grouped = group_into_buckets(others, config.ddp_bucket_size, trainable)
+        lasting = [Bucket(members, kind, dtype, mesh) for kind, members in grouped]
+        self.buckets = [*reversed(streamed), *lasting]
         self.trainable = [bucket for bucket in self.buckets if bucket.kind.trainable]
-        self._reducer = GradientReducer(self.params, self.trainable, mesh, config)
-        self._counted = [bucket.gradients[run] for bucket in self.trainable for run in bucket.counted_runs()]
+        self._streamer = Streamer(units, streamed, weight_gradients or WeightGradients(), bool(config.keep_gathered))
+        overlap = config.overlap_grad_reduce and not streamed
+        self._reducer = GradientReducer(others, [b for b in lasting if b.kind.trainable], mesh, overlap)
+        self._counted = [run for bucket in self.trainable for run in bucket.counted_gradients()]
         self._gathering: dict[Bucket, Wait] = {}
         bucket_of = {param: bucket for bucket in self.buckets for param in bucket.params}
-        for unit in units:
-            unit.gather = partial(self._await, list(dict.fromkeys(bucket_of[param] for param in unit.params)))
+        for index, unit in enumerate(units):
+            own = list(dict.fromkeys(bucket_of[param] for param in unit.params))
+            unit.gather = partial(self._use, index, own) if streamed else partial(self._await, own)
+            unit.begin_backward = partial(self._streamer.begin_backward, index) if streamed else None
 
     def begin_step(self, micro_batches: int) -> None:
         self._reducer.begin(micro_batches)
+        self._streamer.begin_step(micro_batches)
+
+    def end_backward(self) -> None:
+        """Call it after each backward pass through a stage."""
+        self._streamer.end_backward()
+
+    def end_passes(self) -> None:
+        """Call it after a schedule has run, with or without gradients."""
+        self._streamer.release()
 
     def finish_gradients(self) -> Tensor:
         """Add up the gradients of all holders. Returns this rank's part of their squared norm, as a float64 scalar."""
         self.settle()
+        self._streamer.finish_step()
         self._reducer.finish()
+        reduce_over_copies(self.trainable, self._mesh)
         return sum_of_squares(self._counted, self._mesh.device)
 
     def update(self, rule: Callable[[Sequence[Bucket]], None]) -> None:
@@ -52,8 +76,8 @@ class Parameters:
         for bucket in reversed(self.trainable):
             for param in bucket.params:
                 param.quantized = None
-            if self._config.use_distributed_optimizer:
-                self._gathering[bucket] = self._mesh.copies.start_all_gather(bucket.weights)
+            if bucket.held != bucket.updated:
+                self._gathering[bucket] = self._mesh.shards.start_all_gather(bucket.weights)
         if not self._config.overlap_param_gather:
             self.settle()
 
@@ -64,15 +88,15 @@ class Parameters:
     def close(self) -> None:
         """Give up the memory now. Hooks form cycles, which no reference count would free."""
         for param in self.params:
-            param.parameter.data, param.gradient, param.quantized = param.parameter.new_empty(0), None, None
+            param.parameter.data, param.buffer, param.quantized = param.parameter.new_empty(0), None, None
         for bucket in self.buckets:
             bucket.free()
         self._counted.clear()
 
     def weights(self) -> list[Held]:
-        """Return the weights that the model computes with."""
+        """Return the weights that the model computes with: at ZeRO stage 3, this rank's shard of them."""
         self.settle()
-        return [held for bucket in self.buckets for held in bucket.cut(bucket.weights, range(len(bucket.weights)))]
+        return [held for bucket in self.buckets for held in bucket.cut(bucket.held_weights, bucket.held)]
 
     def resident(self, optimizer: bool = True) -> list[Held]:
         """Return all that a load must fill: weights, master weights and, if asked for, optimizer state."""
@@ -86,10 +110,10 @@ class Parameters:
             if bucket.has_master:
                 for held in bucket.cut(bucket.master, bucket.updated):
                     read(*held)
-            if bucket.has_master and len(bucket.updated) == len(bucket.weights):
+            if bucket.has_master and bucket.updated == bucket.held:
                 bucket.round_weights()
             else:
-                for held in bucket.cut(bucket.weights, range(len(bucket.weights))):
+                for held in bucket.cut(bucket.held_weights, bucket.held):
                     read(*held)
         if optimizer:
             for held in self._state(counted_only=False):
@@ -109,6 +133,10 @@ class Parameters:
             for kind, buffer in bucket.state.items()
             for held in bucket.cut(buffer, bucket.updated, counted_only)
         ]
+
+    def _use(self, unit: int, buckets: Sequence[Bucket]) -> None:
+        self._await(buckets)
+        self._streamer.use(unit)
 
     def _await(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:

@@ -20,6 +20,8 @@ from anyshard.state.parameters import Parameters
 from anyshard.training.start import hardware_of
 
 _OF_THE_PROCESSES, _OF_THE_STAGES = (defaults_tagged(ParallelConfig, tag) for tag in ("process", "stages"))
+_OF_SHARDING = defaults_tagged(ParallelConfig, "zero")
+"""Three ways to name one stage, so that each replaces the others."""
 
 
 def plan_relayout(plan: RunPlan, world: World, flags: Mapping[str, Any]) -> RunPlan:
@@ -28,6 +30,8 @@ def plan_relayout(plan: RunPlan, world: World, flags: Mapping[str, Any]) -> RunP
 
     def replan() -> RunPlan:
         changes = _canonical(flags)
+        if changes.keys() & _OF_SHARDING.keys():
+            changes = _OF_SHARDING | changes
         config = plan.config.replace(**(_OF_THE_STAGES | changes))
         if config.parallel.pp == plan.config.parallel.pp and not changes.keys() & _OF_THE_STAGES.keys():
             config = plan.config.replace(**changes)

@@ -24,7 +24,7 @@ def hardware_of(world: World) -> Hardware:
 
 
 def engine_for(plan: RunPlan, world: World) -> Engine:
-    config, optimizer = plan.config.parallel, plan.config.optimizer if plan.trains else None
+    config, optimizer = plan.execution.parallel, plan.config.optimizer if plan.trains else None
     return build_engine(plan.model, plan.execution.layout, world, config, optimizer, plan.kernels)
 
 

@@ -40,6 +40,8 @@ _MISTRAL_WINDOW = (4096, 0)
 
 def dialect_signs(flags: Mapping[str, Any], spellings: Collection[str]) -> dict[str, str]:
     """Return the forks that the flags point to, each with a flag that does."""
+    # Only the fork's own stages point to it.
+    flags = {name: value for name, value in flags.items() if not (name == "zero_stage" and value in (2, 3))}
     signs = {}
     for dialect, names in SIGNS.items():
         if found := [name for name in names if flags.get(name) not in (None, False, ())]:

@@ -21,8 +21,8 @@ SWITCHES = frozenset(
     disable_tp_comm_overlap_ag disable_tp_comm_overlap_rs disable_tp_comm_split_ag disable_tp_comm_split_rs
     disable_tp_comm_bulk_dgrad disable_tp_comm_bulk_wgrad tp_comm_overlap_rs_dgrad standalone_embedding_stage
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split use_mp_args_from_checkpoint_args
-    use_torch_fsdp2 use_megatron_fsdp use_custom_fsdp fsdp_double_buffer fsdp_manual_registration
-    torch_fsdp2_no_reshard_after_forward keep_fp8_transpose_cache enable_full_sharding_in_hsdp create_all_gather_group
+    fsdp_double_buffer fsdp_manual_registration
+    keep_fp8_transpose_cache enable_full_sharding_in_hsdp create_all_gather_group
     disable_symmetric_registration no_gradient_reduce_div_fusion reuse_grad_buf_for_mxfp8_param_ag
     no_clone_scatter_output_in_embedding enable_experimental fused_residual_rmsnorm no_bias_geglu_fusion
 
@@ -56,7 +56,7 @@ WITH_VALUES = frozenset(
 
     context_parallel_size cp_comm_type hierarchical_context_parallel_sizes local_rank rank DDP_impl ddp_num_buckets
     tp_comm_overlap_cfg tp_comm_bootstrap_backend nccl_communicator_config_path high_priority_stream_groups
-    num_distributed_optimizer_instances data_parallel_sharding_strategy wgrad_deferral_limit
+    num_distributed_optimizer_instances wgrad_deferral_limit
     pipeline_model_parallel_layout sharp_enabled_group symmetric_ar_type suggested_communication_unit_size
     pipeline_model_parallel_comm_backend outer_dp_sharding_strategy
     microbatch_group_size_per_virtual_pipeline_stage distributed_timeout_seconds_after_init

@@ -10,7 +10,7 @@ from anyshard.config.flags import Words, parse_value
 from anyshard.config.megatron.deepspeed import read_deepspeed_config
 from anyshard.config.megatron.dialect import dialect_signs, missing_for_model_name, model_defaults, run_defaults
 from anyshard.config.megatron.execution import ALWAYS_ON, REMARKED, SWITCHES, WITH_VALUES
-from anyshard.config.megatron.spellings import SPELLINGS, Spelling
+from anyshard.config.megatron.spellings import SHARDING_STRATEGIES, SPELLINGS, Spelling
 from anyshard.config.megatron.unsupported import is_off, why_unsupported
 from anyshard.errors import InputError
 
@@ -139,13 +139,8 @@ class LaunchLine:
                 before = len(self._problems)
                 self._take(name, value)
                 self._problems[before:] = [f"--deepspeed_config {path}: {text}" for text in self._problems[before:]]
-        if flags.get("zero_stage", 0) > 1:
-            self._problems.append(
-                f"ZeRO stage {flags['zero_stage']} (--zero-stage, --deepspeed_config) is unsupported; "
-                "stage 1 trains the same model."
-            )
         if flags.get("zero_stage") == 1:
-            flags["use_distributed_optimizer"] = True
+            flags |= {"use_distributed_optimizer": True, "zero_stage": None}
 
     def _read_rope_scaling(self, dialect: str) -> None:
         flags = self._flags
@@ -163,6 +158,11 @@ class LaunchLine:
         flags = self._flags
         if flags.get("no_position_embedding"):
             flags.setdefault("position_embedding_type", "none")
+        if flags.get("use_megatron_fsdp") or flags.get("use_custom_fsdp"):
+            strategy = flags.get("data_parallel_sharding_strategy", "optim_grads_params")
+            flags |= SHARDING_STRATEGIES[strategy]
+        elif "data_parallel_sharding_strategy" in flags:
+            self.notes.append("--data-parallel-sharding-strategy has no effect without --use-megatron-fsdp")
         if flags.get("wandb_logger"):
             flags.setdefault("wandb_project", "anyshard")
         if (flags.get("num_query_groups") or 1) > 1 and not flags.get("group_query_attention"):

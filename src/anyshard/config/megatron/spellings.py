@@ -54,6 +54,12 @@ def _stage_map(text: str) -> dict[str, Any]:
 
 
 _RECOMPUTE_ALL = {"recompute_granularity": "full"}
+SHARDING_STRATEGIES: dict[str, dict[str, Any]] = {
+    "no_shard": {},
+    "optim": {"use_distributed_optimizer": True},
+    "optim_grads": {"zero_stage": 2},
+    "optim_grads_params": {"zero_stage": 3},
+}
 SPELLINGS = {
     # NVIDIA, mostly its older versions
     "use_rotary_position_embeddings": _switch(position_embedding_type="rope"),
@@ -94,7 +100,13 @@ SPELLINGS = {
     "wandb_logger": Spelling(bool, "--wandb-project anyshard, unless the line gives another"),
     # BigScience
     "deepspeed_config": Spelling(str, "The file's batch sizes, clipping, precision and ZeRO stage replace the flags'"),
-    "zero_stage": Spelling(int, "1 is --use-distributed-optimizer; 2 and 3 are refused", low=0),
+    "use_torch_fsdp2": _switch(fsdp=True),
+    "torch_fsdp2_no_reshard_after_forward": _switch(keep_gathered=True),
+    "use_megatron_fsdp": Spelling(bool, "--fsdp, or the stage of --data-parallel-sharding-strategy"),
+    "use_custom_fsdp": Spelling(bool, "--use-megatron-fsdp"),
+    "data_parallel_sharding_strategy": Spelling(
+        Literal["no_shard", "optim", "optim_grads", "optim_grads_params"], "ZeRO stage 0 to 3, with --use-megatron-fsdp"
+    ),
     "skip_train_iteration_range": Spelling(tuple[str, ...], "--iterations-to-skip, as FIRST-LAST", _skipped_ranges),
     "lr_decay_tokens": Spelling(int, "--lr-decay-samples, after dividing by --seq-length", low=1),
     # Varuna

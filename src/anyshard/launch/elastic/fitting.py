@@ -31,5 +31,7 @@ def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]
         flags["micro_batch_size"] = min(flags["micro_batch_size"], given.micro_batch_size)
     if given.recompute == "full" or (given.recompute and not flags["recompute_granularity"]):
         flags |= {name: getattr(given, name) for name in defaults_tagged(given, "recompute")}
-    flags["use_distributed_optimizer"] |= given.use_distributed_optimizer
+    flags["use_distributed_optimizer"] |= given.zero == 1
+    if given.zero > (flags["zero_stage"] or 1):
+        flags["zero_stage"] = given.zero
     return flags

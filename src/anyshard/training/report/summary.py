@@ -6,7 +6,7 @@ from anyshard.run.plan import RunPlan
 
 
 def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
-    execution, parallel, progress = plan.execution, plan.config.parallel, plan.progress
+    execution, parallel, progress = plan.execution, plan.execution.parallel, plan.progress
     layout, stored = execution.layout, plan.origin.checkpoint
     start = "new weights"
     if stored and stored.pieces:
@@ -24,8 +24,10 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         ways.append(f"{schedule} over stages of {'+'.join(map(str, layout.layer_split))}")
     if parallel.sequence_parallel and layout.tp > 1:
         ways.append("sequence parallel")
-    if parallel.use_distributed_optimizer and layout.dp > 1:
-        ways.append("distributed optimizer")
+    if (shards := parallel.shards(layout.dp)) > 1:
+        sharding = "distributed optimizer" if parallel.zero == 1 else f"ZeRO stage {parallel.zero}"
+        sharding += f" in groups of {shards}" if shards < layout.dp else ""
+        ways.append(sharding + (" (kept gathered)" if parallel.zero > 1 and parallel.keep_gathered else ""))
     if parallel.recompute:
         ways.append(f"{parallel.recompute} recomputation")
     rows = [
