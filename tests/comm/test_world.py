@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyshard
-from anyshard.checkpoint.native.snapshot import pack_into_slabs
 from anyshard.comm import handles, placement, world
 from anyshard.config.parallel import ParallelConfig
 from anyshard.layout.grid import Layout
+from anyshard.state.pinned import pack_into_slabs
 from anyshard.training.start import hardware_of
 
 GIB = 1 << 30

@@ -31,7 +31,7 @@ def test_a_pass_makes_no_tensor_on_the_wrong_device_and_reads_no_value(positions
     assert devices == {device}
     keys = torch.arange(2, dtype=torch.int32, device=device)
     for sampling in (Sampling(top_k=4), Sampling(temperature=0)):
-        assert sample(output.vocabulary.logits(output.features(keys)), keys, sampling).is_meta
+        assert sample(output.logits(keys), keys, sampling).is_meta
 
 
 def test_one_long_row_does_not_pad_the_others():

@@ -117,7 +117,7 @@ def test_less_memory_costs_time_until_nothing_fits_and_the_error_says_why():
 
 def test_what_is_fixed_stays():
     job = Job(TrainConfig(), Transformer(LLAMA_7B, 2048, "bfloat16"), 64)
-    fixed = Fixed(pp=2, micro_batch_size=2, schedule="gpipe", distributed_optimizer=False, recompute=Recompute("full"))
+    fixed = Fixed(pp=2, micro_batch_size=2, schedule="gpipe", zero=(0,), recompute=Recompute("full"))
     choices = [plan.choice for plan in job.plans(gpu_machine("h100", "bfloat16"), 8, None, fixed)]
     assert {choice.layout.tp for choice in choices} == {1, 2, 4}
     kept = {(c.layout.pp, c.micro_batch_size, c.schedule, c.zero, c.recompute) for c in choices}

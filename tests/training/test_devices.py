@@ -50,7 +50,7 @@ def watch(architecture, lengths, dtype=BF16, card=H100, layout=None, prefix=0, t
         Watching(counts) as watching,
     ):
         step(engine, [batch] * 2)
-    assert counts.waits == 0 and all(shard.written for shard in engine.parameters.params if shard.gradient is not None)
+    assert counts.waits == 0 and all(p.written or p.steps for p in engine.parameters.params if p.buffer is not None)
     return counts.launches, watching.largest
 
 

@@ -29,7 +29,7 @@ def read_everywhere(
     """Run a model over each replica's micro-batches. Returns what `read` gave for them all, in order, on all ranks."""
     parts: list[Tensor] = []
     forward(batches, lambda output, batch: None if batch.filler else parts.append(read(output, batch)))
-    own = torch.cat(parts).cpu() if parts and mesh.at.tp == 0 else torch.zeros(0)
+    own = torch.cat(parts).cpu() if parts and mesh.at.tp == mesh.at.cp == 0 else torch.zeros(0)
     sizes = mesh.host.stack(torch.tensor([len(own)]))[:, 0].tolist()
     everything = torch.zeros(sum(sizes))
     everything.split(sizes)[mesh.host.rank].copy_(own)
@@ -51,7 +51,7 @@ class PolicyObjective:
     def log_probs(self, output: Output, batch: EpisodeBatch) -> Tensor:
         """-> [n, T]"""
         assert batch.rollouts is not None
-        log_probs = batch.padded(output.log_probs(batch.scored, batch.labels, self._temperature))
+        log_probs = batch.padded(output.log_probs(self._temperature))
         self.gap = self.gap.maximum((log_probs.detach() - batch.rollouts.old_log_probs).abs().max())
         return log_probs
 

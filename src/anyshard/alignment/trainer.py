@@ -157,9 +157,7 @@ class Reinforcement(Recipe):
         held_to = old = padded(torch.tensor([value for each in drawn for value in each.log_probs]))
         values = torch.zeros(mask.shape)
         if frozen := self._reference:
-            held_to = read(
-                frozen.forward, frozen.engine.mesh, lambda o, b: o.log_probs(b.scored, b.labels, temperature)
-            )
+            held_to = read(frozen.forward, frozen.engine.mesh, lambda o, b: o.log_probs(temperature))
         if self._critic:
             values = read(self._critic.engine.forward, self._critic.engine.mesh, lambda o, b: o.scores(b.scored))
         rollouts = Rollouts(mask.float(), old, held_to, values, rewards)

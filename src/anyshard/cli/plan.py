@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.flags import argv_layers, normalize, take_flags
-from anyshard.config.parallel import ParallelConfig
+from anyshard.config.parallel import ParallelConfig, largest_divisor
 from anyshard.config.planner import PlanOptions
 from anyshard.config.train import TrainConfig
 from anyshard.cost.machine import Machine
@@ -50,7 +50,9 @@ def run(argv: list[str]) -> int:
     job = _job(config, profile, devices)
     machine = as_flags_say(described_machine(options, config, job.model.dtype, profile), config)
     gc.freeze()  # The search makes millions of tuples, and each collection would walk all of PyTorch's objects.
-    plans = job.plans(machine, devices, profile, _fixed(config.parallel, rest), None if options.json else options.top)
+    plans = job.plans(
+        machine, devices, profile, _fixed(config.parallel, rest, devices), None if options.json else options.top
+    )
     if (used := plans[0].choice.layout.world_size) < devices:
         warn(f"no layout fits {devices} devices; these plans use {used}.")
     overruled = {*given_layout_flags(config.parallel), *(profile.layout_flags if profile else ())}
@@ -74,13 +76,17 @@ def _job(config: TrainConfig, profile: Profile | None, devices: int) -> "Job":
     return profiled_job(config, profile)
 
 
-def _fixed(parallel: ParallelConfig, argv: Sequence[str]) -> Fixed:
+def _fixed(parallel: ParallelConfig, argv: Sequence[str], devices: int) -> Fixed:
     """A flag that is given at its default value, such as --tp 1, also counts."""
     given = {normalize(name) for layer in argv_layers(argv) for name in layer}
     recompute = Recompute(parallel.recompute, parallel.recompute_method, parallel.recompute_num_layers)
+    cp = largest_divisor(max(1, devices // parallel.ranks_per_copy), parallel.cp)
+    if cp < parallel.cp:
+        warn(f"{devices} devices do not allow --cp {parallel.cp}; planning for {cp}.")
     return Fixed(
         tp=parallel.tp if parallel.tp > 1 or given & {"tp", "tensor_model_parallel_size"} else None,
         pp=parallel.pp if parallel.pp > 1 or given & {"pp", "pipeline_model_parallel_size"} else None,
+        cp=cp if parallel.cp > 1 or given & {"cp", "context_parallel_size"} else None,
         micro_batch_size=parallel.micro_batch_size,
         schedule=parallel.pipeline_schedule,
         zero=(parallel.zero,) if parallel.zero or given & {"use_distributed_optimizer", "zero_stage"} else Fixed.zero,

@@ -1,4 +1,4 @@
-"""The differentiable collectives at the edges of a tensor-parallel region."""
+"""The differentiable collectives at the edges of a parallel region."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,3 +75,10 @@ class TensorParallel:
         meanwhile()
         wait()
         return partial[self.own_tokens(len(partial))].clone() if self.sequence_parallel else partial
+
+
+def summed(group: Group, partial: Tensor) -> Tensor:
+    """Sum the ranks' partial results, for work that every rank repeats and so has the whole gradient of."""
+    if group.size == 1:
+        return partial
+    return _Edge.apply(partial, lambda x: group.all_reduce(x.clone()), lambda gradient: gradient)

@@ -150,7 +150,7 @@ class Group(Peers):
     def _transport(self, tensor: Tensor) -> Any:
         if self.shared_memory and tensor.is_cpu and 0 < tensor.nbytes <= SLOT_BYTES:
             return self.shared_memory
-        return nccl if self.backend == "nccl" else gloo
+        return nccl if self.backend == "nccl" and not self.ordered else gloo
 
 
 def is_shared(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """The process groups of one layout."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from datetime import timedelta
 
@@ -34,7 +35,7 @@ class Mesh:
         """ranks: ascending; default: the first ones. tied_ranks: the sets of pipeline ranks that share a weight.
 
         everyone: groups of just these ranks that exist already, to serve as `world` and `host`. sharding: the flags
-        that say how the state is sharded, if it is.
+        that say how the state is sharded and summed.
         """
         self.layout, self.device, self._timeout = layout, device, timeout
         self._global_rank = dist.get_rank() if dist.is_initialized() else 0
@@ -50,16 +51,22 @@ class Mesh:
             everyone = world, world if self.backend != "nccl" else self._group([range(layout.world_size)], "gloo")
         self.world, self.host = everyone
         """All ranks; the second for CPU tensors and JSON."""
-        self.tp = self._group(layout.lines("tp"), self.backend)
-        purposes = dict.fromkeys((BATCH_AXES, GRADIENT_AXES, COPY_AXES))
-        along = {axes: self._group(layout.lines(*axes), self.backend) for axes in purposes}
-        self.batch = along[BATCH_AXES]
+        config = sharding or ParallelConfig()
+        self.bitwise = config.bitwise
+        self.tp = dataclasses.replace(self._group(layout.lines("tp"), self.backend), ordered=config.bitwise)
+        self.cp = dataclasses.replace(self._group(layout.lines("cp"), self.backend), ordered=config.bitwise)
+        # Purposes that come to the same ranks share a group, since each costs NCCL memory.
+        by_size: dict[int, Group] = {}
+        for axes in (BATCH_AXES, GRADIENT_AXES, COPY_AXES):
+            if layout.size(*axes) not in by_size:
+                by_size[layout.size(*axes)] = self._group(layout.lines(*axes), self.backend)
+        self.batch = by_size[layout.size(*BATCH_AXES)]
         """The ranks that get different samples."""
-        self.gradients = along[GRADIENT_AXES]
+        self.gradients = by_size[layout.size(*GRADIENT_AXES)]
         """Those that add up their gradients."""
-        self.copies = along[COPY_AXES]
+        self.copies = by_size[layout.copies]
         """Those that compute with the same weights."""
-        self._split_copies(sharding or ParallelConfig())
+        self._split_copies(config)
         pipelines = layout.lines("pp")
         self.pp = self._group(pipelines, self.backend)
         """A step does not use it, so under NCCL it takes no memory."""
@@ -85,7 +92,7 @@ class Mesh:
             dist.destroy_process_group(self._handles.pop())
 
     def _split_copies(self, config: ParallelConfig) -> None:
-        lines, size = self.layout.lines(*COPY_AXES), config.shards(self.layout.size(*COPY_AXES))
+        lines, size = self.layout.lines(*COPY_AXES), config.shards(self.layout.copies)
         runs = [line[start : start + size] for line in lines for start in range(0, len(line), size)]
         hybrid = 1 < size < len(lines[0])
         self.shards, self.shard_copies = (self.copies, Group()) if size > 1 else (Group(), self.copies)
@@ -115,8 +122,8 @@ class Mesh:
         """Use every NCCL group once. A first use blocks until the peers join, which an early receive must not."""
         token, size = torch.zeros(1, device=self.device), self.layout.pp
         sharded = (self.shards, self.shard_copies, self.gathers)
-        for group in (self.world, self.tp, self.batch, self.gradients, self.copies, *sharded, *self.tied.values()):
-            group.all_reduce(token)
+        for group in (self.world, self.tp, self.cp, self.gradients, self.copies, *sharded, *self.tied.values()):
+            dataclasses.replace(group, ordered=False).all_reduce(token)
         if size > 1:
             for step, wrap in self._links:
                 for sender in range(size):

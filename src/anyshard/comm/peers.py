@@ -23,6 +23,8 @@ class Peers:
     """This process's index in `ranks`."""
     handle: dist.ProcessGroup | None = None
     backend: str = "gloo"
+    ordered: bool = False
+    """Whether sums must add in rank order, whichever hosts and links the ranks have."""
 
     @property
     def size(self) -> int:

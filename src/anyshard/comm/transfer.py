@@ -87,16 +87,18 @@ def _messages(bucket: Sequence[Route]) -> list[Parcel]:
 class _End:
     """A message's memory on this rank."""
 
-    def __init__(self, views: list[Tensor], dtype: torch.dtype, peer: int) -> None:
-        self.peer, self._views, self._dtype = peer, views, dtype
+    def __init__(self, views: list[Tensor], dtype: torch.dtype, peer: int, device: torch.device) -> None:
+        self.peer, self._views, self._dtype, self._device = peer, views, dtype, device
         self._sizes = [view.numel() for view in views]
         self.nbytes = sum(self._sizes) * dtype.itemsize
 
     def buffer(self) -> Tensor:
-        """Return what travels: the memory itself, unless it must be joined or cast."""
+        """Return what travels: the memory itself, unless it must be joined, cast or brought from the host."""
         first = self._views[0]
         direct = len(self._views) == 1 and first.is_contiguous() and first.dtype == self._dtype
-        return first if direct else first.new_empty(sum(self._sizes), dtype=self._dtype)
+        if direct and first.device == self._device:
+            return first
+        return torch.empty(sum(self._sizes), dtype=self._dtype, device=self._device)
 
     def pack(self, buffer: Tensor) -> Tensor:
         for view, part in self._parts(buffer):
@@ -141,8 +143,8 @@ class Transfer:
             rounds = {key: rounds.get(key, Round()) for key in keys}
         self._rounds = [
             (
-                [_End(list(map(source, own)), dtype, own[0].receiver) for own, dtype in turn.sends],
-                [_End(list(map(target, own)), dtype, own[0].sender) for own, dtype in turn.receives],
+                [_End(list(map(source, own)), dtype, own[0].receiver, world.device) for own, dtype in turn.sends],
+                [_End(list(map(target, own)), dtype, own[0].sender, world.device) for own, dtype in turn.receives],
             )
             for turn in rounds.values()
         ]

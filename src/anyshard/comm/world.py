@@ -140,15 +140,16 @@ class World:
     def _configure_process(self, config: ParallelConfig) -> None:
         # torchrun sets OMP_NUM_THREADS to 1 unasked, which would leave most cores idle.
         chosen_by_user = "OMP_NUM_THREADS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
-        if config.threads:
-            torch.set_num_threads(config.threads)
+        if config.threads or (config.bitwise and self.device.type == "cpu"):
+            # Sums round by the number of threads, which --bitwise therefore cannot leave to the number of ranks.
+            torch.set_num_threads(config.threads or 1)
         elif self.seat.local_size > 1 and not chosen_by_user:
             torch.set_num_threads(max(1, usable_cores() // self.core_sharers))
         if self.device.type == "cpu":
             _keep_freed_memory()
             return
         torch.cuda.set_device(self.device)
-        if config.deterministic_mode:
+        if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
 

@@ -103,12 +103,14 @@ class RlConfig(TrainConfig):
         for name in ("objective", "mock_data", "prefixlm"):
             if flags[name]:
                 raise InputError(f"{dashed(name)} has no meaning for rl, which learns from prompts; drop it.")
+        if self.parallel.bitwise:
+            raise InputError("--bitwise does not cover rl, whose batches of rollouts follow the replicas; drop it.")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")
 
     def parallel_of(self, role: str) -> ParallelConfig:
         if (sizes := self.layouts.sizes(role)) is None:
-            return self.parallel
+            return dataclasses.replace(self.parallel, context_parallel_size=1) if role == "generator" else self.parallel
         grid: dict[str, Any] = {"tensor_model_parallel_size": sizes[0], "pipeline_model_parallel_size": sizes[1]}
         return dataclasses.replace(self.parallel, **UNSPLIT | grid, nproc_per_node=None)
 

@@ -2,7 +2,7 @@
 
 Their tags: `process` flags hold for as long as the processes live, and `training` flags mean nothing without a backward
 pass. `grid`, `stages` and `schedule` say how the model is split. The planner sets those three, and also `memory`,
-`zero` and `recompute`.
+`zero` and `recompute`, and turns `offload` on where nothing else fits.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -26,7 +26,7 @@ class ParallelConfig(Section):
     pipeline_model_parallel_size: int = flag(
         1, "Ranks that share the stack of layers.", aliases=("pp",), low=1, tags=("grid",)
     )
-    nproc_per_node: int | None = _process(None, "Local processes. Default: TP x PP; the rest are replicas.", low=1)
+    nproc_per_node: int | None = _process(None, "Local processes. Default: TP x CP x PP; the rest are replicas.", low=1)
     micro_batch_size: int | None = flag(None, "Most samples per pass. Default: chosen to fit.", low=1, tags=("memory",))
     sequence_parallel: bool = flag(False, "Share out the tokens between tensor-parallel regions.", tags=("memory",))
     use_distributed_optimizer: bool = _zero(False, "Share out the optimizer's state over the replicas: --zero-stage 1.")
@@ -39,7 +39,7 @@ class ParallelConfig(Section):
     decoder_first_pipeline_num_layers: int | None = _stages(None, "Layers of the first pipeline rank.", low=0)
     decoder_last_pipeline_num_layers: int | None = _stages(None, "Layers of the last pipeline rank.", low=0)
     recompute_granularity: Literal["full", "selective", "none"] | None = _recompute(
-        None, "Compute whole blocks, or only attention's scores, again in the backward pass."
+        None, "Compute whole blocks, or only norms and activation functions, again in the backward pass."
     )
     recompute_activations: bool = _recompute(False, "Short for --recompute-granularity selective.")
     recompute_method: Literal["uniform", "block"] | None = _recompute(
@@ -56,13 +56,18 @@ class ParallelConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = _process("auto", "auto takes GPUs where there are some.")
     distributed_backend: Literal["nccl", "gloo"] | None = _process(None, "Default: NCCL if each rank has its own GPU.")
     distributed_timeout_minutes: float = _process(10.0, "Longest wait for another rank.", low=0.01)
-    threads: int | None = _process(None, "CPU threads per process. Default: the cores, shared out.", low=1)
+    threads: int | None = _process(
+        None, "CPU threads per process. Default: the cores, shared out; 1 with --bitwise.", low=1
+    )
     compile: bool = flag(False, "Fuse what lies between the products with torch.compile, where no Triton kernel does.")
     deterministic_mode: bool = _process(False, "On GPUs, use only kernels that repeat their results exactly.")
     kernels: Literal["auto", "reference", "triton"] = flag(
         "auto", "auto takes the device's fastest, reference is plain PyTorch, and triton forces the Triton kernels."
     )
     _: KW_ONLY
+    context_parallel_size: int = flag(
+        1, "Ranks that share the tokens of each row.", aliases=("cp",), low=1, tags=("grid",)
+    )
     zero_stage: int | None = _zero(
         None, "Shard over the replicas: 1 the optimizer's state, 2 the gradients too, 3 the weights too.", low=0, high=3
     )
@@ -79,10 +84,19 @@ class ParallelConfig(Section):
         "Default: in a pipeline, if the memory allows.",
         tags=("training",),
     )
+    optimizer_cpu_offload: bool = flag(
+        False, "Keep master weights and the optimizer's state in host memory.", tags=("offload", "training")
+    )
+    activation_cpu_offload: bool = flag(
+        False, "Keep activations in host memory until the backward pass.", tags=("offload", "training")
+    )
+    bitwise: bool = _process(
+        False, "Give the same bits under every PP, DP, schedule, recomputation, ZeRO stage and offloading."
+    )
 
     def check(self) -> None:
         self.at_most_one("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
-        if self.nproc_per_node and self.nproc_per_node % self.ranks_per_replica:
+        if self.nproc_per_node and self.nproc_per_node % self.ranks_per_copy:
             raise InputError(
                 f"--nproc-per-node {self.nproc_per_node} is no multiple of --tp {self.tp} x --pp {self.pp}; "
                 "change one of them."
@@ -102,17 +116,31 @@ class ParallelConfig(Section):
         return self.pipeline_model_parallel_size
 
     @property
-    def ranks_per_replica(self) -> int:
+    def cp(self) -> int:
+        return self.context_parallel_size
+
+    @property
+    def ranks_per_copy(self) -> int:
+        """The ranks that hold the weights once. The job's are a multiple of them."""
         return self.tp * self.pp
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """The ranks that work on the same samples, if the job has enough for --cp."""
+        return self.ranks_per_copy * self.cp
+
+    @property
+    def deterministic(self) -> bool:
+        return self.deterministic_mode or self.bitwise
 
     @property
     def zero(self) -> int:
         """The ZeRO stage."""
         return 3 if self.fsdp else max(self.zero_stage or 0, int(self.use_distributed_optimizer))
 
-    def shards(self, replicas: int) -> int:
-        """Return how many replicas share one copy of the state: the most up to --shard-size that divide them."""
-        return largest_divisor(replicas, self.shard_size) if self.zero else 1
+    def shards(self, copies: int) -> int:
+        """Return how many copies of the weights share one state: the most up to --shard-size that divide them."""
+        return largest_divisor(copies, self.shard_size) if self.zero else 1
 
     @property
     def recompute(self) -> str | None:

@@ -30,6 +30,14 @@ class PassCost(NamedTuple):
     output: float = 0.0
     summed: float = 0.0
     """The size of each sum over the tensor-parallel ranks."""
+    freed: float = 0.0
+    """What selective recomputation takes off `kept`."""
+    traded: float = 0.0
+    """What a rank sends to its context-parallel peers in the forward pass."""
+
+
+NEVER_MEASURED = ("freed", "traded")
+"""The fields of `PassCost` that a profile leaves out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +69,7 @@ class LayerCost:
 
 @dataclass(frozen=True, eq=False)
 class ModelCost:
-    """A model under one degree of tensor parallelism."""
+    """A model under one degree of tensor and of context parallelism."""
 
     layers: tuple[LayerCost, ...]
     """What a layer split deals out. Layers of one kind should be the same object."""
@@ -72,9 +80,11 @@ class ModelCost:
     tied: int = 0
     """Elements that the first and the last stage share, and that both of them count."""
     tp: int = 1
+    cp: int = 1
     sequence_parallel: bool = False
     largest_zero: int = 1
     weight_bytes: int = 4
+    gradient_bytes: int = 4
     copy_bytes: int = 0
     """Per element of the layers: its FP8 copies."""
     optimizer_bytes: int = 8

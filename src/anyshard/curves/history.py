@@ -30,8 +30,8 @@ class History:
         """Each layout, with the iteration after which it took over."""
         changes: list[tuple[float, str]] = []
         for step in self.steps:
-            if all(math.isfinite(step.get(axis, math.nan)) for axis in AXES):
-                name = " ".join(f"{a.upper()} {step[a]:.0f}" for a in AXES if step[a] > 1) or "1 process"
+            if all(math.isfinite(step.get(axis, math.nan)) for axis in AXES if axis != "cp"):
+                name = " ".join(f"{a.upper()} {step[a]:.0f}" for a in AXES if step.get(a, 1) > 1) or "1 process"
                 changes += [(step["iteration"] - 1, name)] if not changes or changes[-1][1] != name else []
         return changes
 

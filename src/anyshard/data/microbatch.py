@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,6 +62,16 @@ class MicroBatch:
     weight_sum: float
     filler: bool = dataclasses.field(default=False, kw_only=True)
     """It runs only to keep the ranks in step, and counts for nothing."""
+    scored_on_host: np.ndarray = dataclasses.field(kw_only=True)
+    """`scored`, for cutting it without asking the device."""
+
+    def part(self, tokens: range) -> "MicroBatch":
+        """Return the tensors of some consecutive tokens. Those of segments, rows and samples stay whole."""
+        own = slice(tokens.start, tokens.stop)
+        cut: dict[str, Any] = {
+            name: getattr(self, name)[own] for name in ("tokens", "positions", "dropout_keys", "segment_spans")
+        }
+        return dataclasses.replace(self, **cut, extras={name: values[own] for name, values in self.extras.items()})
 
     def to(self, device: torch.device) -> "MicroBatch":
         def move(tensor: Tensor) -> Tensor:
@@ -114,6 +124,7 @@ def collate(samples: Sequence[Sample], numbers: Sequence[int], seed: int = 0, st
         rows_per_sample=tuple(len(sample.rows) for sample in samples),
         real_tokens=int(np.count_nonzero(segment_ids)),
         weight_sum=float(weights.sum(dtype=np.float64)),
+        scored_on_host=scored,
     )
 
 

@@ -29,7 +29,8 @@ from anyshard.pipeline.executor import Executor
 from anyshard.pipeline.receives import receives_before
 from anyshard.pipeline.schedules import actions_of_rank
 from anyshard.state.param import Held
-from anyshard.state.parameters import Parameters, sum_of_squares
+from anyshard.state.parameters import Parameters
+from anyshard.state.sums import PlainSums
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,10 @@ class Engine:
             staged.units, mesh, staged.weight_dtype, config, bool(optimizer), staged.weight_gradients
         )
         self.staged.after_allocation()
-        self._rule = make_rule(optimizer, mesh, self.parameters.trainable, kernels) if optimizer else None
+        self._rule = make_rule(optimizer, mesh, self.parameters, kernels) if optimizer else None
         self._clip = optimizer.clip_grad if optimizer else 0.0
-        # Results are the same on a replica's tensor-parallel ranks, so one of them speaks for all.
-        self._speaks = mesh.at.tp == 0 and mesh.at.pp == mesh.layout.pp - 1
+        # Results are the same on a replica's tensor- and context-parallel ranks, so one of them speaks for all.
+        self._speaks = mesh.at.tp == mesh.at.cp == 0 and mesh.at.pp == mesh.layout.pp - 1
 
     @property
     def architecture(self) -> Architecture | None:
@@ -101,31 +102,34 @@ class Engine:
         assert self._rule is not None, "the model is frozen"
         batches = objective.prepare(batches) if isinstance(objective, Preparing) else batches
         totals, terms, device = self._counts(batches, objective), self.staged.terms, self.mesh.device
-        shares, counted = totals.new_zeros(len(objective.metrics)), self._start_counting(totals)
+        sums, shares, counted = self.parameters.sums, torch.zeros_like(totals[:-1]), self._start_counting(totals)
 
         @functools.cache
         def per() -> Tensor:
             """-> [metrics + 1]: one over each global count, and over the tokens."""
             counted()
-            return torch.where(totals > 0, 1 / totals, 0.0).float()
+            counts = sums.total(totals)
+            return torch.where(counts > 0, 1 / counts, 0.0).float()
 
         def finish(output: Any, batch: Any) -> Tensor:
             weights = torch.zeros_like(per()) if batch.filler else per()
             values = objective.shares(output, batch, dict(zip(objective.metrics, weights)), loss_scale)
-            shares.add_(torch.stack([values[name].detach() for name in objective.metrics]))
+            shares.add_(sums.terms(torch.stack([values[name].detach() for name in objective.metrics])))
             loss = torch.stack([values[name] for name in objective.losses]).sum() * loss_scale
             self.staged.units[-1].ends_with(loss)
             return loss
 
-        self.parameters.begin_step(len(batches))
+        self.parameters.begin_step(len(batches), loss_scale)
         terms.begin(lambda: per()[-1] * loss_scale)
         self._run(self.config.pipeline_schedule or "1f1b", batches, finish)
         per_token, squares = per()[-1], self.parameters.finish_gradients()
         with record_function("anyshard.optimizer"), torch.no_grad():
             votes = torch.tensor(ballot.cast() if ballot else [], dtype=torch.float64).to(device, non_blocking=True)
             tokens = totals[-1:] * (self.mesh.rank == 0)
-            own = [shares * self._speaks, terms.finish(device) * per_token, votes, tokens, squares[None]]
-            summary = self.mesh.world.all_reduce(torch.cat(own))
+            own = [shares * self._speaks, terms.finish(sums, device), sums.terms(votes), tokens, squares[None]]
+            summary = sums.total(self.mesh.world.all_reduce(torch.cat(own)))
+            if terms.names:
+                summary[len(shares) : len(shares) + len(terms.names)] *= per_token
             norm = summary[-1].sqrt_().div_(loss_scale)
             loss = torch.stack([summary[objective.metrics.index(name)] for name in objective.losses]).sum()
             clipping = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else torch.ones_like(norm)
@@ -139,18 +143,19 @@ class Engine:
     def evaluate(self, rounds: Iterable[Sequence[Any]], objective: Objective) -> dict[str, float]:
         """Return the objective's metrics over all the rounds of micro-batches, and the scored "tokens"."""
         totals, device = self._counts([], objective), self.mesh.device
-        sums, per = torch.zeros_like(totals), dict.fromkeys(objective.metrics, torch.ones((), device=device))
+        sums = self.parameters.sums
+        shares, per = torch.zeros_like(totals), dict.fromkeys(objective.metrics, torch.ones((), device=device))
 
         def finish(output: Any, batch: Any) -> None:
             values = objective.shares(output, batch, per, 1.0)
             if not batch.filler:
-                sums[:-1] += torch.stack([values[name] for name in objective.metrics])
-                sums[-1] += len(batch.scored)
+                shares[:-1] += sums.terms(torch.stack([values[name] for name in objective.metrics]))
+                shares[-1] += sums.terms(totals.new_full((), len(batch.scored)))
 
         for batches in rounds:
             self.forward(objective.prepare(batches) if isinstance(objective, Preparing) else batches, finish)
             totals += self._counts(batches, objective)
-        values, counts = self.mesh.world.all_reduce(torch.stack([sums, totals]) * self._speaks).tolist()
+        values, counts = sums.total(self.mesh.world.all_reduce(torch.stack([shares, totals]) * self._speaks)).tolist()
         means = {name: total / count if count else 0.0 for name, total, count in zip(objective.metrics, values, counts)}
         return _with_loss(objective, means) | {"tokens": int(values[-1])}
 
@@ -170,10 +175,8 @@ class Engine:
         self.parameters.close()
 
     def weight_norm(self) -> float:
-        squares = sum_of_squares(
-            (held.tensor.view(-1) for held in self.parameters.owned(optimizer=False)), self.mesh.device
-        )
-        return math.sqrt(self.mesh.world.all_reduce(squares))
+        runs = ((0, held.tensor.view(-1)) for held in self.parameters.owned(optimizer=False))
+        return math.sqrt(self.mesh.world.all_reduce(PlainSums().squares(runs, self.mesh.device)))
 
     def zeros_in_gradient(self) -> int:
         held = (
@@ -202,11 +205,11 @@ class Engine:
         return self.mesh.world.start_all_reduce(counts.mul_(self._speaks))
 
     def _counts(self, batches: Sequence[Any], objective: Objective) -> Tensor:
-        """-> [metrics + 1]: this rank's count for each, and its tokens."""
-        real = [batch for batch in batches if not batch.filler]
-        counts = [objective.counts(batch) for batch in real]
-        totals = [*(sum(c[name] for c in counts) for name in objective.metrics), sum(b.real_tokens for b in real)]
-        return torch.tensor(totals, dtype=torch.float64).to(self.mesh.device, non_blocking=True)
+        """-> [metrics + 1, digits]: the terms of this rank's count for each, and of its tokens."""
+        counts = [(objective.counts(batch), batch.real_tokens) for batch in batches if not batch.filler]
+        rows = [[*(count[name] for name in objective.metrics), tokens] for count, tokens in counts]
+        table = torch.tensor(rows, dtype=torch.float64, device="cpu").view(len(rows), len(objective.metrics) + 1)
+        return self.parameters.sums.terms(table).sum(dim=0).to(self.mesh.device, non_blocking=True)
 
 
 def _with_loss(objective: Objective, metrics: dict[str, float]) -> dict[str, float]:

@@ -8,15 +8,17 @@ from functools import partial
 from anyshard.comm.mesh import Mesh
 from anyshard.data.microbatch import MicroBatch, collate
 from anyshard.data.sample import Samples
-from anyshard.layout.deal import deal, even_runs
+from anyshard.layout.deal import deal, even_runs, full_runs
 
 
 def micro_batches(
     samples: Samples, numbers: Sequence[int], mesh: Mesh, size: int, seed: int = 0, step: int = 0
 ) -> list[MicroBatch]:
-    """Return this rank's share of the numbered samples, in even micro-batches of at most `size`, on the device."""
+    """Return this rank's share of the numbered samples, in micro-batches of at most `size`, on the device."""
     filler, batches = range(0) if mesh.in_step else None, []
-    for run in deal(len(numbers), mesh.batch.size, mesh.batch.rank, partial(even_runs, size=size), filler=filler):
+    # Under --bitwise, the same samples must share a micro-batch however many replicas there are.
+    cut, granule = (full_runs, size) if mesh.bitwise else (even_runs, 1)
+    for run in deal(len(numbers), mesh.batch.size, mesh.batch.rank, partial(cut, size=size), granule, filler):
         group = numbers[run.start : run.stop] or numbers[:1]
         batch = collate([samples[number] for number in group], group, seed, step)
         batches.append(replace(batch, filler=not run).to(mesh.device))

@@ -98,5 +98,5 @@ class Decoder:
         keys = [draw_key(step.rows[slot].seed, len(step.rows[slot].log_probs)) for slot in step.drawing]
         slots, draw_keys = torch.tensor([step.drawing, keys], dtype=torch.int32, device=self._mesh.device)
         vocabulary = output.vocabulary
-        logits = vocabulary.logits(output.features(slots))
+        logits = output.logits(slots)
         return sample_split(logits, vocabulary.size, vocabulary.group, draw_keys, self._sampling).cpu()

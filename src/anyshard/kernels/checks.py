@@ -15,6 +15,7 @@ from anyshard.kernels import fp8, reference
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.interface import AdamStep, AttentionKernel, NormWeights, Products, Rotation, Softmax
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout, Tree
+from anyshard.kernels.strips import balanced_strips
 
 WHOLE_ROW = 128
 """The length that stands in for the run's own."""
@@ -119,7 +120,8 @@ def _attention(masks: Sequence[AttentionMask], kernel: AttentionKernel, inputs: 
     for mask in masks:
         fused = inputs.leaf(len(mask.packing.spans), a.num_heads + 2 * a.num_kv_heads, a.head_dim)
         query, key, value = fused.split([a.num_heads, a.num_kv_heads, a.num_kv_heads], dim=1)
-        results += inputs.with_gradients([kernel(query, key, value, mask)])
+        queries, keys = (slice(tokens.start, tokens.stop) for tokens in (mask.queries, mask.keys))
+        results += inputs.with_gradients([kernel(query[queries], key[keys], value[keys], mask)])
     return results
 
 
@@ -210,6 +212,9 @@ def trial_masks(demands: Demands, device: torch.device) -> dict[str, AttentionMa
         keys = torch.arange(len(packing.spans), dtype=torch.int32, device=device)
         dropout = ScoreDropout(0.25, keys, -12345, range(a.num_heads))
         masks["dropout"] = AttentionMask(packing, a.causal, None, slopes, dropout)
+    if demands.strips:
+        for name, mask in list(masks.items()):
+            masks[f"strips of {name}"] = mask._replace(strip=balanced_strips(mask, 3)[1])
     return masks
 
 

@@ -182,7 +182,7 @@ class _Chooser:
     def _routes(self, row_length: int, on_trial: bool = False) -> Iterator[AttentionRoute]:
         major = self._capability[0]
         # The libraries' backward passes add with atomics, in no fixed order.
-        if self._config.kernels == "auto" and major >= 8 and not self._config.deterministic_mode:
+        if self._config.kernels == "auto" and major >= 8 and not self._config.deterministic:
             if major in _CUDNN_WINS_ON:
                 yield cudnn_route(row_length, or_flash=not on_trial)
             yield flash_route()

@@ -17,6 +17,8 @@ class Demands:
     """None for a generator, which has its own attention and no loss."""
     prefixes: bool = False
     trees: bool = False
+    strips: bool = False
+    """Whether context-parallel ranks may run out of heads."""
     adamw: bool = False
     precision: PrecisionConfig | None = None
     """For its FP8 flags."""

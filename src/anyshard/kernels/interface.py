@@ -85,7 +85,8 @@ class Kernels:
     """The fused product: [tokens, all heads, d], the three counts of heads, the rotation, and the norms of queries and
     of keys -> queries, keys and values. May overwrite the product."""
     activate: Callable[[Tensor, Tensor | None, str, bool], Tensor]
-    """x, bias, the function's name, gated -> [tokens, ffn]. A gated x is gate and up side by side. May overwrite x."""
+    """x, bias, the function's name, gated -> [tokens, ffn]. A gated x is gate and up side by side. May add the bias
+    to x in place."""
     dropout: Callable[[Tensor, float, Tensor, int, int], Tensor]
     """x: [tokens, channels], the probability, token keys: [tokens], the site, and the number of x's first channel."""
     softmax: Callable[[Tensor, Tensor, int, float], Softmax]

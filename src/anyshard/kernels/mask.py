@@ -60,6 +60,14 @@ class ScoreDropout(NamedTuple):
         return mix(self.token_keys[:, None] ^ mix(heads + self.site))
 
 
+class Strip(NamedTuple):
+    """Consecutive queries, and the least range of keys that has all those that they see."""
+
+    queries: range
+    keys: range
+    segments: range
+
+
 class AttentionMask(NamedTuple):
     """A query sees the keys of its segment: if `causal`, only those up to itself and those of the prefix."""
 
@@ -72,6 +80,16 @@ class AttentionMask(NamedTuple):
     dropout: ScoreDropout | None = None
     kv_of_head: Tensor | None = None
     """[heads]: each one's key-value head; None if they share those evenly and in order."""
+    strip: Strip | None = None
+    """The tokens whose queries, and whose keys and values, are given; None for all. The other fields cover all."""
+
+    @property
+    def queries(self) -> range:
+        return self.strip.queries if self.strip else range(len(self.packing.spans))
+
+    @property
+    def keys(self) -> range:
+        return self.strip.keys if self.strip else range(len(self.packing.spans))
 
     @property
     def is_banded(self) -> bool:

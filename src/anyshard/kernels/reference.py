@@ -116,14 +116,16 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) ->
     """Goes a block of queries at a time, and computes each again in the backward pass, so that no scores are kept."""
     key, value = (evenly_shared(x, mask.kv_of_head) for x in (key, value))
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    tokens, reach = len(query), mask.packing.longest
-    if tokens <= _QUERIES_AT_ONCE:
-        return _attend(query, key, value, mask, slice(0, tokens), slice(0, tokens))
-    mixed = []
-    for start in range(0, tokens, _QUERIES_AT_ONCE):
-        queries = slice(start, min(start + _QUERIES_AT_ONCE, tokens))
-        keys = slice(max(start - reach, 0), min(queries.stop + reach, tokens))
-        inputs = query[queries], key[keys], value[keys], mask, queries, keys
+    given, reach, mixed = mask.keys, mask.packing.longest, []
+    if len(query) <= _QUERIES_AT_ONCE:
+        return _attend(
+            query, key, value, mask, slice(mask.queries.start, mask.queries.stop), slice(given.start, given.stop)
+        )
+    for start, block in zip(mask.queries[::_QUERIES_AT_ONCE], query.split(_QUERIES_AT_ONCE)):
+        queries = slice(start, start + len(block))
+        keys = slice(max(start - reach, given.start), min(queries.stop + reach, given.stop))
+        near = slice(keys.start - given.start, keys.stop - given.start)
+        inputs = block, key[near], value[near], mask, queries, keys
         mixed.append(checkpoint(_attend, *inputs, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(mixed)
 

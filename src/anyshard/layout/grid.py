@@ -1,4 +1,4 @@
-"""The grid of ranks: tensor x data x pipeline."""
+"""The grid of ranks: tensor x context x data x pipeline."""
 
 import bisect
 import itertools
@@ -6,14 +6,16 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-Axis = Literal["tp", "pp", "dp"]
+from anyshard.config.records import later_field
+
+Axis = Literal["tp", "cp", "pp", "dp"]
 AXES: tuple[Axis, ...] = get_args(Axis)
 # Ranks that differ only along these axes ...
 BATCH_AXES: tuple[Axis, ...] = ("dp",)
 """... get different samples."""
-GRADIENT_AXES: tuple[Axis, ...] = ("dp",)
+GRADIENT_AXES: tuple[Axis, ...] = ("cp", "dp")
 """... add up their gradients."""
-COPY_AXES: tuple[Axis, ...] = ("dp",)
+COPY_AXES: tuple[Axis, ...] = ("cp", "dp")
 """... compute with the same weights, and so can shard their state."""
 
 
@@ -21,21 +23,28 @@ class Coordinate(NamedTuple):
     tp: int
     pp: int
     dp: int
+    cp: int = 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through TP fastest, then DP, then PP, so the busiest links stay within a host."""
+    """Ranks count through TP fastest, then CP, DP and PP, so the busiest links stay within a host."""
 
     tp: int = 1
     pp: int = 1
     dp: int = 1
     layer_split: tuple[int, ...] = ()
     """Layers of each stage. Stage s runs on pipeline rank s % pp, so more stages than ranks interleave."""
+    cp: int = later_field(1, version=2)
 
     @property
     def world_size(self) -> int:
         return self.size(*AXES)
+
+    @property
+    def copies(self) -> int:
+        """How many ranks compute with each weight."""
+        return self.size(*COPY_AXES)
 
     @property
     def num_stages(self) -> int:
@@ -50,13 +59,16 @@ class Layout:
 
     def record(self) -> dict[str, int]:
         """Return the sizes as every report spells them."""
-        return {axis: self.size(axis) for axis in AXES}
+        return {axis: self.size(axis) for axis in AXES if axis != "cp" or self.cp > 1}
 
     def coordinate(self, rank: int) -> Coordinate:
-        return Coordinate(tp=rank % self.tp, pp=rank // (self.tp * self.dp), dp=rank // self.tp % self.dp)
+        rest, tp = divmod(rank, self.tp)
+        rest, cp = divmod(rest, self.cp)
+        pp, dp = divmod(rest, self.dp)
+        return Coordinate(tp, pp, dp, cp)
 
     def rank(self, at: Coordinate) -> int:
-        return (at.pp * self.dp + at.dp) * self.tp + at.tp
+        return ((at.pp * self.dp + at.dp) * self.cp + at.cp) * self.tp + at.tp
 
     def lines(self, *axes: Axis) -> list[list[int]]:
         """Return every set of ranks that differ only along `axes`, in the same order on all ranks."""

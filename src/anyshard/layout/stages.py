@@ -1,18 +1,22 @@
 """What the layout flags say about replicas and pipeline stages."""
 
-from anyshard.config.parallel import ParallelConfig
+from anyshard.config.parallel import ParallelConfig, largest_divisor
 from anyshard.errors import InputError
 from anyshard.layout.boxes import share
+from anyshard.layout.grid import Layout
 
 
-def replica_count(config: ParallelConfig, world_size: int) -> int:
-    if world_size % config.ranks_per_replica:
+def grid_of(config: ParallelConfig, world_size: int, largest_cp: int | None = None) -> Layout:
+    """Return the flags' sizes on that many ranks. CP is the largest up to --cp that the ranks and the model allow."""
+    if world_size % config.ranks_per_copy:
         hint = "; start them with anyshard.train, anyshard.spawn or torchrun" if world_size == 1 else ""
         raise InputError(
-            f"--tp {config.tp} x --pp {config.pp} needs a multiple of {config.ranks_per_replica} processes, "
+            f"--tp {config.tp} x --pp {config.pp} needs a multiple of {config.ranks_per_copy} processes, "
             f"but the job has {world_size}{hint}."
         )
-    return world_size // config.ranks_per_replica
+    copies = world_size // config.ranks_per_copy
+    cp = largest_divisor(copies, min(config.cp, largest_cp or copies))
+    return Layout(config.tp, config.pp, copies // cp, cp=cp)
 
 
 def split_with_given_ends(config: ParallelConfig, layers: int) -> tuple[int, ...] | None:

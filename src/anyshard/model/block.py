@@ -6,6 +6,7 @@ from anyshard.kernels.hashing import site_key
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import ForwardContext
 from anyshard.model.norm import Norm, optional_norm
+from anyshard.model.recompute import freed_until_backward
 from anyshard.model.sublayer import sublayers_of
 
 
@@ -23,13 +24,20 @@ class Block(nn.Module):
         self._tp, self._meanwhile = builder.tp, builder.weight_gradients.run
         self._order, self._residual_after_norm = a.block, a.residual_after_norm
         self._probability = a.hidden_dropout * (layer / max(a.num_layers - 1, 1) if a.lima_dropout else 1)
-        self._dropout = builder.kernels.dropout
+        self._dropout, self._bitwise = builder.kernels.dropout, builder.config.bitwise
+        # In the other orders, a norm's result goes on as the hidden state.
+        self._selective = builder.config.recompute == "selective" and not (
+            a.block == "post_norm" or a.residual_after_norm
+        )
         self._sites = site_key(prefix + mixer.output_name), site_key(prefix + feed_forward.output_name)
 
     def forward(self, x: Tensor, branch: Tensor | None, context: ForwardContext) -> tuple[Tensor, Tensor | None]:
         """x, branch: [own tokens, h] -> the same. The hidden state is their sum, which the next norm works out."""
         self.unit.gather()
         x, branch = self._branches(x, branch, context)
+        if self._bitwise and branch is not None:
+            # The end of a stage must add them, and a fused norm may round the sum differently.
+            x, branch = x + branch, None
         self.unit.ends_with(x if branch is None else branch)
         return x, branch
 
@@ -43,11 +51,21 @@ class Block(nn.Module):
             keys = context.batch.dropout_keys[self._tp.own_tokens(context.tokens)]
             return self._dropout(branch, self._probability, keys, site, 0)
 
+        def without_input(branch: Tensor, entered: Tensor, norm: Norm, x: Tensor) -> Tensor:
+            if not self._selective:
+                return branch
+            tp, tokens = self._tp, context.tokens
+            return freed_until_backward(branch, [entered], lambda kept: [tp.gather_from_region(norm(kept), tokens)], x)
+
         if self._order.startswith("parallel"):
             x, normed = self.mixer_norm.of_sum(x, branch)
             first = to_region(normed)
             second = to_region(self.feed_forward_norm(x)) if self.feed_forward_norm else first
-            return x, drop(self.mixer(first, context) + self.feed_forward(second, context), self._sites[0])
+            branch = self.mixer(first, context) + self.feed_forward(second, context)
+            branch = without_input(branch, first, self.mixer_norm, x)
+            if self.feed_forward_norm:
+                branch = without_input(branch, second, self.feed_forward_norm, x)
+            return x, drop(branch, self._sites[0])
 
         for norm, sublayer, site in (
             (self.mixer_norm, self.mixer, self._sites[0]),
@@ -58,7 +76,8 @@ class Block(nn.Module):
                 x = norm(x, drop(sublayer(to_region(x), context), site))
                 continue
             x, normed = norm.of_sum(x, branch)
-            branch = drop(sublayer(to_region(normed), context), site)
+            entered = to_region(normed)
+            branch = drop(without_input(sublayer(entered, context), entered, norm, x), site)
             if self._residual_after_norm:
                 x = normed
         return x, branch

@@ -17,7 +17,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, "HeadLayout"], Tensor]
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """A layer's attention heads on this rank."""
+    """The attention heads that this rank attends with, in one layer."""
 
     layer: int
     heads: range
@@ -28,6 +28,8 @@ class HeadLayout:
     """[heads]: ALiBi's."""
     causal: bool
     dropout: float
+    parts: tuple[tuple[range, range], ...]
+    """The query and key-value heads of each context-parallel part, counted within the tensor-parallel rank."""
 
     def mask(self, packing: Packing, dropout_keys: Tensor, training: bool) -> AttentionMask:
         dropout = None
@@ -39,6 +41,8 @@ class HeadLayout:
 @dataclass(frozen=True)
 class ForwardContext:
     batch: MicroBatch
+    """Under context parallelism, this rank's part of `whole`."""
+    whole: MicroBatch
     training: bool
     rotation: Rotation | None
     attend: Attend
@@ -50,9 +54,9 @@ class ForwardContext:
         return len(self.batch.tokens)
 
     def add_metric(self, layer: nn.Module, name: str, total: Tensor) -> None:
-        """total: a scalar, this tensor-parallel rank's part of a sum over the micro-batch's tokens."""
+        """total: a scalar, this rank's part of a sum over the micro-batch's tokens."""
         if not self.batch.filler:
-            self.terms.add((layer, id(self.batch)), name, total)
+            self.terms.add((layer, id(self.whole)), name, total)
 
     def add_loss(self, layer: nn.Module, name: str, total: Tensor, x: Tensor) -> Tensor:
         """As `add_metric`, but it is minimised. Returns the activation `x`, which the layer must go on with."""

@@ -67,6 +67,7 @@ class Estimator:
             last=self.head(sizes),
             tied=vocabulary_dim(a).widest(self.layout) * a.hidden_size if a.ties_head else 0,
             tp=self.layout.tp,
+            cp=self.layout.cp,
             sequence_parallel=self.sequence_parallel,
             weight_bytes=self.element_bytes,
             # A matrix and its transpose. A CPU emulates FP8 in float32.
@@ -120,12 +121,17 @@ class Estimator:
         scores = size * work.scores if self.on_cpu else 0
         mixing = self._seconds(tokens * work.mixing_flops / _MIXING_EFFICIENCY, 4 * scores, 8)
         rest = self._seconds(0, (14 if a.hidden_dropout else 6) * own + inner, 24)
+        # The norms' results are freed too, unless they go on as the hidden state.
+        norms = 0 if a.block == "post_norm" or a.residual_after_norm else 1 if a.block == "parallel_shared_norm" else 2
+        freed = norms * whole + size * work.recomputable
         return PassCost(
             forward=product + mixing + rest,
             backward=product + weights + 2.5 * mixing + 1.5 * rest,
             recompute=product + mixing + rest,
             weights=weights,
-            selective=mixing,
+            selective=self._seconds(0, 5 * freed, 6),
+            freed=freed,
+            traded=size * work.traded,
             # Frozen matrices do not need their inputs again, but the adapters on them do.
             kept=2 * whole + 2 * own + inner + size * work.also_kept,
             working=2 * whole + size * work.working,
@@ -143,7 +149,7 @@ class Estimator:
         return LayerCost(name, sum(elements), sum(trainable), dict(zip(sizes, passes)), max(trainable, default=0), sums)
 
     def _tokens(self, sizes: Sequence[int]) -> list[int]:
-        return [size * self.seq_length for size in sizes]
+        return [-(-size * self.seq_length // self.layout.cp) for size in sizes]
 
     def _own_bytes(self, tokens: int) -> int:
         """The hidden state as a rank holds it between tensor-parallel regions."""

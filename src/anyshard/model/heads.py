@@ -1,12 +1,15 @@
 """The model's output: the final norm, and the heads that objectives read."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from anyshard.comm.collectives import summed
 from anyshard.kernels.hashing import site_key
 from anyshard.model.builder import StageBuilder
+from anyshard.model.context_parallel import TokenShare
 from anyshard.model.linear import Linear
 from anyshard.model.norm import optional_norm
 from anyshard.model.tensors import EMBEDDING
@@ -34,12 +37,15 @@ class Heads(nn.Module):
 
 @dataclass(frozen=True)
 class Output:
-    """What the last stage returns. Each method takes `at`: [n], the indices of the tokens to read."""
+    """What the last stage returns. Its methods give the same on every tensor- and context-parallel rank.
+
+    `at`: [n] is always the indices of some of the micro-batch's tokens.
+    """
 
     hidden: Tensor
-    """[tokens, h], after the final norm; the same on every tensor-parallel rank."""
+    """[this context-parallel rank's tokens, h], after the final norm."""
     heads: Heads
-    dropout_keys: Tensor
+    share: TokenShare
     adapters: bool = True
 
     @property
@@ -47,28 +53,57 @@ class Output:
         assert self.heads.vocabulary is not None, "the model has no language-model head"
         return self.heads.vocabulary if self.adapters else replace(self.heads.vocabulary, new_words=None)
 
-    def features(self, at: Tensor) -> Tensor:
-        """-> [n, h]: what the output matrix multiplies."""
-        hidden, heads = self.hidden.index_select(0, at), self.heads
+    def logits(self, at: Tensor) -> Tensor:
+        """-> [n, this rank's rows of the vocabulary]. For generation, which has no context parallelism."""
+        return self.vocabulary.logits(self._features(self.hidden.index_select(0, at)))
+
+    def cross_entropy(self, weights: Tensor, loss_scale: float = 1.0) -> Tensor:
+        """Return the sum over the scored tokens, as `VocabParallelHead.cross_entropy` does. weights: [scored]."""
+        own = self.vocabulary.cross_entropy(self._scored, self._labels, weights[self.share.scored], loss_scale)
+        return summed(self.share.group, own)
+
+    def log_probs(self, temperature: float = 1.0) -> Tensor:
+        """-> [scored], float32: those of the labels."""
+        return self.share.join_scored(self.vocabulary.log_probs(self._scored, self._labels, temperature))
+
+    def most_likely(self) -> Tensor:
+        """-> [scored]: ids."""
+        return self.share.join_scored(self.vocabulary.most_likely(self._scored))
+
+    def scores(self, at: Tensor) -> Tensor:
+        """-> [n], float32: rewards or values."""
+
+        def score(hidden: Tensor) -> Tensor:
+            if "score_hidden" in self.heads.dense:
+                hidden = self.heads.dense["score_hidden"](hidden).relu()
+            return self.heads.dense["score"](hidden).float()
+
+        return self.share.read(self.hidden, at, score)[:, 0]
+
+    def pooled_logits(self, at: Tensor, head: str) -> Tensor:
+        """-> [n, classes], float32, from the "sentence_head" or the "classifier" on the pooler."""
+
+        def classify(hidden: Tensor) -> Tensor:
+            pooled, probability = torch.tanh(self.heads.dense["pooler"](hidden)), self.heads.architecture.hidden_dropout
+            if head == "classifier" and self.heads.training and probability:
+                keys = self.share.whole.dropout_keys[at]
+                pooled = self.heads.kernels.dropout(pooled, probability, keys, site_key(head), 0)
+            return self.heads.dense[head](pooled).float()
+
+        return self.share.read(self.hidden, at, classify)
+
+    @cached_property
+    def _scored(self) -> Tensor:
+        return self._features(self.share.scored_rows(self.hidden))
+
+    @property
+    def _labels(self) -> Tensor:
+        return self.share.whole.labels[self.share.scored]
+
+    def _features(self, hidden: Tensor) -> Tensor:
+        """[n, h] -> [n, h]: what the output matrix multiplies."""
+        heads = self.heads
         if heads.head_norm and (activation := heads.architecture.head_transform):
             transformed = heads.dense["head_transform"](hidden)
             hidden = heads.head_norm(heads.kernels.activate(transformed, None, activation, False))
         return hidden
-
-    def log_probs(self, at: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
-        """-> [n], float32."""
-        return self.vocabulary.log_probs(self.features(at), labels, temperature)
-
-    def scores(self, at: Tensor) -> Tensor:
-        """-> [n], float32: rewards or values."""
-        hidden, dense = self.hidden.index_select(0, at), self.heads.dense
-        if "score_hidden" in dense:
-            hidden = dense["score_hidden"](hidden).relu()
-        return dense["score"](hidden)[:, 0].float()
-
-    def pooled_logits(self, at: Tensor, head: str) -> Tensor:
-        """-> [n, classes], float32, from the "sentence_head" or the "classifier" on the pooler."""
-        pooled = torch.tanh(self.heads.dense["pooler"](self.hidden.index_select(0, at)))
-        if head == "classifier" and self.heads.training and (probability := self.heads.architecture.hidden_dropout):
-            pooled = self.heads.kernels.dropout(pooled, probability, self.dropout_keys[at], site_key(head), 0)
-        return self.heads.dense[head](pooled).float()

@@ -33,7 +33,7 @@ def made_up_section(builder: StageBuilder, name: str, seq_length: int, dtype: to
             return output
         if not a.lm_head:
             return output.hidden.float().mean()
-        return output.vocabulary.cross_entropy(output.features(batch.scored), batch.labels, batch.weights)
+        return output.cross_entropy(batch.weights)
 
     return Subject(run, inputs, builder.weight_gradients)
 

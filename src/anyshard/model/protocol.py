@@ -64,6 +64,10 @@ class PricedModel(Protocol):
     @property
     def largest_tp(self) -> int: ...
     @property
+    def largest_cp(self) -> int | None:
+        """None if any will do."""
+
+    @property
     def largest_zero(self) -> int: ...
     @property
     def seq_length(self) -> int | None:
@@ -76,8 +80,10 @@ class PricedModel(Protocol):
     def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
         """Return the sizes that are worth trying."""
 
-    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
-        """Return the costs on the fullest of `tp` ranks, at the given micro-batch sizes."""
+    def costs(
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+    ) -> ModelCost:
+        """Return the costs on the fullest of `tp` x `cp` ranks, at the given micro-batch sizes."""
 
 
 class Model(PricedModel, Protocol):

@@ -12,6 +12,7 @@ from anyshard.kernels.mask import Packing
 from anyshard.model.block import Block
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import Attend, ForwardContext, HeadLayout
+from anyshard.model.context_parallel import TokenShare
 from anyshard.model.embedding import Embedding
 from anyshard.model.heads import Heads, Output
 from anyshard.model.positions import Rotary
@@ -19,6 +20,7 @@ from anyshard.model.protocol import StagedModel
 from anyshard.model.recompute import recompute_groups, recomputed
 from anyshard.model.sublayer import sublayers_of
 from anyshard.model.terms import Terms
+from anyshard.state.activations import ActivationOffload
 
 
 class TransformerStages(StagedModel):
@@ -57,45 +59,47 @@ class TransformerStage(nn.Module):
         self.adapters = True
         self._groups = [(blocks[part], again) for part, again in recompute_groups(len(blocks), builder.config)]
         self._rotary = Rotary(a, device) if a.positions == "rope" else None
-        self._tp, self._kernels, self._config, self._terms = builder.tp, builder.kernels, builder.config, terms
+        self._tp, self._cp, self._kernels, self._terms = builder.tp, builder.mesh.cp, builder.kernels, terms
+        self._offload = None
+        if builder.config.activation_cpu_offload:
+            self._offload = ActivationOffload(device, [p.parameter for block in blocks for p in block.unit.params])
         self._width, self._dtype, self._device = a.hidden_size, dtype, device
 
     def forward(self, hidden: Tensor | None, batch: MicroBatch, attend: Attend | None = None) -> Tensor | Output:
         """hidden: [own tokens, h], or None on the first stage. `attend` replaces attention within segments."""
+        share = TokenShare(self._cp, batch)
         if self.embedding:
-            hidden = self.embedding(batch, self.adapters)
+            hidden = self.embedding(share.batch, self.adapters)
         assert hidden is not None
-        rotation = self._rotary.at(batch.positions, self._dtype) if self._rotary else None
-        attend = attend or self._attention(batch)
-        context = ForwardContext(batch, self.training, rotation, attend, self._terms, self.adapters)
+        rotation = self._rotary.at(share.batch.positions, self._dtype) if self._rotary else None
+        attend = attend or self._attention(share)
+        context = ForwardContext(share.batch, batch, self.training, rotation, attend, self._terms, self.adapters)
+        offload = self._offload.begin() if self._offload and torch.is_grad_enabled() else contextlib.nullcontext
         branch = None
         for blocks, recompute in self._groups:
-            if recompute:
-                hidden, branch = recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
-            else:
-                hidden, branch = _run_blocks(blocks, context, hidden, branch)
+            with offload():
+                if recompute:
+                    hidden, branch = recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
+                else:
+                    hidden, branch = _run_blocks(blocks, context, hidden, branch)
         if not self.heads:
             return _added(hidden, branch)
         self.heads.unit.gather()
         hidden = self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)
-        return Output(
-            self._tp.gather_from_region(hidden, context.tokens), self.heads, batch.dropout_keys, self.adapters
-        )
+        return Output(self._tp.gather_from_region(hidden, context.tokens), self.heads, share, self.adapters)
 
     def empty_input(self, batch: MicroBatch) -> Tensor:
-        own = self._tp.own_tokens(len(batch.tokens))
+        own = self._tp.own_tokens(len(TokenShare(self._cp, batch).batch.tokens))
         return torch.empty(own.stop - own.start, self._width, dtype=self._dtype, device=self._device)
 
     empty_output = empty_input
 
-    def _attention(self, batch: MicroBatch) -> Attend:
-        packing, training = Packing.of(batch), self.training
+    def _attention(self, share: TokenShare) -> Attend:
+        packing, training = Packing.of(share.whole), self.training
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
-            mask = layout.mask(packing, batch.dropout_keys, training)
-            if self._config.recompute == "selective":
-                return recomputed(partial(self._kernels.attention, mask=mask), query, key, value)
-            return self._kernels.attention(query, key, value, mask)
+            mask = layout.mask(packing, share.whole.dropout_keys, training)
+            return share.attend(self._kernels.attention, query, key, value, mask, layout)
 
         return attend
 

@@ -23,9 +23,13 @@ class Work(NamedTuple):
     working: float = 0.0
     """Elements that the backward pass needs for a moment."""
     mixing_flops: float = 0.0
-    """Arithmetic between tokens, which selective recomputation repeats."""
+    """Arithmetic between tokens."""
     scores: float = 0.0
     """Elements that pass through memory where that arithmetic is not fused, as on a CPU under dropout."""
+    recomputable: float = 0.0
+    """Those of `activations` that selective recomputation frees."""
+    traded: float = 0.0
+    """Elements that context-parallel ranks send each other in the forward pass."""
 
 
 class Sublayer(nn.Module):
@@ -38,6 +42,8 @@ class Sublayer(nn.Module):
     """Keys the dropout on its output."""
     terms: ClassVar[tuple[str, ...]] = ()
     """The names that it gives `ForwardContext.add_loss` and `add_metric`. Each is reported beside the loss."""
+    context_parallel: ClassVar[bool] = False
+    """Whether a part of the tokens is enough for it: it mixes them only through `ForwardContext.attend`."""
 
     @staticmethod
     def tensors(a: Architecture, layer: int) -> list[TensorSpec]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard.state.sums import Sums
+
 
 class _Attach(torch.autograd.Function):
     """Has the backward pass through `x` start one through `total` too, so that no stage need wait for the last."""
@@ -21,7 +23,7 @@ class _Attach(torch.autograd.Function):
 
 
 class Terms:
-    """Each is a sum over the layers, tensor-parallel ranks and tokens of a step, divided by the step's tokens."""
+    """Each is a sum over the layers, ranks and tokens of a step, divided by the step's tokens."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = tuple(dict.fromkeys(names))
@@ -42,10 +44,10 @@ class Terms:
             return _Attach.apply(x, total, lambda: factor * weight())
         return x
 
-    def finish(self, device: torch.device) -> Tensor:
-        """-> [names], float64: this rank's totals since `begin`."""
-        sums = torch.zeros(len(self.names), dtype=torch.float64, device=device)
+    def finish(self, sums: Sums, device: torch.device) -> Tensor:
+        """-> [names, digits]: the terms of this rank's totals since `begin`."""
+        terms = sums.terms(torch.zeros(len(self.names), device=device))
         for name, total in self._totals.values():
-            sums[self.names.index(name)] += total
+            terms[self.names.index(name)] += sums.terms(total)
         self._weight, self._totals = None, {}
-        return sums
+        return terms

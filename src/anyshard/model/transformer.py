@@ -20,12 +20,13 @@ from anyshard.kernels.demands import Demands
 from anyshard.kernels.interface import Kernels
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Dim, TensorSpec
-from anyshard.layout.stages import replica_count, split_with_given_ends, virtual_stages
+from anyshard.layout.stages import grid_of, split_with_given_ends, virtual_stages
 from anyshard.model.builder import StageBuilder
 from anyshard.model.costs import Estimator, head_flops, layer_flops
 from anyshard.model.made_up import made_up_section
 from anyshard.model.protocol import Subject
 from anyshard.model.stages import TransformerStages
+from anyshard.model.sublayer import sublayers_of
 from anyshard.model.tensors import count_parameters, model_tensors
 from anyshard.terminal import abbreviated
 
@@ -45,9 +46,7 @@ class Transformer:
     @classmethod
     def of(cls, config: TrainConfig, architecture: Architecture, seq_length: int) -> Self:
         precision = config.precision
-        return cls(
-            architecture, seq_length, precision.dtype_name, config.parallel.deterministic_mode, precision.uses_fp8
-        )
+        return cls(architecture, seq_length, precision.dtype_name, config.parallel.deterministic, precision.uses_fp8)
 
     @property
     def name(self) -> str:
@@ -57,6 +56,12 @@ class Transformer:
     @property
     def largest_tp(self) -> int:
         return self._narrowest().granules
+
+    @property
+    def largest_cp(self) -> int | None:
+        a = self.architecture
+        kinds = {kind for layer in range(a.num_layers) for kind in sublayers_of(a, layer)}
+        return None if all(kind.context_parallel for kind in kinds) else 1
 
     @property
     def flops_per_token(self) -> float:
@@ -100,7 +105,7 @@ class Transformer:
                 f"--layer-split {','.join(map(str, split))} must deal out the model's {layers} layers to "
                 f"{pp * virtual} stages; only the first and the last may have none."
             )
-        return Layout(config.tp, pp, replica_count(config, ranks), split)
+        return dataclasses.replace(grid_of(config, ranks, self.largest_cp), layer_split=split)
 
     def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
         """Return the powers of two, up to the size beyond which a device gains nothing."""
@@ -113,9 +118,11 @@ class Transformer:
         most = samples_per_replica // (4 * pp) if pp > 1 else samples_per_replica
         return max(1, min(tokens // self.seq_length, most))
 
-    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+    def costs(
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+    ) -> ModelCost:
         element, scattered = getattr(torch, self.dtype).itemsize, sequence_parallel and tp > 1
-        estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp), scattered)
+        estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp, cp=cp), scattered)
         return estimator.costs(sizes, self.fp8)
 
     def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> TransformerStages:

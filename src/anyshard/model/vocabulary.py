@@ -123,7 +123,7 @@ def _backpropagate(
     for tokens in vocabulary.chunks(hidden):
         chunk = _Chunk(vocabulary, hidden[tokens], labels[tokens], temperature, keep=True)
         log_probs[tokens], hidden_gradient[tokens] = chunk.log_probs, chunk.backpropagate(weights[tokens])
-    for param in (vocabulary.weight, vocabulary.new_words and vocabulary.new_words.param):
+    for param in (vocabulary.weight, vocabulary.bias, vocabulary.new_words and vocabulary.new_words.param):
         if param and param.gradient is not None:
             param.zeroed_gradient()
             param.gradient_added()

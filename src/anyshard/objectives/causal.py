@@ -24,8 +24,7 @@ class CrossEntropy:
     def shares(
         self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
     ) -> Mapping[str, Tensor]:
-        features, weights = output.features(batch.scored), batch.weights * per["loss"]
-        return {"loss": output.vocabulary.cross_entropy(features, batch.labels, weights, loss_scale)}
+        return {"loss": output.cross_entropy(batch.weights * per["loss"], loss_scale)}
 
 
 def with_heads_for(objective: str, architecture: Architecture, num_labels: int, pairs: bool) -> Architecture:

@@ -30,10 +30,9 @@ class MaskedWords:
     def shares(
         self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
     ) -> Mapping[str, Tensor]:
-        features, vocabulary = output.features(batch.scored), output.vocabulary
         shares = {
-            "lm_loss": vocabulary.cross_entropy(features, batch.labels, batch.weights * per["lm_loss"], loss_scale),
-            "accuracy": ((vocabulary.most_likely(features) == batch.labels) * batch.weights).sum() * per["accuracy"],
+            "lm_loss": output.cross_entropy(batch.weights * per["lm_loss"], loss_scale),
+            "accuracy": ((output.most_likely() == batch.labels) * batch.weights).sum() * per["accuracy"],
         }
         if "sop_loss" in self.losses:
             logits = output.pooled_logits(batch.first_tokens, "sentence_head")

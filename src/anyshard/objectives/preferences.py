@@ -64,7 +64,7 @@ class Dpo:
         prepared = []
 
         def note(output: Output, batch: MicroBatch) -> None:
-            log_probs = output.log_probs(batch.scored, batch.labels)
+            log_probs = output.log_probs()
             by_token = log_probs.new_zeros(len(batch.tokens)).index_copy_(0, batch.scored, log_probs)
             prepared.append(dataclasses.replace(batch, extras={**batch.extras, "reference_log_probs": by_token}))
 
@@ -77,7 +77,7 @@ class Dpo:
     def shares(
         self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
     ) -> Mapping[str, Tensor]:
-        gains = output.log_probs(batch.scored, batch.labels) - batch.extras["reference_log_probs"][batch.scored]
+        gains = output.log_probs() - batch.extras["reference_log_probs"][batch.scored]
         by_row = gains.new_zeros(len(batch.last_tokens))
         sums, lengths = (by_row.index_add(0, batch.scored_rows, each) for each in (gains, torch.ones_like(gains)))
         chosen, rejected = (self._config.dpo_beta * sums).view(-1, 2).unbind(1)

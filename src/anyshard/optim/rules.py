@@ -1,6 +1,5 @@
 """The update rules, applied to flat buckets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +11,8 @@ from anyshard.comm.mesh import Mesh
 from anyshard.config.optimizer import STATE_KINDS, OptimizerConfig
 from anyshard.kernels.interface import AdamStep, Kernels
 from anyshard.state.buckets import Bucket, overlap
+from anyshard.state.optimizer_state import OptimizerState, Updated
+from anyshard.state.parameters import Parameters
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Update:
 
 
 class Rule(Protocol):
-    def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
+    def __call__(self, state: OptimizerState, update: Update) -> None:
         """Update the master weights, and the 16-bit weights that they stand behind."""
 
 
@@ -48,25 +49,25 @@ class AdamW:
     config: OptimizerConfig
     kernels: Kernels
 
-    def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
+    def __call__(self, state: OptimizerState, update: Update) -> None:
         settings = self.config.adam_beta1, self.config.adam_beta2, self.config.adam_eps
-        for bucket in buckets:
-            step = AdamStep(update.number, *update.rates.of(bucket), *settings, update.divisor, update.skip)
-            mean, square = bucket.state["exp_avg"], bucket.state["exp_avg_sq"]
-            self.kernels.adamw(bucket.master, bucket.own_gradients, mean, square, bucket.own_weights, step)
+        for own in state:
+            step = AdamStep(update.number, *update.rates.of(own.bucket), *settings, update.divisor, update.skip)
+            mean, square = own.state["exp_avg"], own.state["exp_avg_sq"]
+            self.kernels.adamw(own.master, own.gradients, mean, square, own.weights, step)
 
 
 @dataclass(frozen=True)
 class Sgd:
     config: OptimizerConfig
 
-    def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
-        for bucket in buckets:
-            lr, weight_decay = update.rates.of(bucket)
+    def __call__(self, state: OptimizerState, update: Update) -> None:
+        for own in state:
+            lr, weight_decay = update.rates.of(own.bucket)
             sgd(
-                [bucket.master],
-                [bucket.own_gradients],
-                [bucket.state["momentum"]],
+                [own.master],
+                [own.gradients],
+                [own.state["momentum"]],
                 weight_decay=weight_decay,
                 momentum=self.config.sgd_momentum,
                 lr=lr,
@@ -77,59 +78,64 @@ class Sgd:
                 grad_scale=update.divisor,
                 found_inf=update.skip,
             )
-            bucket.round_weights()
+            own.round_weights()
 
 
 class Lamb:
     """Adam's direction, scaled for each logical tensor by |weight| / |direction|, taken over all of its holders."""
 
-    def __init__(self, config: OptimizerConfig, mesh: Mesh, buckets: Sequence[Bucket]) -> None:
-        self._config, self._mesh = config, mesh
-        own = [slot.name for bucket in buckets for slot, _ in bucket.slots()]
+    def __init__(self, config: OptimizerConfig, mesh: Mesh, parameters: Parameters) -> None:
+        self._config, self._mesh, self._sums = config, mesh, parameters.sums
+        own = [slot.name for bucket in parameters.trainable for slot, _ in bucket.slots()]
         names = sorted({name for held in mesh.host.gather_json(own if mesh.copies.rank == 0 else []) for name in held})
         self._index = {name: index for index, name in enumerate(names)}
 
-    def __call__(self, buckets: Sequence[Bucket], update: Update) -> None:
-        go = 1 - update.skip
-        squares = torch.zeros(len(self._index), 2, dtype=torch.float64, device=self._mesh.device)
-        for bucket in buckets:
-            direction = self._direction(bucket, update, go)
-            for slot, offset in bucket.slots():
-                span = _local(bucket, overlap(slot.owned, bucket.part, offset), offset)
-                for column, values in enumerate((bucket.master[span], direction[span])):
-                    squares[self._index[slot.name], column] += values.square().sum()
-        norms = self._mesh.world.all_reduce(squares).sqrt().float()
+    def __call__(self, state: OptimizerState, update: Update) -> None:
+        go, device = 1 - update.skip, self._mesh.device
+        squares = self._sums.terms(torch.zeros(len(self._index), 2, device=device))
+        for own in state:
+            direction = self._direction(own, update, go)
+            for slot, offset in own.bucket.slots():
+                span = _within(own, overlap(slot.owned, own.bucket.part, offset), offset)
+                if span.start < span.stop:
+                    for column, values in enumerate((own.master[span], direction[span])):
+                        run = own.elements.start + span.start, values
+                        squares[self._index[slot.name], column] += self._sums.squares([run], device)
+        norms = self._sums.total(self._mesh.world.all_reduce(squares)).sqrt().float()
         trust = torch.where((norms > 0).all(dim=1), norms[:, 0] / norms[:, 1], 1.0)
-        for bucket in buckets:
-            lr, weight_decay = update.rates.of(bucket)
-            direction = bucket.own_gradients
+        for own in state:
+            lr, weight_decay = update.rates.of(own.bucket)
             if weight_decay:
-                for slot, offset in bucket.slots():
-                    span = _local(bucket, overlap(range(slot.box.numel), bucket.updated, offset), offset)
-                    direction[span] *= trust[self._index[slot.name]]
-            bucket.master.sub_(direction.mul_(go * lr))
-            bucket.round_weights()
+                for slot, offset in own.bucket.slots():
+                    own.gradients[_within(own, range(slot.box.numel), offset)] *= trust[self._index[slot.name]]
+            own.master.sub_(own.gradients.mul_(go * lr))
+            own.round_weights()
 
-    def _direction(self, bucket: Bucket, update: Update, go: Tensor) -> Tensor:
-        """Update the moments, and overwrite the gradients with the direction of the step."""
+    def _direction(self, own: Updated, update: Update, go: Tensor) -> Tensor:
+        """Update the moments, and overwrite the gradients with the direction of the step.
+
+        Each operation rounds once. A fused one would round differently at the ends of each thread's share.
+        """
         beta1, beta2 = self._config.adam_beta1, self._config.adam_beta2
-        gradient = bucket.own_gradients.div_(update.divisor).masked_fill_(update.skip.bool(), 0)
-        mean = bucket.state["exp_avg"].lerp_(gradient, go * (1 - beta1))
-        square = bucket.state["exp_avg_sq"].lerp_(gradient.square_(), go * (1 - beta2))
+        gradient = own.gradients.div_(update.divisor).masked_fill_(update.skip.bool(), 0)
+        mean, square = own.state["exp_avg"], own.state["exp_avg_sq"]
+        mean.add_((gradient - mean).mul_(go * (1 - beta1)))
+        square.add_(gradient.square_().sub_(square).mul_(go * (1 - beta2)))
         root = torch.div(square, 1 - beta2**update.number, out=gradient).sqrt_().add_(self._config.adam_eps)
         direction = torch.div(mean, root, out=root).div_(1 - beta1**update.number)
-        return direction.add_(bucket.master, alpha=update.rates.of(bucket)[1])
+        return direction.add_(own.master * update.rates.of(own.bucket)[1])
 
 
-def _local(bucket: Bucket, elements: range, offset: int) -> slice:
-    start = offset + elements.start - bucket.updated.start
-    return slice(start, start + len(elements))
+def _within(own: Updated, elements: range, offset: int) -> slice:
+    """Return where some of a slot's elements lie in `own`, given the slot's offset in the bucket."""
+    common = overlap(elements, own.elements, offset)
+    start = offset + common.start - own.elements.start
+    return slice(start, start + len(common))
 
 
-def make_rule(config: OptimizerConfig, mesh: Mesh, buckets: Sequence[Bucket], kernels: Kernels) -> Rule:
-    """Give the buckets the rule's state, all zeros, and return the rule."""
-    for bucket in buckets:
-        bucket.state = {kind: torch.zeros_like(bucket.master) for kind in STATE_KINDS[config.name]}
+def make_rule(config: OptimizerConfig, mesh: Mesh, parameters: Parameters, kernels: Kernels) -> Rule:
+    """Give the parameters the rule's state, all zeros, and return the rule."""
+    parameters.optimizer_state.allocate(STATE_KINDS[config.name])
     if config.name == "lamb":
-        return Lamb(config, mesh, buckets)
+        return Lamb(config, mesh, parameters)
     return Sgd(config) if config.name == "sgd" else AdamW(config, kernels)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from anyshard.errors import InputError
-from anyshard.layout.grid import AXES
+from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Dim, Role, TensorSpec
 from anyshard.own.batches import Batch, Examples
 from anyshard.own.draws import Axes, Draws
@@ -21,7 +21,7 @@ from anyshard.own.runner import Runner, tensors_in
 _SAME = 1e-5
 _LOOKED_AT = 200
 _RECORD_KEYS = {"event", "iteration", "grad_norm", "learning_rate", "consumed_samples", "tokens", "step_seconds"}
-_RECORD_KEYS |= {*AXES, "set", "skipped", "loss_scale"}
+_RECORD_KEYS |= {*Layout().record(), "set", "skipped", "loss_scale"}
 
 
 @dataclass(frozen=True)

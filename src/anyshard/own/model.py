@@ -24,7 +24,7 @@ from anyshard.kernels.interface import Kernels
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import TensorSpec
-from anyshard.layout.stages import replica_count, virtual_stages
+from anyshard.layout.stages import grid_of, virtual_stages
 from anyshard.model.protocol import Subject
 from anyshard.own.anatomy import examine
 from anyshard.own.batches import Batch, Examples, keeping_generators, seed_generators, seed_of
@@ -43,6 +43,7 @@ _ONLY_FOR_TRANSFORMERS = {
     "hf_model": "load it in the function that builds the model",
     "decoupled_lr": "drop it",
     "data_order": "drop it",
+    "bitwise": "drop it",
     "fp8": "drop it",
     "fp8_format": "drop it",
 }
@@ -51,7 +52,7 @@ _ONLY_FOR_TRANSFORMERS = {
 class OwnModel:
     """It holds the whole model's starting values until `release`."""
 
-    architecture, seq_length, largest_tp, largest_zero = None, None, 1, 1
+    architecture, seq_length, largest_tp, largest_cp, largest_zero = None, None, 1, 1, 1
 
     def __init__(self, task: Task, seed: int, dtype: str = "float32") -> None:
         self.task, self.dtype = task, dtype
@@ -110,7 +111,7 @@ class OwnModel:
                 f"--layer-split {','.join(map(str, split))} must deal out the model's {sections} sections to "
                 f"{stages} stages, at least one to each."
             )
-        return Layout(1, config.pp, replica_count(config, ranks), split)
+        return dataclasses.replace(grid_of(config, ranks, self.largest_cp), layer_split=split)
 
     def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
         return powers_of_two_to(global_batch_size)
@@ -118,7 +119,9 @@ class OwnModel:
     def preferred_micro_batch_size(self, samples_per_replica: int, pp: int, on_cpu: bool) -> int:
         return -(-samples_per_replica // (4 * pp)) if pp > 1 else samples_per_replica
 
-    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+    def costs(
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+    ) -> ModelCost:
         return ModelCost(estimated_sections(self.anatomy, self.dtype, speeds, sizes), tied=tied_elements(self.anatomy))
 
     def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> OwnStages:

@@ -20,7 +20,7 @@ from anyshard.layout.specs import Dim, TensorSpec, place
 from anyshard.model.protocol import Subject
 from anyshard.optim.rules import Rates, Update, make_rule
 from anyshard.state.param import Param, Unit
-from anyshard.state.parameters import Parameters, sum_of_squares
+from anyshard.state.parameters import Parameters
 
 T = TypeVar("T")
 _MOST_REPEATS = 7
@@ -82,12 +82,12 @@ class Bench:
         param = Param(nn.Parameter(torch.empty(0, device=self._device)), (place(spec, mesh.layout, mesh.at),))
         flat = Parameters([Unit([param])], mesh, dtype, ParallelConfig())
         gradients = flat.trainable[0].own_gradients.fill_(1e-3)
-        rule = make_rule(config, mesh, flat.trainable, kernels)
+        rule = make_rule(config, mesh, flat, kernels)
         update = Update(1, Rates(1e-4, 1e-4, 0.01), *torch.tensor([1.0, 0.0], device=self._device))
 
         def step() -> list[float]:
-            norm = self._timed(lambda: sum_of_squares([gradients], self._device))[1]
-            return [self._timed(lambda: rule(flat.trainable, update))[1], norm]
+            norm = self._timed(lambda: flat.sums.squares([(0, gradients)], self._device))[1]
+            return [self._timed(lambda: rule(flat.optimizer_state, update))[1], norm]
 
         with torch.no_grad():
             step()

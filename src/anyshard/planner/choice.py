@@ -8,13 +8,17 @@ from anyshard.config.parallel import PLANNED, ParallelConfig
 from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.layout.grid import Layout
 
+HOST_BANDWIDTH = 2.5e10
+"""Bytes a second between a GPU and pinned memory, each way: PCIe 4, or PCIe 5 that two GPUs share."""
+
 
 class Recompute(NamedTuple):
-    """The values of --recompute-granularity, --recompute-method and --recompute-num-layers."""
+    """The values of --recompute-granularity, --recompute-method, --recompute-num-layers and --activation-cpu-offload."""
 
     granularity: str | None = None
     method: str | None = None
     layers: int = 1
+    offload: bool = False
 
     def __str__(self) -> str:
         return f"{self.layers} per stage" if self.method == "block" else self.granularity or "none"
@@ -30,19 +34,32 @@ class Choice:
     recompute: Recompute = Recompute()
     shard_size: int | None = None
     keep_gathered: bool = False
+    optimizer_offload: bool = False
 
     @classmethod
     def of(cls, config: ParallelConfig, layout: Layout, micro_batch_size: int) -> "Choice":
-        recompute = Recompute(config.recompute, config.recompute_method, config.recompute_num_layers)
+        recompute = Recompute(
+            config.recompute, config.recompute_method, config.recompute_num_layers, config.activation_cpu_offload
+        )
         schedule = config.pipeline_schedule or "1f1b"
-        shards, kept = config.shards(layout.dp), bool(config.keep_gathered)
+        shards, kept = config.shards(layout.copies), bool(config.keep_gathered)
         zero = config.zero if shards > 1 else 0
-        return cls(layout, micro_batch_size, schedule, zero, config.sequence_parallel, recompute, shards, kept)
+        return cls(
+            layout,
+            micro_batch_size,
+            schedule,
+            zero,
+            config.sequence_parallel,
+            recompute,
+            shards,
+            kept,
+            config.optimizer_cpu_offload,
+        )
 
     @property
     def shards(self) -> int:
-        """The replicas that share one copy of the state."""
-        return (self.shard_size or self.layout.dp) if self.zero else 1
+        """The ranks that share one copy of the state."""
+        return (self.shard_size or self.layout.copies) if self.zero else 1
 
     def micro_batches(self, global_batch_size: int) -> tuple[int, float]:
         """Return how many micro-batches the fullest replica has, and their mean size."""
@@ -53,9 +70,10 @@ class Choice:
     def settings(self) -> dict[str, Any]:
         """Return every flag of the layout, so that none which was given before stays in force."""
         layout = self.layout
-        chosen = {
+        chosen: dict[str, Any] = {
             "tensor_model_parallel_size": layout.tp,
             "pipeline_model_parallel_size": layout.pp,
+            "context_parallel_size": layout.cp,
             "nproc_per_node": layout.world_size,
             "micro_batch_size": self.micro_batch_size,
             "pipeline_schedule": self.schedule if layout.pp > 1 else None,
@@ -67,6 +85,11 @@ class Choice:
             "recompute_method": self.recompute.method,
             "recompute_num_layers": self.recompute.layers,
         }
+        # These only ever add to what the user has given.
+        if 1 < self.shards < layout.copies:
+            chosen["shard_size"] = self.shards
+        offloads = {"optimizer_cpu_offload": self.optimizer_offload, "activation_cpu_offload": self.recompute.offload}
+        chosen |= {name: True for name, on in offloads.items() if on}
         return chosen | {name: default for name, default in PLANNED.items() if name not in chosen}
 
 
@@ -79,6 +102,8 @@ class StageCost(NamedTuple):
     largest: int
     largest_section: int
     """Its parameters, which ZeRO stage 3 gathers at once."""
+    on_host: float
+    """The bytes of a micro-batch's activations that are offloaded."""
 
 
 def stages_of(model: ModelCost, split: tuple[int, ...], samples: float, recompute: Recompute) -> list[StageCost]:
@@ -104,6 +129,9 @@ def _stage(
     sections = [*first, *layers, *last]
     passes = {section: section.at(samples) for section in set(sections)}
     blocks = _recomputed([passes[section] for section in layers], recompute)
+    on_host = sum(block.kept for block in blocks[:-1]) if recompute.offload else 0.0
+    if on_host:
+        blocks = [*map(_offloaded, blocks[:-1]), blocks[-1]]
     parts = [passes[section] for section in first] + blocks + [passes[section] for section in last]
     return StageCost(
         _joined(parts) if parts else PassCost(output=input_bytes),
@@ -112,6 +140,7 @@ def _stage(
         sum(section.trainable for section in sections),
         max((section.largest for section in sections), default=0),
         max((section.parameters for section in sections), default=0),
+        on_host,
     )
 
 
@@ -120,9 +149,23 @@ def _joined(parts: list[PassCost]) -> PassCost:
     return total._replace(working=max(part.working for part in parts), output=parts[-1].output)
 
 
+def _offloaded(block: PassCost) -> PassCost:
+    """Its activations are on the device only beside those of the next block, whose passes hide their copies."""
+    copy = block.kept / HOST_BANDWIDTH
+    return block._replace(
+        forward=max(block.forward, copy),
+        backward=max(block.backward, copy),
+        kept=0.0,
+        working=block.working + block.kept,
+    )
+
+
 def _recomputed(layers: list[PassCost], recompute: Recompute) -> list[PassCost]:
     if recompute.granularity == "selective":
-        return [p._replace(backward=p.backward + p.selective) for p in layers]
+        return [
+            p._replace(backward=p.backward + p.selective, kept=p.kept - p.freed, working=p.working + p.freed)
+            for p in layers
+        ]
     if recompute.granularity != "full":
         return layers
     size, count = (1, recompute.layers) if recompute.method == "block" else (recompute.layers, len(layers))

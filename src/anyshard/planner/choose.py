@@ -9,9 +9,10 @@ from anyshard.errors import InputError
 from anyshard.planner.job import Job
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import Profile, read_profile
+from anyshard.planner.search import Fixed
 
 
-def choose_layout(job: Job, devices: int, profile: Profile | None = None) -> dict[str, Any]:
+def choose_layout(job: Job, devices: int, profile: Profile | None = None, may_offload: bool = True) -> dict[str, Any]:
     """Return the flags, for `config.replace`, of the best plan on all the devices, or else on as many as can be used.
 
     They replace every layout flag of the job; "nproc_per_node" is the number of devices used, over all hosts. The
@@ -25,7 +26,8 @@ def choose_layout(job: Job, devices: int, profile: Profile | None = None) -> dic
         raise InputError(
             f"{profile.path} was measured on {profile.machine.name}, not on {machine.name}; profile again."
         )
-    plan = job.plans(as_flags_say(profile.machine if profile else machine, config), devices, profile, top=1)[0]
+    fixed = Fixed(may_offload=may_offload)
+    plan = job.plans(as_flags_say(profile.machine if profile else machine, config), devices, profile, fixed, top=1)[0]
     # A micro-batch size would otherwise change the default of the global batch size.
     return plan.choice.settings() | {"global_batch_size": job.global_batch_size}
 

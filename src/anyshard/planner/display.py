@@ -8,6 +8,7 @@ from typing import Any
 from anyshard.config.fields import dashed, defaults_tagged, flatten
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import AnyshardError, InputError
+from anyshard.planner.choice import Choice
 from anyshard.planner.search import Plan
 from anyshard.planner.timing import Timeline
 
@@ -26,6 +27,8 @@ def flags_of(plan: Plan, overruled: Collection[str] = ()) -> list[str]:
     choice, predictor, plain = plan.choice, plan.predictor, flatten(ParallelConfig())
     layout, settings = choice.layout, choice.settings()
     values = {"tp": settings.pop("tensor_model_parallel_size"), "pp": settings.pop("pipeline_model_parallel_size")}
+    if settings.pop("context_parallel_size") > 1 or "context_parallel_size" in overruled:
+        values["cp"] = layout.cp
     if predictor.machine.local_ranks(layout.world_size) < layout.world_size:
         # Over several hosts, the launcher starts the processes.
         del settings["nproc_per_node"]
@@ -63,30 +66,64 @@ def as_json(plan: Plan, overruled: Collection[str] = ()) -> dict[str, Any]:
         "distributed_optimizer": choice.zero >= 1,
         "zero_stage": choice.zero,
         "sequence_parallel": choice.sequence_parallel,
+        "offloaded": _offloaded(choice),
         "memory": {part: int(size) for part, size in plan.memory._asdict().items()},
     }
 
 
+def _offloaded(choice: Choice) -> list[str]:
+    return [
+        name for name, on in (("optimizer", choice.optimizer_offload), ("activations", choice.recompute.offload)) if on
+    ]
+
+
 def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
-    rows = [["#", "TP", "PP", "DP", "micro", "schedule", "recompute", "shared", "step s", "tokens/s", "GiB"]]
+    rows = [
+        [
+            "#",
+            "TP",
+            "CP",
+            "PP",
+            "DP",
+            "micro",
+            "schedule",
+            "recompute",
+            "shared",
+            "offloaded",
+            "step s",
+            "tokens/s",
+            "GiB",
+        ]
+    ]
     for number, plan in enumerate(plans, 1):
         choice, layout = plan.choice, plan.choice.layout
         schedule = "-" if layout.pp == 1 else choice.schedule + (f" x{layout.virtual}" if layout.virtual > 1 else "")
         shared = [("optimizer", "gradients", "weights")[choice.zero - 1]] if choice.zero else []
+        if choice.zero and choice.shards < layout.copies:
+            shared[0] += f" by {choice.shards}"
         if choice.sequence_parallel:
             shared.append("sequence")
-        cells = [number, layout.tp, layout.pp, layout.dp, choice.micro_batch_size, schedule, choice.recompute]
+        cells = [
+            number,
+            layout.tp,
+            layout.cp,
+            layout.pp,
+            layout.dp,
+            choice.micro_batch_size,
+            schedule,
+            choice.recompute,
+        ]
         rate = f"{tokens_per_step / plan.step_seconds:,.0f}" if tokens_per_step else "-"
         figures = [f"{plan.step_seconds:.4g}", rate, f"{plan.memory.total / 2**30:.2f}"]
-        rows.append([*map(str, cells), ", ".join(shared) or "-", *figures])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if 5 <= index <= 7 else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths))
-        )
-        for row in rows
-    )
+        rows.append([*map(str, cells), ", ".join(shared) or "-", ", ".join(_offloaded(choice)) or "-", *figures])
+    columns = [
+        column for column in zip(*rows) if (column[0], *set(column[1:])) not in (("CP", "1"), ("offloaded", "-"))
+    ]
+    padded = []
+    for column in columns:
+        pad = str.ljust if column[0] in ("schedule", "recompute", "shared", "offloaded") else str.rjust
+        padded.append([pad(cell, max(map(len, column))) for cell in column])
+    return "\n".join("  ".join(row) for row in zip(*padded))
 
 
 def _bars(timeline: Timeline, rank: int) -> list[tuple[float, float, str, int]]:

@@ -16,13 +16,15 @@ from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Machine, Speeds
 from anyshard.model.protocol import PricedModel
 from anyshard.planner.choice import Choice, stages_of
-from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, rank_memory
+from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, host_bytes, rank_memory
 from anyshard.planner.profile import Measurement, Profile
 from anyshard.planner.search import NOTHING_FIXED, Fixed, Plan, search
 from anyshard.planner.timing import with_sums
 
 _FREE_SETTINGS = (*defaults_tagged(Architecture, "stored", "free", "heads"), "fixed_micro_batch_size")
 """What costs nothing, and the heads, which follow from data that the profiler never sees."""
+_EXACT_SUM_BYTES = 36
+"""What --bitwise moves for each element of each micro-batch's gradient."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Job:
     global_batch_size: int
     fixed_micro_batch_size: int | None = None
     """Set if the result depends on it."""
+
+    def __post_init__(self) -> None:
+        if self.config.parallel.bitwise and not self.fixed_micro_batch_size:
+            # No fact of the layout may enter. This leaves micro-batches for 16 replicas.
+            usual = max(1, min(2048 // (self.model.seq_length or 1), self.global_batch_size // 16))
+            object.__setattr__(self, "fixed_micro_batch_size", self.config.parallel.micro_batch_size or usual)
 
     @property
     def name(self) -> str:
@@ -49,27 +57,36 @@ class Job:
             return [self.fixed_micro_batch_size]
         return self.model.micro_batch_sizes(self.global_batch_size, on_cpu)
 
-    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+    def costs(
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+    ) -> ModelCost:
         """Return the model's estimated costs, with the optimizer's."""
-        costs, optimizer = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes), self.config.optimizer.name
+        costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp)
+        optimizer = self.config.optimizer.name
         state = 4 * len(STATE_KINDS[optimizer]) + (4 if costs.weight_bytes < 4 else 0)
         moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))
         per_byte = 1 / speeds.memory_bandwidth
         return dataclasses.replace(
             costs,
             largest_zero=self.model.largest_zero,
+            gradient_bytes=8 if self.config.parallel.bitwise else 4,
             optimizer_bytes=state,
             update_seconds=moved * per_byte,
             norm_seconds=4 * per_byte,
         )
 
-    def memory(self, choice: Choice, on_cpu: bool) -> int:
-        """Return the estimated peak of the fullest rank, in bytes."""
+    def memory(self, choice: Choice, on_cpu: bool) -> tuple[int, int]:
+        """Return the estimated peak of the fullest rank in bytes, and the most that a rank offloads."""
         count, samples = choice.micro_batches(self.global_batch_size)
         size, runtime = math.ceil(samples), CPU_RUNTIME_BYTES if on_cpu else GPU_RUNTIME_BYTES
-        costs = self.costs(Speeds(1.0, 1.0, 0.0), on_cpu, choice.layout.tp, choice.sequence_parallel, [size])
-        stages = stages_of(costs, choice.layout.layer_split, size, choice.recompute)
-        return max(rank.total for rank in rank_memory(costs, choice, stages, count, on_cpu, runtime))
+        size, layout = min(self.fixed_micro_batch_size or size, self.global_batch_size), choice.layout
+        if on_cpu:
+            recompute = choice.recompute._replace(offload=False)
+            choice = dataclasses.replace(choice, optimizer_offload=False, recompute=recompute)
+        costs = self.costs(Speeds(1.0, 1.0, 0.0), on_cpu, layout.tp, choice.sequence_parallel, [size], layout.cp)
+        stages = stages_of(costs, layout.layer_split, size, choice.recompute)
+        peak = max(rank.total for rank in rank_memory(costs, choice, stages, count, on_cpu, runtime))
+        return peak, host_bytes(costs, choice, stages, count)
 
     def plans(
         self,
@@ -82,24 +99,35 @@ class Job:
         if profile:
             profile.check_model(self.name, self.identity(), _FREE_SETTINGS)
         variants = functools.partial(self._variants, machine, profile)
-        fixed = dataclasses.replace(fixed, shard_size=self.config.parallel.shard_size)
-        if not self.fixed_micro_batch_size:
-            return search(variants, machine, self.global_batch_size, devices, fixed, top)
-        fixed = dataclasses.replace(fixed, micro_batch_size=fixed.micro_batch_size or self.fixed_micro_batch_size)
-        plans = search(variants, machine, self.global_batch_size, devices, fixed)
-        return sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)[:top]
+        given = self.config.parallel
+        fixed = dataclasses.replace(
+            fixed,
+            shard_size=given.shard_size,
+            optimizer_offload=given.optimizer_cpu_offload and not machine.on_cpu,
+            activation_offload=given.activation_cpu_offload and not machine.on_cpu,
+            micro_batch_size=fixed.micro_batch_size or self.fixed_micro_batch_size,
+        )
+        if given.bitwise:
+            fixed = dataclasses.replace(fixed, tp=given.tp, cp=given.cp, sequence_parallel=given.sequence_parallel)
+        length, whole = self.model.seq_length or 1, bool(self.fixed_micro_batch_size)
+        plans = search(variants, machine, self.global_batch_size, devices, fixed, None if whole else top, length)
+        if whole:
+            plans = sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)
+        return plans[:top]
 
-    def _variants(self, machine: Machine, profile: Profile | None, tp: int, devices: int) -> list[ModelCost]:
-        if tp > self._largest_tp:
+    def _variants(self, machine: Machine, profile: Profile | None, tp: int, cp: int, devices: int) -> list[ModelCost]:
+        if tp > self._largest_tp or (cp > 1 and cp > (self.model.largest_cp or cp)):
             return []
         sizes = self.micro_batch_sizes(machine.on_cpu)
         speeds = machine.speeds.times(min(machine.threads(devices), machine.cores))
-        variants = [self.costs(speeds, machine.on_cpu, tp, each, sizes) for each in dict.fromkeys((False, tp > 1))]
-        if profile is None:
-            return variants
-        nearest = profile.nearest(tp, machine.local_ranks(devices))
-        corrections = [_Correction(self, profile.machine, measured) for measured in nearest]
-        return [_corrected(costs, corrections) for costs in variants]
+        variants = [self.costs(speeds, machine.on_cpu, tp, each, sizes, cp) for each in dict.fromkeys((False, tp > 1))]
+        if profile:
+            nearest = profile.nearest(tp, machine.local_ranks(devices))
+            corrections = [_Correction(self, profile.machine, measured) for measured in nearest]
+            variants = [_corrected(costs, corrections) for costs in variants]
+        if self.config.parallel.bitwise:
+            variants = [costs.mapped(functools.partial(_with_exact_sums, speeds)) for costs in variants]
+        return variants
 
     @functools.cached_property
     def _largest_tp(self) -> int:
@@ -115,6 +143,12 @@ class Job:
 def given_layout_flags(given: ParallelConfig) -> tuple[str, ...]:
     """Return the names of the layout flags that are not at their defaults."""
     return tuple(name for name, default in PLANNED.items() if getattr(given, name) != default)
+
+
+def _with_exact_sums(speeds: Speeds, section: LayerCost) -> LayerCost:
+    seconds = section.trainable * _EXACT_SUM_BYTES / speeds.memory_bandwidth
+    passes = {size: cost._replace(backward=cost.backward + seconds) for size, cost in section.passes.items()}
+    return dataclasses.replace(section, passes=passes)
 
 
 class _Correction:
@@ -150,8 +184,12 @@ class _Correction:
         cost = PassCost(
             *(value * real / guess if guess else value for value, guess, real in zip(estimate, expected, found))
         )
-        # Selective recomputation is not measured, so it keeps its estimated share.
-        return cost._replace(selective=estimate.selective and estimate.selective / estimate.forward * cost.forward)
+        # Selective recomputation is not measured, so it keeps its estimated shares.
+        return cost._replace(
+            selective=estimate.selective and estimate.selective / estimate.forward * cost.forward,
+            freed=estimate.freed and estimate.freed / estimate.kept * cost.kept,
+            traded=estimate.traded,
+        )
 
 
 def _corrected(model: ModelCost, corrections: list[_Correction]) -> ModelCost:

@@ -14,6 +14,8 @@ CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES = 330 << 20, 2 << 30
 _COMMUNICATOR_BYTES, _LINK_BYTES = 384 << 20, 96 << 20
 """NCCL's buffers, of about 9 MiB for each connection and channel: for a group's collectives, and for a pair's sends."""
 _BUCKET_ELEMENTS = 8_000_000
+_OFFLOADED_ON_DEVICE = 3 << 24
+"""Elements of offloaded optimizer state that pass through the device at once."""
 
 Holding = tuple[int, ...]
 """Three counts for each stage of a rank: the micro-batches of which it holds all activations, the input, and the
@@ -59,14 +61,30 @@ def rank_memory(
         early, late = (
             _gloo_buffers(model, choice, own, rank, trainable) if on_cpu else (_nccl_buffers(model, choice, rank), 0.0)
         )
+        updated = trainable / choice.shards
+        # Exact sums take each gradient in float32 first.
+        term = 4 * max(stage.largest for stage in own) if model.gradient_bytes > 4 else 0
         yield Memory(
             weights=weights * model.weight_bytes + in_blocks * model.copy_bytes,
-            gradients=gradients * 4,
-            optimizer=trainable * model.optimizer_bytes / choice.shards,
+            gradients=gradients * model.gradient_bytes + term,
+            optimizer=(min(updated, _OFFLOADED_ON_DEVICE) if choice.optimizer_offload else updated)
+            * model.optimizer_bytes,
             activations=activations,
             buffers=max(early, late - activations),
             runtime=runtime_bytes,
         )
+
+
+def host_bytes(model: ModelCost, choice: Choice, stages: Sequence[StageCost], micro_batches: int) -> int:
+    """Return the most pinned memory that any rank offloads to."""
+    layout, most = choice.layout, 0.0
+    for rank in range(layout.pp):
+        own = stages[rank :: layout.pp]
+        state = rank_elements(model, own, layout.pp)[1] / choice.shards * model.optimizer_bytes
+        holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
+        kept = max(sum(count * stage.on_host for count, stage in zip(holding[::3], own)) for holding in holdings)
+        most = max(most, state * choice.optimizer_offload + kept)
+    return int(most)
 
 
 def rank_elements(model: ModelCost, own: Sequence[StageCost], pp: int) -> tuple[int, int]:
@@ -130,8 +148,8 @@ def _activation_bytes(own: Sequence[StageCost], holdings: set[Holding]) -> float
 def _nccl_buffers(model: ModelCost, choice: Choice, rank: int) -> int:
     layout = choice.layout
     at_an_end = rank in (0, layout.pp - 1)
-    groups = (layout.tp > 1) + (layout.dp > 1) + (layout.pp > 1 and at_an_end and model.tied > 0)
-    groups += (choice.zero == 3) + (2 if 1 < choice.shards < layout.dp else 0)
+    groups = (layout.tp > 1) + (layout.cp > 1) + (layout.copies > 1) + (layout.pp > 1 and at_an_end and model.tied > 0)
+    groups += (choice.zero == 3) + (2 if 1 < choice.shards < layout.copies else 0)
     neighbours = 0 if layout.pp == 1 else 1 if at_an_end and layout.virtual == 1 else 2
     # Each direction has a communicator of its own.
     return groups * _COMMUNICATOR_BYTES + 2 * neighbours * _LINK_BYTES
@@ -144,10 +162,10 @@ def _gloo_buffers(
 
     A sum on gloo receives its peers' terms into new memory, and two buckets are under way at once.
     """
-    pp, dp = choice.layout.pp, choice.layout.dp
+    pp, copies, size = choice.layout.pp, choice.layout.copies, model.gradient_bytes
     tied = model.tied_trainable / choice.shards if pp > 1 and rank in (0, pp - 1) else 0
-    received = 4 * (1 if dp == 2 and not choice.zero else (dp - 1) / dp)
+    received = size * (1 if copies == 2 and not choice.zero else (copies - 1) / copies)
     if choice.zero >= 2:
-        return received * min(trainable, max(stage.largest_section for stage in own)), 4 * tied
+        return received * min(trainable, max(stage.largest_section for stage in own)), size * tied
     last_buckets = min(trainable, _BUCKET_ELEMENTS + max(stage.largest for stage in own))
-    return received * min(trainable, 2 * _BUCKET_ELEMENTS), max(4 * tied, received * last_buckets)
+    return received * min(trainable, 2 * _BUCKET_ELEMENTS), max(size * tied, received * last_buckets)

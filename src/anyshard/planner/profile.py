@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.config.records import check_version, read_record
-from anyshard.cost.layers import LayerCost, PassCost
+from anyshard.cost.layers import NEVER_MEASURED, LayerCost, PassCost
 from anyshard.cost.machine import Machine
 from anyshard.errors import AnyshardError, InputError
 
@@ -129,7 +129,8 @@ def _check_positive(profile: Profile) -> None:
 
 def _encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value) or isinstance(value, PassCost):
-        value = value._asdict() if isinstance(value, PassCost) else vars(value)
+        fields = value._asdict() if isinstance(value, PassCost) else vars(value)
+        value = {name: item for name, item in fields.items() if name not in NEVER_MEASURED}
     if isinstance(value, Mapping):
         return {str(key): _encode(item) for key, item in value.items()}
     return [_encode(item) for item in value] if isinstance(value, list | tuple) else value

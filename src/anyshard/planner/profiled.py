@@ -46,7 +46,7 @@ class _Measured:
     """A model that only its script can build. Its first measurement stands in for an estimate."""
 
     profile: Profile
-    seq_length, largest_tp, largest_zero = None, 1, 1
+    seq_length, largest_tp, largest_cp, largest_zero = None, 1, 1, 1
 
     @property
     def name(self) -> str:
@@ -65,5 +65,7 @@ class _Measured:
     def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
         return [1]
 
-    def costs(self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int]) -> ModelCost:
+    def costs(
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+    ) -> ModelCost:
         return ModelCost(self.profile.measurements[0].sections, tied=self.profile.model.get("tied", 0))

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from anyshard.config.parallel import largest_divisor
 from anyshard.cost.layers import ModelCost, powers_of_two_to
@@ -18,8 +19,8 @@ from anyshard.planner.choice import Choice, Recompute
 from anyshard.planner.memory import Memory
 from anyshard.planner.timing import Predictor, Timeline
 
-Variants = Callable[[int, int], Sequence[ModelCost]]
-"""From TP and the number of devices to the model's variants under them; none if it cannot be split that way."""
+Variants = Callable[[int, int, int], Sequence[ModelCost]]
+"""From TP, CP and the number of devices to the model's variants under them; none if it cannot be split that way."""
 
 _SCHEDULES = {"1f1b": (1,), "interleaved": (2, 4), "zero-bubble": (1,), "varuna": (1,), "gpipe": (1,)}
 _WORTHWHILE = 1.01
@@ -28,6 +29,8 @@ _REFINABLE = 1.1
 """A plan that is slower by more than this factor does not catch up by moving single layers."""
 _SIMULATED_ACTIONS, _REFINING_ACTIONS = 60_000, 2_000
 """Per layout, about the most that is spent on its choices, and on each round of moving layers in the best."""
+_WORTHWHILE_SHARE, _LEAST_SHARE = 8192, 256
+"""The fewest tokens of a row that CP leaves a rank: as a rule, and where nothing else fits."""
 _SMALLER_JOBS = 8
 """How many smaller numbers of devices are tried when no layout of all of them fits in memory."""
 
@@ -49,9 +52,20 @@ class Fixed:
     sequence_parallel: bool | None = None
     recompute: Recompute | None = None
     shard_size: int | None = None
+    cp: int | None = None
+    optimizer_offload: bool = False
+    activation_offload: bool = False
+    may_offload: bool = True
+    """Whether both are tried where nothing else fits."""
 
 
 NOTHING_FIXED = Fixed()
+_SAVING_MEMORY: dict[str, Any] = {
+    "shard_size": None,
+    "optimizer_offload": False,
+    "activation_offload": False,
+    "may_offload": True,
+}
 
 
 @dataclass(frozen=True)
@@ -73,21 +87,28 @@ def search(
     devices: int,
     fixed: Fixed = NOTHING_FIXED,
     top: int | None = None,
+    row_length: int = 1,
 ) -> list[Plan]:
     """Return the best plan of each layout that fits, best first; or, in far less time, only the `top` best.
 
     The plans use all the devices or, only if no layout can, as many as one can. Raises NothingFitsError.
     """
-    counts = (_Search(variants_of, machine, global_batch_size, count, fixed) for count in range(devices, 0, -1))
-    tried = []
-    for attempt in itertools.islice((each for each in counts if each.layouts), 1 + _SMALLER_JOBS):
-        if plans := attempt.plans(top):
-            return plans
-        tried.append(attempt)
+    tried: list[_Search] = []
+    # Offloading and short shares of a row are slow, and offloading takes host memory that no figure here describes.
+    for share, offloads in ((_WORTHWHILE_SHARE, False), (_LEAST_SHARE, fixed.may_offload and not machine.on_cpu)):
+        searches = (
+            _Search(variants_of, machine, global_batch_size, count, fixed, max(1, row_length // share), offloads)
+            for count in range(devices, 0, -1)
+        )
+        tried.clear()
+        for attempt in itertools.islice((each for each in searches if each.layouts), 1 + _SMALLER_JOBS):
+            if plans := attempt.plans(top):
+                return plans
+            tried.append(attempt)
     if not tried:
         raise InputError(
             f"the model has no layout on {devices} devices or fewer with the flags that were given; drop some of "
-            "--tp, --pp, --micro-batch-size and --pipeline-schedule."
+            "--tp, --cp, --pp, --micro-batch-size and --pipeline-schedule."
         )
     raise NothingFitsError(tried[0].why_nothing_fits())
 
@@ -96,19 +117,31 @@ class _Search:
     """Best first: a choice is ranked by a bound on its time, then made to fit, and only then simulated."""
 
     def __init__(
-        self, variants_of: Variants, machine: Machine, global_batch_size: int, devices: int, fixed: Fixed
+        self,
+        variants_of: Variants,
+        machine: Machine,
+        global_batch_size: int,
+        devices: int,
+        fixed: Fixed,
+        largest_cp: int,
+        offloads: bool,
     ) -> None:
+        """offloads: whether to try what `fixed` does not ask for."""
+        self._offloads = offloads
         self._batch, self._devices, self._fixed = global_batch_size, devices, fixed
         self._limit = machine.memory_limit(devices)
         self.layouts: dict[Layout, list[Predictor]] = {}
-        for tp in _divisors(devices, fixed.tp):
+        grids = [(tp, cp) for tp in _divisors(devices, fixed.tp) for cp in _divisors(devices // tp, fixed.cp)]
+        for tp, cp in (grid for grid in grids if fixed.cp or grid[1] <= largest_cp):
             variants = [
-                c for c in variants_of(tp, devices) if tp == 1 or fixed.sequence_parallel in (None, c.sequence_parallel)
+                c
+                for c in variants_of(tp, cp, devices)
+                if tp == 1 or fixed.sequence_parallel in (None, c.sequence_parallel)
             ]
             predictors = [Predictor(c, machine, devices, global_batch_size) for c in variants if c.largest_micro_batch]
             if predictors:
-                for pp in _divisors(devices // tp, fixed.pp):
-                    layout = Layout(tp, pp, devices // (tp * pp))
+                for pp in _divisors(devices // (tp * cp), fixed.pp):
+                    layout = Layout(tp, pp, devices // (tp * cp * pp), cp=cp)
                     if layout.dp <= global_batch_size and any(self._schedules(predictors[0].model, pp)):
                         self.layouts[layout] = predictors
 
@@ -132,16 +165,17 @@ class _Search:
         )
         memory, choice = min(leanest, key=lambda pair: pair[0].total)
         parts = ", ".join(f"{name} {size / 2**30:.3g}" for name, size in memory._asdict().items() if size)
+        offloaded = ", offloaded" if choice.optimizer_offload else ""
         fixes = ["use more devices or more memory"]
         if memory.activations > memory.total / 4:
             fixes.append("shorten --seq-length")
         if memory.gradients + memory.optimizer > memory.total / 4:
             fixes.append("train fewer weights with --lora-rank")
-        if self._fixed != Fixed(shard_size=self._fixed.shard_size):
+        if dataclasses.replace(self._fixed, **_SAVING_MEMORY) != NOTHING_FIXED:
             fixes.append("leave more of the layout to the planner")
         return (
             f"nothing fits in {self._limit / 2**30:.3g} GiB of memory per device on {self._devices}. The leanest plan, "
-            f"{choice.layout} with micro-batch {choice.micro_batch_size} and recomputation {choice.recompute}, needs "
+            f"{choice.layout} with micro-batch {choice.micro_batch_size} and recomputation {choice.recompute}{offloaded}, needs "
             f"{memory.total / 2**30:.3g} GiB ({parts}); {', or '.join(fixes)}."
         )
 
@@ -149,7 +183,8 @@ class _Search:
         """Return a bound on a rank's memory: its layers' state, spread as thinly as the layout allows."""
         model, machine = self.layouts[layout][0].model, self.layouts[layout][0].machine
         zero, shards = self._stages(model, layout)[-1], self._shards(layout)
-        per_trainable = 4 / (shards if zero >= 2 else 1) + model.optimizer_bytes / shards
+        on_device = 0 if self._offloads or self._fixed.optimizer_offload else model.optimizer_bytes
+        per_trainable = model.gradient_bytes / (shards if zero >= 2 else 1) + on_device / shards
         per_weight = model.weight_bytes / (shards if zero == 3 else 1)
         state = sum(layer.parameters * per_weight + layer.trainable * per_trainable for layer in model.layers)
         return state / layout.pp + machine.runtime_bytes
@@ -177,11 +212,13 @@ class _Search:
             leaner = self._fitted(predictor, choice, ranks)
             if leaner is not choice and choice.zero and choice.zero + 1 in self._stages(predictor.model, layout):
                 # More sharding only costs time, unless it saves recomputation or makes the choice fit at all.
-                plain = self._fixed.recompute or Recompute()
-                further = dataclasses.replace(choice, zero=choice.zero + 1, recompute=plain)
-                if (predictor.model, further) not in tried:
-                    tried.add((predictor.model, further))
-                    heapq.heappush(queue, entry(predictor, further, 0))
+                for shards in self._shard_sizes(predictor.machine, layout):
+                    further = dataclasses.replace(
+                        choice, zero=choice.zero + 1, recompute=self._plain, shard_size=shards
+                    )
+                    if (predictor.model, further) not in tried:
+                        tried.add((predictor.model, further))
+                        heapq.heappush(queue, entry(predictor, further, 0))
             if leaner:
                 same = (bound, next(order), ranks, predictor, choice)
                 heapq.heappush(queue, same if leaner is choice else entry(predictor, leaner, ranks))
@@ -193,22 +230,32 @@ class _Search:
         stages = self._stages(model, layout)
         shards = self._shards(layout)
         sharing = stages[-1:] if smallest else [stage for stage in stages if stage <= 1] or stages[:1]
+        offloading = [True] if fixed.optimizer_offload else [self._offloads] if smallest else {False, self._offloads}
         splits: dict[int, list[tuple[int, ...]]] = {}
         for schedule, virtual in self._schedules(model, layout.pp):
             if virtual not in splits:
                 splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
             for split, size, shared in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
                 dealt = dataclasses.replace(layout, layer_split=split)
-                yield Choice(
-                    dealt, size, schedule, shared, model.sequence_parallel, fixed.recompute or Recompute(), shards
-                )
+                choice = Choice(dealt, size, schedule, shared, model.sequence_parallel, self._plain, shards)
+                yield from (dataclasses.replace(choice, optimizer_offload=offload) for offload in offloading)
+
+    @property
+    def _plain(self) -> Recompute:
+        return (self._fixed.recompute or Recompute())._replace(offload=self._fixed.activation_offload)
 
     def _shards(self, layout: Layout) -> int:
-        return largest_divisor(layout.dp, self._fixed.shard_size)
+        return largest_divisor(layout.copies, self._fixed.shard_size)
+
+    def _shard_sizes(self, machine: Machine, layout: Layout) -> list[int]:
+        """Return the widest sharding, and that within a host, whose traffic for each block stays on the fast links."""
+        local = largest_divisor(layout.copies, max(1, machine.local_ranks(self._devices) // layout.tp))
+        within_host = [local] if 1 < local < layout.copies and not self._fixed.shard_size else []
+        return [self._shards(layout), *within_host]
 
     def _stages(self, model: ModelCost, layout: Layout) -> list[int]:
         """Return the ZeRO stages to choose from."""
-        if layout.dp == 1 or self._fixed.shard_size == 1:
+        if layout.copies == 1 or self._fixed.shard_size == 1:
             return [0]
         return sorted({min(stage, model.largest_zero) for stage in self._fixed.zero})
 
@@ -218,11 +265,16 @@ class _Search:
 
     def _recomputations(self, model: ModelCost, choice: Choice) -> list[Recompute]:
         """Return the choices, from the fastest to the leanest."""
-        if self._fixed.recompute:
-            return [choice.recompute]
-        # Attention keeps no scores in any case, so selective recomputation would free nothing.
-        some = [Recompute("full", "block", layers) for layers in range(1, max(choice.layout.layer_split))]
-        return [Recompute(), *some, Recompute("full")]
+        options, layers, cost = [self._plain], max(choice.layout.layer_split), model.layers[0].at(1)
+        if not self._fixed.recompute:
+            # Selective recomputation costs less than a single whole block, so only those that free more are of use.
+            matched = int(layers * cost.freed / (cost.kept - cost.output)) if cost.freed else 0
+            options += [Recompute("selective")] if cost.freed else []
+            options += [*(Recompute("full", "block", count) for count in range(matched + 1, layers)), Recompute("full")]
+            options = [option._replace(offload=self._plain.offload) for option in options]
+        if self._offloads and not self._plain.offload:
+            options.append(options[-1]._replace(offload=True))
+        return options
 
     def _fitted(self, predictor: Predictor, choice: Choice, ranks: int) -> Choice | None:
         """Return the choice with the least further recomputation that makes it fit that many of the first ranks."""
@@ -255,7 +307,12 @@ class _Search:
 
 
 def _handicap(choice: Choice) -> float:
-    return _WORTHWHILE ** ((choice.schedule != "1f1b") + choice.sequence_parallel + max(choice.zero - 1, 0))
+    return _WORTHWHILE ** (
+        (choice.schedule != "1f1b")
+        + choice.sequence_parallel
+        + max(choice.zero - 1, 0)
+        + (choice.shards < choice.layout.copies and choice.zero > 1)
+    )
 
 
 def _divisors(number: int, only: int | None) -> list[int]:

@@ -11,7 +11,7 @@ from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Link, Machine
 from anyshard.pipeline.schedules import Action, build_schedule
 from anyshard.pipeline.simulate import Span, simulate
-from anyshard.planner.choice import Choice, Recompute, StageCost, stages_of
+from anyshard.planner.choice import HOST_BANDWIDTH, Choice, Recompute, StageCost, stages_of
 from anyshard.planner.memory import Memory, rank_elements, rank_memory
 
 _MOST_ACTIONS = 4_000
@@ -60,11 +60,24 @@ def with_sums(model: ModelCost, link: Link, on_cpu: bool, sign: int = 1) -> Mode
             forward=max(cost.forward + sign * forward, 0.0),
             recompute=max(cost.recompute + sign * forward, 0.0),
             backward=max(cost.backward + sign * backward, cost.weights),
+            selective=cost.selective + (sign * forward / 2 if model.sequence_parallel and cost.freed else 0.0),
         )
 
     return model.mapped(
         lambda s: dataclasses.replace(s, passes={size: changed(s, cost) for size, cost in s.passes.items()})
     )
+
+
+def _with_trades(model: ModelCost, link: Link) -> ModelCost:
+    """Return the chain with the time of the two exchanges that context parallelism adds to each pass of a block."""
+
+    def changed(cost: PassCost) -> PassCost:
+        seconds = 2 * link.send(cost.traded / 2) if cost.traded else 0.0
+        return cost._replace(
+            forward=cost.forward + seconds, recompute=cost.recompute + seconds, backward=cost.backward + seconds
+        )
+
+    return model.mapped(lambda s: dataclasses.replace(s, passes={n: changed(cost) for n, cost in s.passes.items()}))
 
 
 @dataclass
@@ -79,6 +92,7 @@ class Predictor:
     def __post_init__(self) -> None:
         link = self.machine.group_link(self.model.tp, 1, self.devices)
         self.model = with_sums(self.model, link, self.machine.on_cpu)
+        self.model = _with_trades(self.model, self.machine.group_link(self.model.cp, self.model.tp, self.devices))
         self._links = functools.cache(self._links_to_next)
         self._stages: dict[tuple[tuple[int, ...], float, Recompute], list[StageCost]] = {}
 
@@ -168,7 +182,11 @@ class Predictor:
 
         links = self._links(pp)
         transfers = [links[stage % pp].send(cost.output) for stage, cost in enumerate(costs[:-1])]
-        tied = links[-1].all_reduce(4 * self.model.tied_trainable, 2) if self.model.tied_trainable else 0.0
+        tied = (
+            links[-1].all_reduce(self.model.gradient_bytes * self.model.tied_trainable, 2)
+            if self.model.tied_trainable
+            else 0.0
+        )
         known: dict[tuple[StageCost, ...], tuple[float, float]] = {}
         for own in (ranks := [tuple(stages[rank::pp]) for rank in range(pp)]):
             if own not in known:
@@ -182,7 +200,7 @@ class Predictor:
         shards, cost = choice.shards, stage.cost
         link = self.machine.group_link(shards, choice.layout.tp, self.devices)
         gather = link.all_gather(self.model.weight_bytes * stage.parameters, shards) if choice.zero == 3 else 0.0
-        reduce = link.reduce_scatter(4 * stage.trainable, shards)
+        reduce = link.reduce_scatter(self.model.gradient_bytes * stage.trainable, shards)
 
         def beside(compute: float, traffic: float) -> float:
             if self.machine.on_cpu and link is self.machine.within:
@@ -195,24 +213,26 @@ class Predictor:
 
     def _around_step(self, choice: Choice, own: tuple[StageCost, ...]) -> tuple[float, float]:
         """Return a rank's time for its update, and for the sum and the norm of its gradients."""
-        model, layout, dp = self.model, choice.layout, choice.layout.dp
+        model, layout, copies = self.model, choice.layout, choice.layout.copies
         trainable = rank_elements(model, own, layout.pp)[1]
-        link = self.machine.group_link(dp, layout.tp, self.devices)
-        update, reduce, gather = trainable * model.update_seconds, link.all_reduce(4 * trainable, dp), 0.0
+        gradients, each = model.gradient_bytes * trainable, model.update_seconds
+        if choice.optimizer_offload:
+            each = max(each, model.optimizer_bytes / HOST_BANDWIDTH)
+        link = self.machine.group_link(copies, layout.tp, self.devices)
+        update, reduce, gather = trainable * each, link.all_reduce(gradients, copies), 0.0
         across, shards = 0.0, choice.shards
         if choice.zero:
             within = self.machine.group_link(shards, layout.tp, self.devices)
             once = choice.zero == 1 or choice.keep_gathered
-            update, reduce = update / shards, within.reduce_scatter(4 * trainable, shards) if once else 0.0
+            update, reduce = update / shards, within.reduce_scatter(gradients, shards) if once else 0.0
             gather = within.all_gather(model.weight_bytes * trainable, shards) if once or choice.zero == 2 else 0.0
-            copies = self.machine.group_link(dp // shards, layout.tp * shards, self.devices)
-            across = copies.all_reduce(4 * trainable / shards, dp // shards)
+            between = self.machine.group_link(copies // shards, layout.tp * shards, self.devices)
+            across = between.all_reduce(gradients / shards, copies // shards)
         if not self.machine.on_cpu or link is not self.machine.within:
             # All but the bucket at the model's start overlaps with the last backward, or the first forward, pass.
             exposed = min(1.0, max(stage.largest for stage in own) / max(trainable, 1))
             reduce = max(reduce * exposed, reduce - sum(stage.cost.backward for stage in own))
             gather = max(gather * exposed, gather - sum(stage.cost.forward for stage in own))
         agreeing = self.machine.group_link(self.devices, 1, self.devices).all_reduce(0, self.devices)
-        return update + gather, reduce + across + trainable * model.norm_seconds / dp + agreeing + link.all_reduce(
-            0, dp
-        )
+        norm = trainable * model.norm_seconds / copies + link.all_reduce(0, copies)
+        return update + gather, reduce + across + norm + agreeing

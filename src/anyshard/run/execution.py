@@ -9,6 +9,7 @@ import torch
 from anyshard.config.environment import usable_memory
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
+from anyshard.errors import InputError
 from anyshard.layout.grid import BATCH_AXES, Layout
 from anyshard.model.protocol import Model
 from anyshard.planner.choice import Choice
@@ -26,6 +27,7 @@ class Hardware:
     memory_per_rank: int = 1 << 62
     must_fit: bool = False
     """Whether a plan is about to run, and is not just being looked at."""
+    host_memory_per_rank: int = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Execution:
     parallel: ParallelConfig
     """The layout's flags, as far as the model and the ranks allow them, and with their defaults settled."""
     notes: tuple[str, ...] = ()
+    host_bytes: int = 0
+    """What a GPU's rank offloads."""
 
     def rounds(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         """Cut an evaluation's samples into parts that each keep the pipelines busy."""
@@ -55,10 +59,14 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
     layout, on_cpu = model.layout(config.parallel, hardware.world_size), hardware.device_type == "cpu"
     parallel, notes = _as_far_as_allowed(config.parallel, model, layout)
 
-    def memory(flags: ParallelConfig, size: int) -> int:
-        return Job(config, model, global_batch_size).memory(Choice.of(flags, layout, size), on_cpu)
+    job = Job(config, model, global_batch_size)
+    if on_cpu and (parallel.optimizer_cpu_offload or parallel.activation_cpu_offload):
+        notes.append("offloading saves nothing on a CPU, whose memory is the host's.")
 
-    size, usable = parallel.micro_batch_size, _USABLE_SHARE * hardware.memory_per_rank
+    def memory(flags: ParallelConfig, size: int) -> int:
+        return job.memory(Choice.of(flags, layout, size), on_cpu)[0]
+
+    size, usable = parallel.micro_batch_size or job.fixed_micro_batch_size, _USABLE_SHARE * hardware.memory_per_rank
     if size is None:
         size = model.preferred_micro_batch_size(-(-global_batch_size // layout.dp), layout.pp, on_cpu)
         while size > 1 and memory(parallel, size) > usable:
@@ -67,20 +75,40 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
         # A pipeline has many small micro-batches, which could not hide the traffic.
         kept = dataclasses.replace(parallel, keep_gathered=True)
         parallel = kept if memory(kept, size) <= usable else parallel
-    return Execution(layout, size, memory(parallel, size), parallel, tuple(notes))
+    micro_batches = -(-global_batch_size // size)
+    if parallel.bitwise and micro_batches < layout.dp:
+        notes.append(
+            f"--bitwise keeps micro-batches whole, so {layout.dp - micro_batches} of the {layout.dp} replicas have no "
+            "work; a smaller --micro-batch-size gives them some."
+        )
+    on_device, on_host = job.memory(Choice.of(parallel, layout, size), on_cpu)
+    return Execution(layout, size, on_device, parallel, tuple(notes), on_host)
 
 
 def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> tuple[ParallelConfig, list[str]]:
     notes = []
+    if layout.cp < config.cp:
+        why = (
+            f"{model.name} cannot share out its tokens"
+            if model.largest_cp == 1
+            else f"it needs a multiple of {config.ranks_per_replica} processes, and the job has {layout.world_size}"
+        )
+        if config.bitwise:
+            raise InputError(f"--bitwise must keep --cp {config.cp}, but {why}; change one of them.")
+        notes.append(f"--cp {config.cp} becomes {layout.cp}: {why}.")
+    if config.activation_cpu_offload and model.architecture is None:
+        notes.append(f"--activation-cpu-offload has no effect on {model.name}, which is not the built-in transformer.")
     if config.zero > model.largest_zero:
         notes.append(f"{model.name} is sharded at ZeRO stage {model.largest_zero}; it cannot be at {config.zero}.")
         config = dataclasses.replace(config, zero_stage=model.largest_zero, fsdp=False)
-    if config.zero >= 2 and layout.dp == 1:
+    if config.zero >= 2 and layout.copies == 1:
         notes.append(f"ZeRO stage {config.zero} has no effect with one replica; --nproc-per-node starts more.")
     elif config.shard_size and not config.zero:
         notes.append("--shard-size has no effect without --zero-stage.")
-    elif config.shard_size not in (None, shards := config.shards(layout.dp)):
-        notes.append(f"--shard-size {config.shard_size} does not divide the {layout.dp} replicas; using {shards}.")
+    elif config.shard_size not in (None, shards := config.shards(layout.copies)):
+        notes.append(
+            f"--shard-size {config.shard_size} does not divide the {layout.copies} ranks with the same weights; using {shards}."
+        )
     if config.keep_gathered and config.zero < 2:
         notes.append("--keep-gathered has no effect below ZeRO stage 2.")
     return config, notes

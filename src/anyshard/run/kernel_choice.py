@@ -16,9 +16,15 @@ def demands_of(plan: RunPlan) -> Demands:
         plan.model.demands(),
         prefixes=config.data.prefixlm or objective == "prefix-lm",
         trees=objective == "rl",
+        strips=_needs_strips(plan),
         adamw=plan.trains and config.optimizer.name == "adam",
         precision=config.precision,
     )
+
+
+def _needs_strips(plan: RunPlan) -> bool:
+    layout, a = plan.execution.layout, plan.model.architecture
+    return a is not None and layout.cp > 1 and a.num_heads % (layout.tp * layout.cp) > 0
 
 
 def with_kernels(plan: RunPlan, device: torch.device, ranks: Group | None = None) -> RunPlan:

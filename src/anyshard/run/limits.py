@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from anyshard.config.environment import usable_memory
+from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.model.tensors import count_parameters
@@ -21,13 +22,20 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
     architecture, seq_length = model.architecture, model.seq_length
     present, parameters = hardware.memory_per_rank, count_parameters(architecture)
     runtime = CPU_RUNTIME_BYTES if hardware.device_type == "cpu" else GPU_RUNTIME_BYTES
-    model_ranks = config.parallel.ranks_per_replica
-    tokens = -(-batch_size * model_ranks // hardware.world_size) * seq_length
+    model_ranks = config.parallel.ranks_per_copy
+    tokens = -(-batch_size // model.layout(config.parallel, hardware.world_size).dp) * seq_length
     if trains and tokens * _HOST_BYTES_PER_TOKEN > _DOUBT * usable_memory():
         most = usable_memory() // _HOST_BYTES_PER_TOKEN
         raise InputError(
             f"--global-batch-size {batch_size} x --seq-length {seq_length} gives a replica {tokens:,} tokens a step, "
             f"and its host has the memory for {most:,}; lower one of them."
+        )
+
+    pinned = plan_execution(config, model, batch_size, hardware).host_bytes if trains else 0
+    if pinned > hardware.host_memory_per_rank:
+        raise InputError(
+            f"offloading needs about {pinned / 2**30:,.1f} GiB of host memory for each process, and each has "
+            f"{hardware.host_memory_per_rank / 2**30:,.1f} GiB; shard the state over more hosts, or offload less."
         )
 
     def needed(flags: TrainConfig, length: int) -> int:
@@ -49,6 +57,9 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
         shorter = f" --seq-length {length}" if length < seq_length else ""
         fits = f"it would fit with --micro-batch-size 1 --recompute-granularity full{shorter}"
         fits += " --fsdp" if lean.zero > config.parallel.zero else ""
+    elif trains and hardware.device_type != "cpu" and _fits_offloaded(config, lean, model, batch_size, hardware):
+        fits = "it would fit with --micro-batch-size 1 --recompute-granularity full --optimizer-cpu-offload"
+        fits += " --fsdp" if lean.zero > config.parallel.zero else ""
     else:
         share = present / (needs[1] + runtime)
         fits = (
@@ -60,3 +71,11 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
         f"the run needs about {(total + runtime) / 2**30:,.1f} GiB of memory for each process, and each has "
         f"{present / 2**30:,.1f} GiB; {fits}."
     )
+
+
+def _fits_offloaded(
+    config: TrainConfig, lean: ParallelConfig, model: Transformer, batch_size: int, hardware: Hardware
+) -> bool:
+    offloaded = dataclasses.replace(config, parallel=dataclasses.replace(lean, optimizer_cpu_offload=True))
+    execution = plan_execution(offloaded, model, batch_size, hardware)
+    return execution.memory_bytes <= hardware.memory_per_rank and execution.host_bytes <= hardware.host_memory_per_rank

@@ -21,7 +21,7 @@ from anyshard.errors import InputError
 from anyshard.kernels.choice import check_flag
 from anyshard.kernels.interface import Kernels
 from anyshard.kernels.reference import REFERENCE
-from anyshard.layout.stages import replica_count, split_with_given_ends
+from anyshard.layout.stages import grid_of, split_with_given_ends
 from anyshard.model.protocol import Model
 from anyshard.model.transformer import Transformer
 from anyshard.objectives.causal import with_heads_for
@@ -105,7 +105,7 @@ def plan_run(
     check_flag(hardware.device_type, config.parallel)
     config = with_stored_classes(completed(config, origin), origin)
     notes, trains = list(config.notes), not (whole or config.run.skip_train)
-    progress = starting_progress(config, origin, replica_count(config.parallel, hardware.world_size), notes)
+    progress = starting_progress(config, origin, grid_of(config.parallel, hardware.world_size).dp, notes)
     tokenizer, assets = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
     architecture = base_architecture(config, origin, tokenizer)
     progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))

@@ -10,7 +10,7 @@ from anyshard.config.fields import dashed, flatten
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.kernels.choice import check_flag
-from anyshard.layout.stages import replica_count
+from anyshard.layout.stages import grid_of
 from anyshard.own.batches import Examples
 from anyshard.own.model import OwnModel
 from anyshard.own.task import Task
@@ -52,7 +52,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
     check_flag(hardware.device_type, config.parallel)
     config = completed(config, origin)
     notes = [*config.notes, *_unused_flags(config)]
-    progress = starting_progress(config, origin, replica_count(config.parallel, hardware.world_size), notes)
+    progress = starting_progress(config, origin, grid_of(config.parallel, hardware.world_size).dp, notes)
     assert progress.seed is not None and progress.global_batch_size
     sizes, seed = BatchSizes.of(config.run, progress.global_batch_size, config.data.seq_length), progress.seed
     valid = {} if task.valid_dataset is None else {"": Examples(task, task.valid_dataset, seed, shuffle=False)}

@@ -12,10 +12,11 @@ from anyshard.comm.mesh import Mesh
 from anyshard.layout.boxes import share
 from anyshard.layout.specs import Slot
 from anyshard.state.param import Held, Param
+from anyshard.state.sums import ROW, Run
 
 # Vector units round differently from the scalar code that finishes a loop. With every range a multiple of this,
 # all elements take the same path through the optimizer, and copies of a weight stay identical.
-ALIGNMENT = 64
+ALIGNMENT = ROW
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Bucket:
 
     def __init__(self, params: Sequence[Param], kind: BucketKind, dtype: torch.dtype, mesh: Mesh) -> None:
         self.params, self.kind, self._device = params, kind, mesh.device
+        self._sum_type = torch.float64 if mesh.bitwise else torch.float32
         self.offsets, size = [], 0
         for param in params:
             self.offsets.append(size)
@@ -62,19 +64,23 @@ class Bucket:
                 param.parameter.register_post_accumulate_grad_hook(_collector(param))
         self.held, self.held_weights = self._hold_weights()
         """The elements of the weights that stay on this rank, and their memory."""
-        self.own_gradients = self._hold_gradients() if kind.trainable else torch.zeros(0, device=mesh.device)
+        self.own_sums = self._hold_gradients() if kind.trainable else torch.zeros(0, device=mesh.device)
+        """Where the gradients of `updated` are added up."""
+        self.own_gradients = self.own_sums.view(torch.float32)[: len(self.own_sums)]
+        """The same memory, as the optimizer reads it."""
         start = self.updated.start - self.held.start
         own = self.held_weights[start : start + len(self.updated)]
         self.own_weights = own if kind.trainable and dtype != torch.float32 else None
         """The 16-bit weights that `master` stands behind; None if it is the weights."""
-        self.master = own if self.own_weights is None else own.float()
+        self.master = own
+        """`OptimizerState` replaces it where the weights have 16 bits."""
         self.state: dict[str, Tensor] = {}
 
     def _hold_weights(self) -> tuple[range, Tensor]:
         return range(self.size), self.weights.zero_()
 
     def _hold_gradients(self) -> Tensor:
-        self.gradients = torch.zeros(self.size, device=self._device)
+        self.gradients = torch.zeros(self.size, dtype=self._sum_type, device=self._device)
         for param, view in self.views(self.gradients):
             param.buffer = view
         return self.gradients[self.updated.start : self.updated.stop]
@@ -89,7 +95,7 @@ class Bucket:
 
     def free(self) -> None:
         self.weights = self.held_weights = self.gradients = self.own_gradients = self.master = self.master.new_empty(0)
-        self.own_weights, self.state = None, {}
+        self.own_sums, self.own_weights, self.state = self.master, None, {}
 
     def views(self, buffer: Tensor) -> Iterator[tuple[Param, Tensor]]:
         """buffer: [size]. Yields each parameter with its part of it."""
@@ -111,7 +117,7 @@ class Bucket:
                 yield Held(slot.name, box, buffer[position : position + box.numel].view(box.size))
                 position += box.numel
 
-    def counted_gradients(self) -> list[Tensor]:
+    def counted_gradients(self) -> list[Run]:
         """Return the fewest runs of `own_gradients` that, over all ranks, count each logical element once."""
         runs: list[slice] = []
         joinable = False
@@ -121,7 +127,8 @@ class Bucket:
                 start = runs.pop().start if joinable and elements.start == 0 else offset + elements.start
                 runs.append(slice(start, offset + elements.stop))
             joinable = bool(elements) and elements.stop == slot.box.numel
-        return [self.own_gradients[run.start - self.updated.start : run.stop - self.updated.start] for run in runs]
+        first = self.updated.start
+        return [(run.start, self.own_gradients[run.start - first : run.stop - first]) for run in runs]
 
 
 def group_into_buckets(params: Sequence[Param], most: int, trainable: bool) -> list[tuple[BucketKind, list[Param]]]:

@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.peers import Wait
 from anyshard.state.buckets import Bucket
@@ -35,6 +33,8 @@ class GradientReducer:
         self._unstarted = deque(self._buckets)
         for bucket in self._buckets:
             self._missing[bucket] = micro_batches * len(bucket.params)
+            if self._mesh.bitwise:
+                bucket.gradients.zero_()
             for param in bucket.params:
                 param.written = False
 
@@ -61,7 +61,7 @@ def reduce_over_tp(params: Sequence[Param], mesh: Mesh) -> None:
     """Zero what no pass has written, and add up what several ranks hold, such as shared key-value heads."""
     size, copies = 0, []
     for param in params:
-        whole = param.zeroed_gradient().view(-1)
+        whole = param.summed_gradient().view(-1)
         for slot, offset in param.slot_offsets():
             gradient = whole[offset : offset + slot.box.numel].view(slot.box.size)
             for region in slot.summed:
@@ -69,7 +69,7 @@ def reduce_over_tp(params: Sequence[Param], mesh: Mesh) -> None:
                     copies.append((size, region, common, gradient[common.within(slot.box)]))
                 size += region.numel
     if size:
-        buffer = torch.zeros(size, device=mesh.device)
+        buffer = params[0].summed_gradient().new_zeros(size)
         places = [buffer[at : at + r.numel].view(r.size)[common.within(r)] for at, r, common, _ in copies]
         for place, (*_, gradient) in zip(places, copies):
             place.copy_(gradient)
@@ -85,10 +85,10 @@ def reduce_over_copies(buckets: Sequence[Bucket], mesh: Mesh) -> None:
         for bucket in buckets:
             if len(in_flight) == _BUCKETS_IN_FLIGHT:
                 in_flight.popleft()()
-            in_flight.append(mesh.shard_copies.start_all_reduce(bucket.own_gradients))
+            in_flight.append(mesh.shard_copies.start_all_reduce(bucket.own_sums))
         for wait in in_flight:
             wait()
     # This comes last: each stage's DP ranks may add in an order of their own, and tied copies would drift apart.
     tied = [bucket for bucket in buckets if len(bucket.kind.tied_ranks) > 1]
     for bucket in sorted(tied, key=lambda bucket: bucket.params[0].slots[0].name):
-        mesh.tied[bucket.kind.tied_ranks].all_reduce(bucket.own_gradients)
+        mesh.tied[bucket.kind.tied_ranks].all_reduce(bucket.own_sums)

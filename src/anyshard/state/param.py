@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anyshard.layout.boxes import Box, Shape
 from anyshard.layout.specs import Slot
+from anyshard.state.sums import add_exactly
 
 
 class Held(NamedTuple):
@@ -28,10 +29,13 @@ class Param:
     dtype: torch.dtype | None = None
     """For a frozen tensor that keeps a type of its own, such as a counter."""
     buffer: Tensor | None = None
-    """See `gradient`."""
+    """The sum of its gradients over micro-batches; None if it is frozen."""
     open_buffer: Callable[[], None] | None = None
     """Sets `buffer`, where that exists only from a first write until it is reduced."""
     written: bool = False
+    steps: float | None = None
+    """Under --bitwise: `buffer` is float64, starts at zero, and counts a gradient of 1 as this many."""
+    _term: Tensor | None = None
     on_gradient: Callable[[], None] | None = None
     """Told each time that one use of the parameter has added its gradient."""
     packed: Tensor | None = None
@@ -41,10 +45,14 @@ class Param:
 
     @property
     def gradient(self) -> Tensor | None:
-        """The float32 sum over micro-batches; None if it is frozen. It holds stale values until `written`."""
+        """The float32 tensor that a use adds to; None if it is frozen. It holds stale values until `written`."""
         if self.buffer is None and self.open_buffer:
             self.open_buffer()
-        return self.buffer
+        if self.buffer is None or self.steps is None:
+            return self.buffer
+        if self._term is None:
+            self._term = torch.empty_like(self.buffer, dtype=torch.float32)
+        return self._term
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +71,7 @@ class Param:
         self.gradient_added()
 
     def zeroed_gradient(self) -> Tensor:
-        """Return the buffer, ready to be added to."""
+        """Return `gradient`, ready to be added to."""
         assert self.gradient is not None
         if not self.written:
             self.gradient.zero_()
@@ -71,9 +79,22 @@ class Param:
         return self.gradient
 
     def gradient_added(self) -> None:
-        self.written = True
+        """Call it once a use has added all of its gradient."""
+        self.written = self.steps is None
+        if self.steps and self.buffer is not None and self._term is not None:
+            add_exactly(self.buffer, self._term, self.steps)
+            self._term = None
         if self.on_gradient:
             self.on_gradient()
+
+    def summed_gradient(self) -> Tensor:
+        """Return `buffer`, which is zero if no use has added to it."""
+        if self.steps is None:
+            return self.zeroed_gradient()
+        if self.buffer is None and self.open_buffer:
+            self.open_buffer()
+        assert self.buffer is not None
+        return self.buffer
 
 
 @dataclass(eq=False)

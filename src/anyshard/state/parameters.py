@@ -1,6 +1,6 @@
 """The one owner of a model's memory on a rank, and of the traffic that keeps its copies equal."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,8 +13,10 @@ from anyshard.layout.boxes import Box
 from anyshard.layout.specs import state_name
 from anyshard.state.buckets import Bucket, group_into_buckets
 from anyshard.state.gradients import GradientReducer, reduce_over_copies
+from anyshard.state.optimizer_state import OptimizerState
 from anyshard.state.param import Held, Unit, WeightGradients
 from anyshard.state.streaming import Streamer, streamed_buckets
+from anyshard.state.sums import GRADIENT_STEPS, ExactSums, PlainSums, Sums, finish_exactly
 
 
 class Parameters:
@@ -39,6 +41,9 @@ class Parameters:
         lasting = [Bucket(members, kind, dtype, mesh) for kind, members in grouped]
         self.buckets = [*reversed(streamed), *lasting]
         self.trainable = [bucket for bucket in self.buckets if bucket.kind.trainable]
+        self.optimizer_state = OptimizerState(self.trainable, mesh.device, config.optimizer_cpu_offload)
+        self.sums: Sums = ExactSums() if mesh.bitwise else PlainSums()
+        self._steps: float | None = None
         self._streamer = Streamer(units, streamed, weight_gradients or WeightGradients(), bool(config.keep_gathered))
         overlap = config.overlap_grad_reduce and not streamed
         self._reducer = GradientReducer(others, [b for b in lasting if b.kind.trainable], mesh, overlap)
@@ -50,7 +55,11 @@ class Parameters:
             unit.gather = partial(self._use, index, own) if streamed else partial(self._await, own)
             unit.begin_backward = partial(self._streamer.begin_backward, index) if streamed else None
 
-    def begin_step(self, micro_batches: int) -> None:
+    def begin_step(self, micro_batches: int, loss_scale: float = 1.0) -> None:
+        if self._mesh.bitwise:
+            self._steps = GRADIENT_STEPS / loss_scale
+            for param in self.params:
+                param.steps = self._steps
         self._reducer.begin(micro_batches)
         self._streamer.begin_step(micro_batches)
 
@@ -63,16 +72,19 @@ class Parameters:
         self._streamer.release()
 
     def finish_gradients(self) -> Tensor:
-        """Add up the gradients of all holders. Returns this rank's part of their squared norm, as a float64 scalar."""
+        """Add up the gradients of all holders. Returns this rank's terms of their squared norm; see `Sums`."""
         self.settle()
         self._streamer.finish_step()
         self._reducer.finish()
         reduce_over_copies(self.trainable, self._mesh)
-        return sum_of_squares(self._counted, self._mesh.device)
+        if self._steps:
+            for bucket in self.trainable:
+                finish_exactly(bucket.own_sums, bucket.own_gradients, self._steps)
+        return self.sums.squares(self._counted, self._mesh.device)
 
-    def update(self, rule: Callable[[Sequence[Bucket]], None]) -> None:
+    def update(self, rule: Callable[[OptimizerState], None]) -> None:
         """Apply the rule, and start gathering what the other ranks have updated."""
-        rule(self.trainable)
+        rule(self.optimizer_state)
         for bucket in reversed(self.trainable):
             for param in bucket.params:
                 param.quantized = None
@@ -87,6 +99,7 @@ class Parameters:
 
     def close(self) -> None:
         """Give up the memory now. Hooks form cycles, which no reference count would free."""
+        self.optimizer_state.settle()
         for param in self.params:
             param.parameter.data, param.buffer, param.quantized = param.parameter.new_empty(0), None, None
         for bucket in self.buckets:
@@ -100,12 +113,14 @@ class Parameters:
 
     def resident(self, optimizer: bool = True) -> list[Held]:
         """Return all that a load must fill: weights, master weights and, if asked for, optimizer state."""
+        self.optimizer_state.settle()
         masters = [held for b in self.buckets if b.has_master for held in b.cut(b.master, b.updated)]
         return self.weights() + masters + (self._state(counted_only=False) if optimizer else [])
 
     def fill(self, read: Callable[[str, Box, Tensor], None], optimizer: bool) -> None:
         """Have `read` fill `resident`. Weights whose masters this rank holds in full are rounded from those."""
         self.settle()
+        self.optimizer_state.settle()
         for bucket in self.buckets:
             if bucket.has_master:
                 for held in bucket.cut(bucket.master, bucket.updated):
@@ -123,6 +138,7 @@ class Parameters:
 
     def owned(self, optimizer: bool = True) -> list[Held]:
         """Return this rank's part of the state, at full precision. Over all ranks, each element comes once."""
+        self.optimizer_state.settle()
         weights = [held for b in self.buckets for held in b.cut(b.master, b.updated, counted_only=True)]
         return weights + (self._state(counted_only=True) if optimizer else [])
 
@@ -142,15 +158,3 @@ class Parameters:
         for bucket in buckets:
             if wait := self._gathering.pop(bucket, None):
                 wait()
-
-
-def sum_of_squares(runs: Iterable[Tensor], device: torch.device) -> Tensor:
-    """Return the sum over flat tensors, as a float64 scalar."""
-    norms = [torch.zeros(1, device=device)]
-    for run in runs:
-        # One float32 sum over millions of elements would round differently under each layout, by more than 1e-4.
-        rows = len(run) // 1024
-        norms.append(torch.linalg.vector_norm(run[: rows * 1024].view(rows, 1024), dim=1, dtype=torch.float32))
-        if len(run) % 1024:
-            norms.append(torch.linalg.vector_norm(run[rows * 1024 :], dim=0, keepdim=True, dtype=torch.float32))
-    return torch.cat(norms).double().square().sum()

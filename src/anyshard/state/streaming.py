@@ -26,7 +26,7 @@ class StreamedBucket(Bucket):
         self._open: Tensor | None = None
         self._arrival: Wait | None = None
         self.reduced = False
-        """Whether `own_gradients` holds anything of this step."""
+        """Whether `own_sums` holds anything of this step."""
         super().__init__(params, kind, dtype, mesh)
 
     def _hold_weights(self) -> tuple[range, Tensor]:
@@ -38,7 +38,7 @@ class StreamedBucket(Bucket):
     def _hold_gradients(self) -> Tensor:
         for param in self.params:
             param.open_buffer = self._open_gradients
-        return torch.zeros(len(self.updated), device=self._device)
+        return torch.zeros(len(self.updated), dtype=self._sum_type, device=self._device)
 
     @property
     def is_open(self) -> bool:
@@ -62,7 +62,7 @@ class StreamedBucket(Bucket):
             param.quantized = None
 
     def start_reduce(self) -> Wait:
-        """Add the gradients so far to their owners' `own_gradients`. Later ones go to a new buffer."""
+        """Add the gradients so far to their owners' `own_sums`. Later ones go to a new buffer."""
         reduce_over_tp(self.params, self._mesh)
         whole, self._open = self._open, None
         assert whole is not None
@@ -73,13 +73,15 @@ class StreamedBucket(Bucket):
         def wait() -> None:
             scattered()
             own = whole[self.updated.start : self.updated.stop]
-            (self.own_gradients.add_ if self.reduced else self.own_gradients.copy_)(own)
+            (self.own_sums.add_ if self.reduced else self.own_sums.copy_)(own)
             self.reduced = True
 
         return wait
 
     def _open_gradients(self) -> None:
-        self._open = torch.empty(self.size, device=self._device)
+        self._open = (torch.zeros if self._mesh.bitwise else torch.empty)(
+            self.size, dtype=self._sum_type, device=self._device
+        )
         for (param, view), offset, end in zip(self.views(self._open), self.offsets, [*self.offsets[1:], self.size]):
             param.buffer = view
             if offset + view.numel() < end:
@@ -150,7 +152,7 @@ class Streamer:
         self._reduce([])
         for bucket in self._buckets:
             if not bucket.reduced:
-                bucket.own_gradients.zero_()
+                bucket.own_sums.zero_()
 
     def release(self) -> None:
         self._in_backward = None

@@ -13,7 +13,7 @@ from anyshard.config.flags import normalize
 from anyshard.config.parallel import ParallelConfig
 from anyshard.engine.engine import Engine
 from anyshard.errors import InputError
-from anyshard.run.kernel_choice import with_kernels
+from anyshard.run.kernel_choice import demands_of, with_kernels
 from anyshard.run.plan import RunPlan
 from anyshard.state.param import Held
 from anyshard.state.parameters import Parameters
@@ -42,7 +42,7 @@ def plan_relayout(plan: RunPlan, world: World, flags: Mapping[str, Any]) -> RunP
     if world.host.all_reduce(torch.tensor([int(world.host.broadcast_json(own, 0) != own)])).item():
         raise InputError("the ranks asked for different layouts; call relayout with the same flags on all.")
     before, after = plan.config.parallel, changed.config.parallel
-    if (before.kernels, before.compile) != (after.kernels, after.compile):
+    if (before.kernels, before.compile, demands_of(plan)) != (after.kernels, after.compile, demands_of(changed)):
         return with_kernels(changed, world.device, world.host)
     return changed
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from anyshard.engine.engine import Engine
 from anyshard.engine.updates import Updater
 from anyshard.errors import AnyshardError, InputError, StoppedError
 from anyshard.run.plan import RunPlan
+from anyshard.state.sums import LARGEST_EXACT_GRADIENT
 from anyshard.training.live import TrainedModel
 from anyshard.training.recipe import Figures, Recipe, Run
 from anyshard.training.relayout import moved, plan_relayout
@@ -62,7 +64,7 @@ class Trainer:
             resources.callback(lambda: self._run.engine.mesh.close())
             self._profiler = resources.enter_context(contextlib.closing(StepProfiler(config.log, world)))
             self._validated_at: int | None = None
-            self._kept_at = self.iteration
+            self._kept_at, self._exact = self.iteration, True
             self._reporter.open(self._run.plan)
             self._resources = resources.pop_all()
 
@@ -120,6 +122,8 @@ class Trainer:
         with self._saving_after_errors():
             record = self._advance()
             self._emit(record)
+            if self.config.parallel.bitwise:
+                self._check_exactness(record.get("grad_norm", 0.0))
             if record.get("skipped"):
                 reason = "non-finite loss or gradient"
                 self._emit({"event": "skipped_step", "iteration": self.iteration, "reason": reason})
@@ -241,6 +245,14 @@ class Trainer:
         layout = self._run.plan.execution.layout
         record = {"iteration": self.iteration, **record, "consumed_samples": numbers.stop, "step_seconds": seconds}
         return record | layout.record() | self._extra_measures()
+
+    def _check_exactness(self, norm: float) -> None:
+        if LARGEST_EXACT_GRADIENT < norm < math.inf and self._exact:
+            self._exact = False
+            self._reporter.warn(
+                f"the gradient norm of step {self.iteration} is {norm:.3g}, and --bitwise adds gradients exactly only "
+                f"up to {LARGEST_EXACT_GRADIENT:g}; from here on, another layout may give other bits."
+            )
 
     def _keep_progress(self, interrupted: bool = False) -> None:
         """The one way out of a run. One that was to end in an export, and will not, is saved even without --save."""

@@ -17,13 +17,13 @@ from anyshard.checkpoint.destination import sync_path
 from anyshard.checkpoint.native.folder import TRACKER, is_native, iteration_folder, iterations_in
 from anyshard.checkpoint.native.manifest import write_synced
 from anyshard.checkpoint.native.read import open_native, verify_checkpoint
-from anyshard.checkpoint.native.snapshot import host_copies
 from anyshard.checkpoint.native.write import write_boxes, write_description
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.group import Group
 from anyshard.errors import InputError, TrainingError
 from anyshard.locks import try_lock
 from anyshard.state.param import Held
+from anyshard.state.pinned import host_copies
 from anyshard.terminal import warn
 
 _UNFINISHED = ".unfinished"

@@ -1,6 +1,7 @@
 """Collectives from gloo's direct sends, which move bytes over twice as fast as its own.
 
-They add in rank order, so copies of a tensor stay identical wherever they lie in a buffer.
+They add in rank order, so copies of a tensor stay identical wherever they lie in a buffer. An ordered NCCL
+group uses them for that reason.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ _PIECE_BYTES = 1 << 24
 
 
 def start_all_reduce(group: Peers, tensor: Tensor) -> Wait:
-    if group.size > LARGEST_DIRECT_GROUP:
+    if group.size > LARGEST_DIRECT_GROUP and not group.ordered:
         return dist.all_reduce(tensor, group=group.handle, async_op=True).wait
     if group.size == 2 or tensor.nbytes <= _SMALL_BYTES:
         return _start_reduce(group, tensor, [tensor] * group.size)

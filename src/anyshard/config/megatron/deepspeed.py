@@ -39,9 +39,19 @@ def read_deepspeed_config(
             settings.setdefault("global_batch_size", int(micro) * int(config["gradient_accumulation_steps"]) * replicas)
         if "stage" in config.get("zero_optimization", {}):
             settings["zero_stage"] = int(config["zero_optimization"]["stage"])
-        return settings | _precision(config)
+        return settings | _offloading(config) | _precision(config)
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"--deepspeed_config {path} has a value of the wrong kind ({error}); correct it.") from None
+
+
+def _offloading(config: dict[str, Any]) -> dict[str, Any]:
+    """What DeepSpeed would put on a disk goes to host memory too."""
+    zero, settings = config.get("zero_optimization", {}), {}
+    if zero.get("cpu_offload") or zero.get("offload_optimizer", {}).get("device") in ("cpu", "nvme"):
+        settings["optimizer_cpu_offload"] = True
+    if isinstance(kept := config.get("activation_checkpointing"), dict) and kept.get("cpu_checkpointing"):
+        settings["activation_cpu_offload"] = True
+    return settings
 
 
 def _precision(config: dict[str, Any]) -> dict[str, Any]:

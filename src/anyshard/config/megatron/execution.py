@@ -27,12 +27,12 @@ SWITCHES = frozenset(
     no_clone_scatter_output_in_embedding enable_experimental fused_residual_rmsnorm no_bias_geglu_fusion
 
     distribute_saved_activations distribute_checkpointed_activations use_cpu_initialization no_initialization
-    init_model_with_meta_device manual_gc no_manual_gc_eval optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d
+    init_model_with_meta_device manual_gc no_manual_gc_eval overlap_cpu_optimizer_d2h_h2d
     no_mmap_bin_files mmap_warmup no_create_attention_mask_in_dataloader dist_ckpt_optim_fully_reshardable
     use_dist_ckpt auto_detect_ckpt_format ckpt_fully_parallel_save no_ckpt_fully_parallel_save
     ckpt_fully_parallel_load ckpt_assume_constant_structure use_persistent_ckpt_worker
     dataloader_fast_cache_load dataloader_defer_npy_index_mmap use_torch_optimizer_for_cpu_offload no_pin_cpu_grads
-    no_pin_cpu_params fine_grained_activation_offloading disable_msc no_strict_fsdp_dtensor_load
+    no_pin_cpu_params disable_msc no_strict_fsdp_dtensor_load
     distrib_optim_fully_reshardable_mem_efficient check_for_spiky_loss check_for_large_grads log_device_memory_used
 
     log_progress log_straggler log_energy no_one_logger enable_one_logger use_pytorch_profiler record_memory_history
@@ -40,7 +40,7 @@ SWITCHES = frozenset(
     no_log_learnig_rate_to_tensorboard log_optimizer_states_to_tensorboard log_max_attention_logit wandb_resume
 
     deepspeed deepspeed_mpi deepspeed_activation_checkpointing partition_activations contigious_checkpointing
-    checkpoint_in_cpu synchronize_each_layer profile_backward cpu_optimizer cpu_torch_adam use_pin_memory
+    synchronize_each_layer profile_backward cpu_torch_adam use_pin_memory
     sync_tp_duplicated_parameters abort_on_unmet_fused_kernel_constraints no_pipeline_parallel ds_pipeline_enabled
     zero_reduce_scatter zero_contigious_gradients universal_checkpoint memory_centric_tiled_linear
     scattered_embeddings split_transformers
@@ -54,14 +54,14 @@ WITH_VALUES = frozenset(
 
     pad_vocab_size_to main_grads_dtype
 
-    context_parallel_size cp_comm_type hierarchical_context_parallel_sizes local_rank rank DDP_impl ddp_num_buckets
+    cp_comm_type hierarchical_context_parallel_sizes local_rank rank DDP_impl ddp_num_buckets
     tp_comm_overlap_cfg tp_comm_bootstrap_backend nccl_communicator_config_path high_priority_stream_groups
     num_distributed_optimizer_instances wgrad_deferral_limit
     pipeline_model_parallel_layout sharp_enabled_group symmetric_ar_type suggested_communication_unit_size
     pipeline_model_parallel_comm_backend outer_dp_sharding_strategy
     microbatch_group_size_per_virtual_pipeline_stage distributed_timeout_seconds_after_init
 
-    eval_micro_batch_size cpu_offloading_num_layers offload_modules min_offloaded_tensor_size object_storage_cache_path
+    eval_micro_batch_size offload_modules min_offloaded_tensor_size object_storage_cache_path
     ckpt_fully_parallel_load_exchange_algo ckpt_fully_parallel_save_process_group per_dataset_sequences_path
     ckpt_fully_parallel_load_process_group log_memory_interval config_logger_dir
     recompute_modules empty_unused_memory_level manual_gc_interval optimizer_offload_fraction num_workers

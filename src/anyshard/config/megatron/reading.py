@@ -17,7 +17,6 @@ from anyshard.errors import InputError
 ACCEPTED = {
     **dict.fromkeys((*SWITCHES, *ALWAYS_ON), Spelling(bool, "")),
     **dict.fromkeys((*WITH_VALUES, *REMARKED), Spelling(tuple[str, ...], "")),
-    "context_parallel_size": Spelling(int, "", low=1),
     **SPELLINGS,
 }
 """Every flag that is understood without being a setting."""
@@ -173,7 +172,7 @@ class LaunchLine:
         if (slots := flags.get("gpus_per_node")) and not flags.get("machine_list") and slots >= self._model_ranks():
             flags.setdefault("nproc_per_node", slots - slots % self._model_ranks())
         if flags.get("context_parallel_size", 1) > 1 and flags.get("micro_batch_size"):
-            # Ranks that would share a sequence are replicas here, which must not enlarge the default batch.
+            # Where the ranks do not allow --cp, more of them are replicas, which must not enlarge the default batch.
             flags.setdefault("global_batch_size", flags["micro_batch_size"] * self._replicas())
         if tokens := flags.get("lr_decay_tokens"):
             if not flags.get("seq_length"):

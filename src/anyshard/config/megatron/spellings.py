@@ -78,6 +78,10 @@ SPELLINGS = {
         lambda method: {**_RECOMPUTE_ALL, "recompute_method": method},
     ),
     "dataloader_inter_document_masking": _switch(reset_attention_mask=True, reset_position_ids=True),
+    "fine_grained_activation_offloading": _switch(activation_cpu_offload=True),
+    "cpu_offloading_num_layers": Spelling(
+        int, "--activation-cpu-offload, if above 0", lambda count: {"activation_cpu_offload": True} if count else {}
+    ),
     "yarn_correction_range_round_to_int": Spelling(bool, "What YaRN does here anyway"),
     # epfLLM
     "model_name": Spelling(
@@ -99,7 +103,9 @@ SPELLINGS = {
     "eval_only": _switch(skip_train=True),
     "wandb_logger": Spelling(bool, "--wandb-project anyshard, unless the line gives another"),
     # BigScience
-    "deepspeed_config": Spelling(str, "The file's batch sizes, clipping, precision and ZeRO stage replace the flags'"),
+    "deepspeed_config": Spelling(str, "Its batch sizes, clipping, precision, ZeRO stage and offloading replace flags"),
+    "cpu_optimizer": _switch(optimizer_cpu_offload=True),
+    "checkpoint_in_cpu": _switch(activation_cpu_offload=True),
     "use_torch_fsdp2": _switch(fsdp=True),
     "torch_fsdp2_no_reshard_after_forward": _switch(keep_gathered=True),
     "use_megatron_fsdp": Spelling(bool, "--fsdp, or the stage of --data-parallel-sharding-strategy"),

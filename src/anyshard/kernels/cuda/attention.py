@@ -26,7 +26,7 @@ def cudnn_route(row_length: int, or_flash: bool = True) -> AttentionRoute:
 
     def suits(query: Tensor, mask: AttentionMask) -> bool:
         runs = mask.packing.segments
-        whole_rows = len(runs) == 1 and runs[0].length == row_length
+        whole_rows = len(runs) == 1 and runs[0].length == row_length and not mask.strip
         small = query.shape[-1] <= _LARGEST_CUDNN_HEAD
         return whole_rows and small and mask.is_banded and not mask.is_windowed and suits_flash(query)
 
@@ -48,13 +48,18 @@ def flash_route() -> AttentionRoute:
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
         key, value = evenly_shared(key, mask.kv_of_head), evenly_shared(value, mask.kv_of_head)
-        bounds, longest = mask.packing.bounds, mask.packing.longest
+        query_bounds = key_bounds = mask.packing.bounds
+        if strip := mask.strip:
+            # With more keys than queries, the kernel puts a segment's last query at its last key, as a strip needs.
+            bounds = mask.packing.bounds[strip.segments.start : strip.segments.stop + 1]
+            query_bounds, key_bounds = (bounds.clamp(r.start, r.stop) - r.start for r in (strip.queries, strip.keys))
+        longest = min(mask.packing.longest, len(query)), min(mask.packing.longest, len(key))
         window = {}
         if mask.window and mask.is_windowed:
             window = {"window_size_left": mask.window - 1, "window_size_right": 0}
         # `varlen_attn` ends in this operator, but before torch 2.13 it refuses shared key-value heads.
         return torch.ops.aten._flash_attention_forward(
-            query, key, value, bounds, bounds, longest, longest, 0.0, mask.causal, False, **window
+            query, key, value, query_bounds, key_bounds, *longest, 0.0, mask.causal, False, **window
         )[0]
 
     return AttentionRoute("flash", suits, attend)

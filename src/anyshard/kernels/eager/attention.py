@@ -21,14 +21,16 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) ->
     runs = RunMask.split(mask)
     if len(runs) == 1:
         return _attend(runs[0], query, key, value)
-    sizes = [run.number * run.length for run in runs]
-    return torch.cat([_attend(*each) for each in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes))])
+    queries, sizes = query.split([r.number * len(r.queries) for r in runs]), [r.number * len(r.keys) for r in runs]
+    return torch.cat([_attend(*each) for each in zip(runs, queries, key.split(sizes), value.split(sizes))])
 
 
 def _attend(run: RunMask, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     large = len(query) >= _BLOCKWISE_FROM_TOKENS_PER_THREAD * torch.get_num_threads()
-    query, key, value = (x.unflatten(0, (run.number, run.length)) for x in (query, key, value))
-    if run.needs_bias or run.mask.dropout or (large and query.is_cpu and prefers_onednn()):
+    query, key, value = (x.unflatten(0, (run.number, -1)) for x in (query, key, value))
+    # PyTorch's causal mask takes the first query to be at the first key.
+    shifted = run.is_causal and run.queries.start > 0
+    if run.needs_bias or run.mask.dropout or shifted or (large and query.is_cpu and prefers_onednn()):
         return blockwise_attention(query, key, value, run).flatten(0, 1)
     key, value = (evenly_shared(x, run.mask.kv_of_head) for x in (key, value))
     mixed = dense_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, run.is_causal)

@@ -3,13 +3,14 @@
 Like a flash kernel it skips hidden keys and keeps no scores: the backward pass computes them again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyshard.data.microbatch import Segments
 from anyshard.kernels.eager.products import fast_products
 from anyshard.kernels.hashing import dropout_factors
 from anyshard.kernels.mask import AttentionMask, Tree, evenly_shared
@@ -24,17 +25,25 @@ class RunMask:
     length: int
     prefix: int
     tokens: slice
+    queries: range
+    """The places in each segment whose queries are given: all, but in a segment that a strip's edge cuts."""
     row_keys: Tensor | None
-    """[segments, length, heads], for dropout."""
+    """[segments, queries, heads], for dropout."""
 
     @classmethod
     def split(cls, mask: AttentionMask) -> list["RunMask"]:
-        runs, start, row_keys = [], 0, mask.dropout.row_keys() if mask.dropout else None
-        for number, length, prefix in mask.packing.segments:
-            tokens = slice(start, start := start + number * length)
-            own_keys = None if row_keys is None else row_keys[tokens].view(number, length, -1)
-            runs.append(cls(mask, number, length, prefix if mask.causal else length, tokens, own_keys))
+        runs, row_keys = [], mask.dropout.row_keys() if mask.dropout else None
+        for start, (number, length, prefix), queries in _runs_within(mask.packing.segments, mask.queries):
+            tokens, own_keys = slice(start, start + number * length), None
+            if row_keys is not None:
+                own_keys = row_keys[tokens].view(number, length, -1)[:, queries.start : queries.stop]
+            runs.append(cls(mask, number, length, prefix if mask.causal else length, tokens, queries, own_keys))
         return runs
+
+    @property
+    def keys(self) -> range:
+        """The places in each segment whose keys are given."""
+        return self.visible_keys(self.queries)
 
     @property
     def is_causal(self) -> bool:
@@ -73,8 +82,22 @@ class RunMask:
         return tree.depths[self.tokens].view(self.number, 1, 1, -1), seen_until.view(self.number, 1, 1, -1)
 
 
+def _runs_within(runs: Sequence[Segments], tokens: range) -> Iterator[tuple[int, Segments, range]]:
+    """Yield runs of segments that `tokens` covers alike, each with its first token and the places that are covered."""
+    stop = 0
+    for run in runs:
+        start, stop = stop, stop + run.number * run.length
+        at, end = max(start, tokens.start), min(stop, tokens.stop)
+        while at < end:
+            skipped = (at - start) % run.length
+            number = 1 if skipped else max((end - at) // run.length, 1)
+            places = range(skipped, min(run.length, skipped + end - at))
+            yield at - skipped, run._replace(number=number), places
+            at += number * len(places)
+
+
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, run: RunMask) -> Tensor:
-    """query: [segments, length, heads, d], key and value: with kv heads."""
+    """query: [segments, queries, heads, d], key and value: [segments, keys, kv heads, d]."""
     kv_heads = key.shape[2] if run.mask.kv_of_head is None else query.shape[2]
     return _Attention.apply(query, key, value, _Blocks(run, kv_heads))
 
@@ -95,17 +118,18 @@ class _Blocks:
     def weights(
         self, query: Tensor, key: Tensor
     ) -> Iterator[tuple[range, range, Tensor, Tensor, Tensor, Tensor | None]]:
-        """Yield each block's queries and keys, their matrices, the softmax of their scores, and its dropout factors."""
+        """Yield each block's rows of `query` and `key`, their matrices, the softmax, and its dropout factors."""
         run = self.run
         # Smaller blocks skip more hidden keys; larger ones spend less on each call.
         size = min(max(2304 // (run.number * query.shape[2]), 64), 256) if query.is_cpu else 512
         triangle = None
         if run.is_causal and not run.needs_bias:
             triangle = query.new_full((size, size), -torch.inf).triu_(1)[:, None]
-        for start in range(0, run.length, size):
-            queries = range(start, min(start + size, run.length))
+        for start in run.queries[::size]:
+            queries = range(start, min(start + size, run.queries.stop))
             keys = run.visible_keys(queries)
-            q, k = self.matrices(query, queries), self.matrices(key, keys)
+            query_rows, key_rows = _counted_from(run.queries, queries), _counted_from(run.keys, keys)
+            q, k = self.matrices(query, query_rows), self.matrices(key, key_rows)
             scores = torch.bmm(q * q.shape[-1] ** -0.5, k.mT)
             by_head = scores.view(run.number, self.kv_heads, len(queries), -1, len(keys))
             if triangle is not None:
@@ -115,8 +139,12 @@ class _Blocks:
                 by_head.add_(bias.unflatten(1, (min(bias.shape[1], self.kv_heads), -1)).transpose(2, 3))
             factors = None
             if run.mask.dropout and run.row_keys is not None:
-                factors = dropout_factors(self.matrices(run.row_keys, queries), keys, run.mask.dropout.probability)
-            yield queries, keys, q, k, scores.softmax(dim=-1), factors
+                factors = dropout_factors(self.matrices(run.row_keys, query_rows), keys, run.mask.dropout.probability)
+            yield query_rows, key_rows, q, k, scores.softmax(dim=-1), factors
+
+
+def _counted_from(given: range, places: range) -> range:
+    return range(places.start - given.start, places.stop - given.start)
 
 
 class _Attention(torch.autograd.Function):

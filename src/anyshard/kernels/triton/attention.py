@@ -61,7 +61,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, major: int) -> Tensor:
         (tokens, heads, _), out = query.shape, query.new_empty(query.shape)
-        log_sums = query.new_empty(heads, tokens, dtype=torch.float32)
+        log_sums = query.new_empty(heads, len(mask.packing.spans), dtype=torch.float32)
         ctx.mask, ctx.tilings = mask, tilings_for(major, query)
         inputs = _arguments(query, key, value, mask)
         _launch(kernels.attention_forward, ctx.tilings.forward, tokens, heads, out, log_sums, *inputs)
@@ -77,7 +77,7 @@ class _Attention(torch.autograd.Function):
         own = of_query, deltas, upstream, out, log_sums
         _launch(kernels.attention_query_gradient, ctx.tilings.queries, tokens, heads, *own, *inputs)
         own = of_key, of_value, deltas, upstream, log_sums
-        _launch(kernels.attention_key_gradients, ctx.tilings.keys, tokens, key.shape[1], *own, *inputs)
+        _launch(kernels.attention_key_gradients, ctx.tilings.keys, *key.shape[:2], *own, *inputs)
         return of_query, of_key, of_value, None, None
 
 
@@ -88,7 +88,7 @@ def _launch(kernel: Any, tiling: Tiling, tokens: int, heads: int, *arguments: An
 
 def _arguments(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> tuple[Any, ...]:
     """Return the arguments that all three kernels take, from `query` to `CHANNELS`."""
-    (tokens, heads, dim), spans = query.shape, mask.packing.spans
+    (_, heads, dim), spans, tokens = query.shape, mask.packing.spans, len(mask.packing.spans)
     depths, seen_until = mask.packing.tree or (None, None)
     row_keys, column_keys, probability = None, None, 0.0
     if dropout := mask.dropout:
@@ -103,6 +103,7 @@ def _arguments(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -
     return (
         *(query, key, value, query.stride(0), key.stride(0), value.stride(0)),
         *(spans, depths, seen_until, mask.slopes, row_keys, column_keys),
+        *(mask.queries.start, mask.queries.stop, mask.keys.start, mask.keys.stop),
         *(tokens, min(mask.window or _NO_WINDOW, _NO_WINDOW), keep_threshold(probability), 1 / (1 - probability)),
         *(heads, heads // key.shape[1], dim, mask.causal, max(power_of_two(dim), 16)),
     )

@@ -6,7 +6,8 @@ that lie in all of them, which need no mask. Tokens past the end repeat the last
 
 The backward pass has one kernel for queries and one for keys and values. They use no atomics, so runs repeat exactly.
 Scores are in units of log 2. Queries, keys and values are [tokens, heads, DIM] with a stride between tokens; the
-per-token figures `log_sums`, `deltas` and `row_keys` are [heads, tokens].
+per-token figures `log_sums`, `deltas` and `row_keys` are [heads, tokens]. Under context parallelism the queries start
+at `first_query` and the keys at `first_key`; the kernels move their pointers back, and go on counting from token 0.
 """
 
 import triton
@@ -16,7 +17,13 @@ from anyshard.kernels.triton.dropout import is_kept, mix
 from anyshard.kernels.triton.tiles import dot, inlined, rounded, steps, store
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_VARYING = ["tokens", "window", "threshold"]
+_VARYING = ["first_query", "query_stop", "first_key", "key_stop", "tokens", "window", "threshold"]
+
+
+@inlined
+def _from(base, first, stride):
+    """Return where token 0 would lie, in memory that starts with token `first`."""
+    return base - first.to(tl.int64) * stride
 
 
 @inlined
@@ -74,7 +81,7 @@ def _walk(low, high, depths, BLOCK: tl.constexpr):
 
 @inlined
 def _block(step, first, clear_from, clear, tokens, BLOCK: tl.constexpr, MASKED: tl.constexpr):
-    """Return the tokens of a step's block, as they are and kept within the micro-batch."""
+    """Return the tokens of a step's block, as they are and kept below `tokens`."""
     if MASKED:
         places = first + (step + tl.where(step >= clear_from, clear, 0)) * BLOCK + tl.arange(0, BLOCK)
         inside = tl.minimum(places, tokens - 1)
@@ -113,13 +120,17 @@ def dropout_keys(token_keys, spans, row_keys, column_keys, tokens, site, first_h
 @triton.jit(do_not_specialize=_VARYING)
 def attention_forward(
     out, log_sums, query, key, value, query_stride, key_stride, value_stride,
-    spans, depths, seen_until, slopes, row_keys, column_keys, tokens, window, threshold, factor,
+    spans, depths, seen_until, slopes, row_keys, column_keys,
+    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
     CHANNELS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     # Late queries see the most keys, so they start first.
-    own, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE), tl.program_id(1)
-    i, of_head = tl.minimum(own, tokens - 1), head.to(tl.int64) * tokens
+    own = first_query + (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE)
+    head = tl.program_id(1)
+    query, out = _from(query, first_query, query_stride), _from(out, first_query, HEADS * DIM)
+    key, value = _from(key, first_key, key_stride), _from(value, first_key, value_stride)
+    i, of_head = tl.minimum(own, query_stop - 1), head.to(tl.int64) * tokens
     low, high = _keys_of(i, spans, depths, window, CAUSAL)
     first, clear_from, clear, masked = _walk(low, high, depths, BLOCK)
     q = _rows(query + head * DIM, i, query_stride, DIM, CHANNELS)
@@ -129,7 +140,7 @@ def attention_forward(
     mixed = tl.full([TILE, CHANNELS], 0, tl.float32)
     for MASKED in tl.static_range(2):
         for step in steps(masked if MASKED else clear):
-            places, j = _block(step, first, clear_from, clear, tokens, BLOCK, MASKED)
+            places, j = _block(step, first, clear_from, clear, key_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
             k = _rows(key, j, key_stride, DIM, CHANNELS)
             scores = _scores(q, k, i[:, None], j[None, :], seen, depths, seen_until, slopes, head, window, DIM, MASKED)
@@ -141,31 +152,36 @@ def attention_forward(
                 weights = tl.where(kept, weights, 0.0)
             v = _rows(value, j, value_stride, DIM, CHANNELS)
             mixed = dot(rounded(weights, v.dtype), v, mixed * fade[:, None])
-    _store_rows(out + head * DIM, own, mixed * (factor / total)[:, None], tokens, HEADS * DIM, DIM, CHANNELS)
-    tl.store(log_sums + of_head + own, peak + tl.log2(total), own < tokens)
+    _store_rows(out + head * DIM, own, mixed * (factor / total)[:, None], query_stop, HEADS * DIM, DIM, CHANNELS)
+    tl.store(log_sums + of_head + own, peak + tl.log2(total), own < query_stop)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def attention_query_gradient(
     of_query, deltas, upstream, out, log_sums, query, key, value, query_stride, key_stride, value_stride,
-    spans, depths, seen_until, slopes, row_keys, column_keys, tokens, window, threshold, factor,
+    spans, depths, seen_until, slopes, row_keys, column_keys,
+    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
     CHANNELS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Also writes `deltas`, the dot product of each output with its gradient, for the other kernel."""
-    own, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE), tl.program_id(1)
-    i, of_head = tl.minimum(own, tokens - 1), head.to(tl.int64) * tokens
+    own = first_query + (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE)
+    head = tl.program_id(1)
+    query, out = _from(query, first_query, query_stride), _from(out, first_query, HEADS * DIM)
+    key, value = _from(key, first_key, key_stride), _from(value, first_key, value_stride)
+    i, of_head = tl.minimum(own, query_stop - 1), head.to(tl.int64) * tokens
     low, high = _keys_of(i, spans, depths, window, CAUSAL)
     first, clear_from, clear, masked = _walk(low, high, depths, BLOCK)
     q = _rows(query + head * DIM, i, query_stride, DIM, CHANNELS)
+    of_query, upstream = _from(of_query, first_query, HEADS * DIM), _from(upstream, first_query, HEADS * DIM)
     g = _rows(upstream + head * DIM, i, HEADS * DIM, DIM, CHANNELS)
     delta = tl.sum(g.to(tl.float32) * _rows(out + head * DIM, i, HEADS * DIM, DIM, CHANNELS).to(tl.float32), 1)
-    tl.store(deltas + of_head + own, delta, own < tokens)
+    tl.store(deltas + of_head + own, delta, own < query_stop)
     key, value = key + head // GROUP * DIM, value + head // GROUP * DIM
     log_sum, gradient = tl.load(log_sums + of_head + i), tl.full([TILE, CHANNELS], 0, tl.float32)
     for MASKED in tl.static_range(2):
         for step in steps(masked if MASKED else clear):
-            places, j = _block(step, first, clear_from, clear, tokens, BLOCK, MASKED)
+            places, j = _block(step, first, clear_from, clear, key_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
             k = _rows(key, j, key_stride, DIM, CHANNELS)
             scores = _scores(q, k, i[:, None], j[None, :], seen, depths, seen_until, slopes, head, window, DIM, MASKED)
@@ -175,20 +191,25 @@ def attention_query_gradient(
                 of_weights = tl.where(kept, of_weights * factor, 0.0)
             of_scores = tl.exp2(scores - log_sum[:, None]) * (of_weights - delta[:, None])
             gradient = dot(rounded(of_scores, k.dtype), k, gradient)
-    _store_rows(of_query + head * DIM, own, gradient * (1 / DIM**0.5), tokens, HEADS * DIM, DIM, CHANNELS)
+    _store_rows(of_query + head * DIM, own, gradient * (1 / DIM**0.5), query_stop, HEADS * DIM, DIM, CHANNELS)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def attention_key_gradients(
     of_key, of_value, deltas, upstream, log_sums, query, key, value, query_stride, key_stride, value_stride,
-    spans, depths, seen_until, slopes, row_keys, column_keys, tokens, window, threshold, factor,
+    spans, depths, seen_until, slopes, row_keys, column_keys,
+    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
     CHANNELS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Scores are [keys, queries] here."""
-    own, kv_head = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1)
-    j = tl.minimum(own, tokens - 1)
+    own, kv_head = first_key + tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1)
+    query, upstream = _from(query, first_query, query_stride), _from(upstream, first_query, HEADS * DIM)
+    key, value = _from(key, first_key, key_stride), _from(value, first_key, value_stride)
+    j = tl.minimum(own, key_stop - 1)
     low, high = _queries_of(j, spans, seen_until, window, CAUSAL)
+    low = tl.maximum(low, first_query)
+    high = tl.maximum(tl.minimum(high, query_stop), low)
     first, clear_from, clear, masked = _walk(low, high, depths, BLOCK)
     k = _rows(key + kv_head * DIM, j, key_stride, DIM, CHANNELS)
     v = _rows(value + kv_head * DIM, j, value_stride, DIM, CHANNELS)
@@ -198,7 +219,7 @@ def attention_key_gradients(
         for step in steps((masked if MASKED else clear) * GROUP):
             head = kv_head * GROUP + step % GROUP
             of_head = head.to(tl.int64) * tokens
-            places, i = _block(step // GROUP, first, clear_from, clear, tokens, BLOCK, MASKED)
+            places, i = _block(step // GROUP, first, clear_from, clear, query_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
             q = _rows(query + head * DIM, i, query_stride, DIM, CHANNELS)
             g = _rows(upstream + head * DIM, i, HEADS * DIM, DIM, CHANNELS)
@@ -212,5 +233,6 @@ def attention_key_gradients(
             of_scores = weights * (of_weights - tl.load(deltas + of_head + i)[None, :])
             key_gradient = dot(rounded(of_scores, q.dtype), q, key_gradient)
     STRIDE: tl.constexpr = HEADS // GROUP * DIM
-    _store_rows(of_key + kv_head * DIM, own, key_gradient * (1 / DIM**0.5), tokens, STRIDE, DIM, CHANNELS)
-    _store_rows(of_value + kv_head * DIM, own, value_gradient * factor, tokens, STRIDE, DIM, CHANNELS)
+    of_key, of_value = _from(of_key, first_key, STRIDE), _from(of_value, first_key, STRIDE)
+    _store_rows(of_key + kv_head * DIM, own, key_gradient * (1 / DIM**0.5), key_stop, STRIDE, DIM, CHANNELS)
+    _store_rows(of_value + kv_head * DIM, own, value_gradient * factor, key_stop, STRIDE, DIM, CHANNELS)

@@ -22,16 +22,21 @@ def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]
 
     What the user has asked for to save memory stays, since they may know better than an estimate.
     """
+    given = config.parallel
+    if given.bitwise and ranks < given.tp * given.cp:
+        return {"nproc_per_node": 0, "why": f"--bitwise keeps --tp {given.tp} x --cp {given.cp}."}
     try:
-        flags = choose_layout(plan.job(config), ranks)
+        # Hosts may lack the memory for offloading, so a job rather waits for more machines.
+        flags = choose_layout(plan.job(config), ranks, may_offload=False)
     except NothingFitsError as error:
         return {"nproc_per_node": 0, "why": str(error)}
-    given = config.parallel
     if given.micro_batch_size:
         flags["micro_batch_size"] = min(flags["micro_batch_size"], given.micro_batch_size)
     if given.recompute == "full" or (given.recompute and not flags["recompute_granularity"]):
         flags |= {name: getattr(given, name) for name in defaults_tagged(given, "recompute")}
     flags["use_distributed_optimizer"] |= given.zero == 1
+    if given.zero > 1 and not given.shard_size:
+        flags.pop("shard_size", None)
     if given.zero > (flags["zero_stage"] or 1):
         flags["zero_stage"] = given.zero
     return flags

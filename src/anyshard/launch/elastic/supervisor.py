@@ -134,14 +134,20 @@ class _Elastic(Supervisor):
 
     def _choose(self, config: TrainConfig, ranks: Group, fixed: bool, plan_with: Callable[[Any], RunPlan]) -> Any:
         """Return the layout flags for this round: none if the user's own fill it. Ends the round if no layout can."""
-        given = 1 if config.planner.auto_layout else config.parallel.ranks_per_replica
+        parallel = config.parallel
+        given = (
+            parallel.ranks_per_replica
+            if parallel.bitwise or ranks.size >= parallel.ranks_per_replica
+            else parallel.ranks_per_copy
+        )
+        given = 1 if config.planner.auto_layout else given
         if given > 1 and ranks.size % given == 0:
             return {}
         flags: dict[str, Any]
         if given > 1 and fixed:
             flags = {"nproc_per_node": ranks.size - ranks.size % given, "why": f"--no-morphing needs {given}."}
         else:
-            plan = plan_with(UNSPLIT)
+            plan = plan_with(UNSPLIT | {"nproc_per_node": None})
             on_hosts = config.replace(gpus_per_node=self._seat.local_size)
             # Hosts may differ, so one rank decides for all.
             chosen = ranks.together(lambda: layout_for(on_hosts, plan, ranks.size) if ranks.rank == 0 else None)

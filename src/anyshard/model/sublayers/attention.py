@@ -1,5 +1,7 @@
 """Softmax attention with grouped key-value heads, split over the tensor-parallel ranks by heads."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from anyshard.model.sublayer import Sublayer, Work
 
 
 class Attention(Sublayer):
-    output_name = "attention_output"
+    output_name, context_parallel = "attention_output", True
 
     @staticmethod
     def tensors(a: Architecture, layer: int) -> list[TensorSpec]:
@@ -33,9 +35,16 @@ class Attention(Sublayer):
     def work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> Work:
         queries, keys = (dim.widest(layout) for dim in _dims(a))
         seen = min(seq_length / 2 if a.causal else seq_length, a.window(layer) or seq_length)
+        # A key-value head goes to each part that has one of its query heads, and to the last strip from every token.
+        parts = math.gcd(queries // a.head_dim, layout.cp)
+        shared, strips = max(keys, parts * a.head_dim), layout.cp // parts
+        # The result is kept as it was computed and as it is traded back; the first strip is the longest.
+        copies = queries * (2 * math.sqrt(strips) - 1) + 2 * (shared - keys) * (strips == 1) if layout.cp > 1 else 0
         return Work(
             activations=2 * (queries + keys),
-            also_kept=queries + keys if a.qk_norm else 0,
+            also_kept=(queries + keys if a.qk_norm else 0) + copies,
+            working=8 * shared * strips if layout.cp > 1 else 0,
+            traded=(2 * queries + 2 * shared * strips) * (1 - 1 / layout.cp),
             mixing_flops=4 * seen * queries,
             scores=queries // a.head_dim * seen if a.attention_dropout else 0,
         )
@@ -72,7 +81,12 @@ def _dims(a: Architecture) -> tuple[Dim, Dim]:
 
 def _head_layout(builder: StageBuilder, layer: int) -> HeadLayout:
     a, tp, device = builder.architecture, builder.mesh.tp, builder.mesh.device
-    heads, group = share(a.num_heads, tp.size, tp.rank), a.num_heads // a.num_kv_heads
+    own, group = share(a.num_heads, tp.size, tp.rank), a.num_heads // a.num_kv_heads
+    count, first_kv = math.gcd(len(own), builder.mesh.cp.size), own.start // group
+    parts = [share(len(own), count, part) for part in range(count)]
+    kv_parts = [range(own[part[0]] // group - first_kv, own[part[-1]] // group - first_kv + 1) for part in parts]
+    part = parts[builder.mesh.cp.rank % count]
+    heads = own[part.start : part.stop]
     kv_of_head = [head // group - heads.start // group for head in heads]
     even = len({kv_of_head.count(kv) for kv in kv_of_head}) == 1
     slopes = alibi_slopes(a.num_heads)[heads.start : heads.stop]
@@ -84,4 +98,5 @@ def _head_layout(builder: StageBuilder, layer: int) -> HeadLayout:
         slopes=torch.tensor(slopes, device=device) if a.positions == "alibi" else None,
         causal=a.causal,
         dropout=a.attention_dropout,
+        parts=tuple(zip(parts, kv_parts)),
     )

@@ -8,11 +8,12 @@ from anyshard.layout.specs import Dim, TensorSpec
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import ForwardContext
 from anyshard.model.linear import Linear, linear_tensors
+from anyshard.model.recompute import freed_until_backward
 from anyshard.model.sublayer import Sublayer, Work
 
 
 class Mlp(Sublayer):
-    output_name = "down"
+    output_name, context_parallel = "down", True
 
     @staticmethod
     def tensors(a: Architecture, layer: int) -> list[TensorSpec]:
@@ -25,7 +26,8 @@ class Mlp(Sublayer):
     def work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> Work:
         channels = _channels(a).widest(layout)
         activations = channels * (3 if a.gated else 2)
-        return Work(activations, also_kept=channels if a.gated and a.activation != "silu" else 0, working=activations)
+        also_kept = channels if a.gated and a.activation != "silu" else 0
+        return Work(activations, also_kept, working=activations, recomputable=channels)
 
     @staticmethod
     def cache_per_position(a: Architecture, layer: int, layout: Layout) -> int:
@@ -37,13 +39,22 @@ class Mlp(Sublayer):
         self._activation, self._gated = builder.architecture.activation, builder.architecture.gated
         self.up = Linear(builder, [prefix + "gate", prefix + "up"] if self._gated else [prefix + "up"], layer)
         self.down = Linear(builder, [prefix + "down"], layer)
-        self._activate = builder.kernels.activate
+        self._activate, self._selective = builder.kernels.activate, builder.config.recompute == "selective"
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, h] -> [own tokens, h]."""
         # The activation adds the bias, so that its backward pass can sum the bias's gradient on the way.
-        activated = self._activate(self.up.product(x, None, context), self.up.bias, self._activation, self._gated)
-        return self.down(activated, context)
+        product, bias = self.up.product(x, None, context), self.up.bias
+        version = product._version if self._selective else 0
+        activated = self._activate(product, bias, self._activation, self._gated)
+        result = self.down(activated, context)
+        if not self._selective:
+            return result
+        # A kernel that wrote to the product has added the bias to it.
+        bias = bias if product._version == version else None
+        return freed_until_backward(
+            result, [activated], lambda kept: [self._activate(kept, bias, self._activation, self._gated)], product
+        )
 
 
 def _channels(a: Architecture) -> Dim:

@@ -128,7 +128,7 @@ def scalars(record: dict[str, Any], log: LogConfig) -> dict[str, float]:
     if "valid_loss" in record and log.log_validation_ppl_to_tensorboard:
         values["lm loss validation ppl"] = math.exp(min(20, record["valid_loss"]))
     if "tp" in record and log.log_world_size_to_tensorboard:
-        values["world-size"] = math.prod(record[axis] for axis in AXES)
+        values["world-size"] = math.prod(record.get(axis, 1) for axis in AXES)
     return {f"{record['set']}/{tag}" if "set" in record else tag: value for tag, value in values.items()}
 
 

@@ -24,12 +24,17 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         ways.append(f"{schedule} over stages of {'+'.join(map(str, layout.layer_split))}")
     if parallel.sequence_parallel and layout.tp > 1:
         ways.append("sequence parallel")
-    if (shards := parallel.shards(layout.dp)) > 1:
+    if (shards := parallel.shards(layout.copies)) > 1:
         sharding = "distributed optimizer" if parallel.zero == 1 else f"ZeRO stage {parallel.zero}"
-        sharding += f" in groups of {shards}" if shards < layout.dp else ""
+        sharding += f" in groups of {shards}" if shards < layout.copies else ""
         ways.append(sharding + (" (kept gathered)" if parallel.zero > 1 and parallel.keep_gathered else ""))
     if parallel.recompute:
         ways.append(f"{parallel.recompute} recomputation")
+    switches = {
+        "offloaded optimizer": parallel.optimizer_cpu_offload,
+        "offloaded activations": parallel.activation_cpu_offload,
+    }
+    ways += [name for name, on in (switches | {"bitwise": parallel.bitwise}).items() if on]
     rows = [
         ("model", plan.model.describe()),
         ("start", start),
@@ -37,7 +42,8 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         ("kernels", plan.kernels.describe()),
     ]
     if plan.trains:
-        rows.append(("memory", f"about {execution.memory_bytes / 2**30:.2f} GiB per process"))
+        on_host = f", and {execution.host_bytes / 2**30:.2f} GiB on its host" if execution.host_bytes else ""
+        rows.append(("memory", f"about {execution.memory_bytes / 2**30:.2f} GiB per process{on_host}"))
     rows += [("data" if index == 0 else "", line) for index, line in enumerate(plan.data.summary)]
     if plan.trains:
         size, per_sample = plan.batch_sizes.final, plan.data.examples_per_sample

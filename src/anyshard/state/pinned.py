@@ -1,12 +1,46 @@
-"""Host memory for the copy of a rank's state that is saved in the background."""
+"""Pinned host memory, and copies between it and a device that run beside the device's own work."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from anyshard.comm.peers import Wait
+
 _SLAB_BYTES = 1 << 28
 _ALIGNMENT = 64
+
+
+class CopyLane:
+    """One direction of copies, in order, on a stream of its own. On a CPU each is made at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start(self, copies: Sequence[tuple[Tensor, Tensor]]) -> Wait:
+        """copies: targets and sources. They follow the work queued so far; after the wait, work follows them."""
+        if self._stream is None:
+            for target, source in copies:
+                target.copy_(source)
+            return lambda: None
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        done, held = self._stream.record_event(), list(copies)
+
+        def wait() -> None:
+            torch.cuda.current_stream(self._device).wait_event(done)
+            # Freed any sooner, the device's memory could be used again while the copy still runs.
+            held.clear()
+
+        return wait
+
+    def synchronize(self) -> None:
+        """Make the host wait, before it touches memory that a copy may still be using."""
+        if self._stream:
+            self._stream.synchronize()
 
 
 def host_copies(tensors: Sequence[Tensor], pinned: bool) -> list[Tensor]:
