@@ -39,7 +39,7 @@ def layer(seconds=1.0, parameters=100, weights=0.0):
 
 
 def only(model):
-    return lambda tp, devices: [model] * (tp == 1)
+    return lambda tp, cp, devices: [model] * (tp == cp == 1)
 
 
 def test_a_step_adds_up_compute_sums_and_the_update():
@@ -136,7 +136,7 @@ def test_the_chosen_flags_use_all_the_devices_that_a_layout_can(devices, batch, 
 def test_the_start_up_summary_and_the_planner_agree_on_memory():
     job = Job(TrainConfig(), Transformer(LLAMA_7B, 2048, "bfloat16"), 16)
     for plan in job.plans(gpu_machine("a100", "bfloat16"), 4, None):
-        assert job.memory(plan.choice, on_cpu=False) == pytest.approx(plan.memory.total, 1e-3)
+        assert job.memory(plan.choice, on_cpu=False)[0] == pytest.approx(plan.memory.total, 1e-3)
 
 
 @pytest.mark.parametrize("top", [1, 3])

@@ -77,7 +77,7 @@ class Metrics:
         before = len(self.steps)
 
         def enough():
-            sizes = [step["tp"] * step["pp"] * step["dp"] for step in self.steps[before:]]
+            sizes = [step["tp"] * step.get("cp", 1) * step["pp"] * step["dp"] for step in self.steps[before:]]
             return len([size for size in sizes if ranks in (None, size)]) >= count
 
         wait_until(enough, f"{count} steps on {ranks or 'any'} ranks", self.process)

@@ -109,7 +109,7 @@ def run_all(processes, configs, kind=None):
 
 
 def run(config, processes=None):
-    return run_all(processes or config.get("tp", 1) * config.get("pp", 1), [config])[0]
+    return run_all(processes or config.get("tp", 1) * config.get("cp", 1) * config.get("pp", 1), [config])[0]
 
 
 def join_boxes(held):

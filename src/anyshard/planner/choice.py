@@ -13,7 +13,7 @@ HOST_BANDWIDTH = 2.5e10
 
 
 class Recompute(NamedTuple):
-    """The values of --recompute-granularity, --recompute-method, --recompute-num-layers and --activation-cpu-offload."""
+    """--recompute-granularity, --recompute-method, --recompute-num-layers and --activation-cpu-offload."""
 
     granularity: str | None = None
     method: str | None = None

@@ -175,8 +175,8 @@ class _Search:
             fixes.append("leave more of the layout to the planner")
         return (
             f"nothing fits in {self._limit / 2**30:.3g} GiB of memory per device on {self._devices}. The leanest plan, "
-            f"{choice.layout} with micro-batch {choice.micro_batch_size} and recomputation {choice.recompute}{offloaded}, needs "
-            f"{memory.total / 2**30:.3g} GiB ({parts}); {', or '.join(fixes)}."
+            f"{choice.layout} with micro-batch {choice.micro_batch_size} and recomputation {choice.recompute}"
+            f"{offloaded}, needs {memory.total / 2**30:.3g} GiB ({parts}); {', or '.join(fixes)}."
         )
 
     def _least_bytes(self, layout: Layout) -> float:

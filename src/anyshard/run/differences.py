@@ -15,16 +15,22 @@ _ANNOUNCED_OR_IDLE = {
     *("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler", "log_completions"),
     *("num_labels", "label_names"),
 }
+_CHANGING_BITS = (
+    *("bitwise", "tensor_model_parallel_size", "context_parallel_size", "micro_batch_size", "sequence_parallel"),
+    *("threads", "kernels", "compile"),
+)
 _MODEL_FLAGS = {"max_positions": "max_position_embeddings", "rope_base": "rotary_base", "rope_scaling": "rope_type"}
 
 
 def differences(config: TrainConfig, origin: Origin, architecture: Architecture | None) -> list[str]:
-    """Return a warning that lists them, if there are any. The layout is left out, since it changes no result."""
+    """Return a warning that lists them, if there are any. The layout counts only under --bitwise."""
     stored = origin.checkpoint
     if not (stored and origin.progress):
         return []
     settings = dict(stored.settings) | {"seq_length": origin.progress.seq_length}
     pairs = {name: (settings[name], value) for name, value in _compared(config).items() if name in settings}
+    if settings.get("bitwise"):
+        pairs |= {name: (settings[name], getattr(config.parallel, name)) for name in _CHANGING_BITS}
     if architecture and stored.architecture:
         before, now = _adjustable(stored.architecture), _adjustable(architecture)
         pairs |= {name: (before[name], now[name]) for name in now}

@@ -107,7 +107,8 @@ def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> 
         notes.append("--shard-size has no effect without --zero-stage.")
     elif config.shard_size not in (None, shards := config.shards(layout.copies)):
         notes.append(
-            f"--shard-size {config.shard_size} does not divide the {layout.copies} ranks with the same weights; using {shards}."
+            f"--shard-size {config.shard_size} does not divide the {layout.copies} ranks with the same weights; "
+            f"using {shards}."
         )
     if config.keep_gathered and config.zero < 2:
         notes.append("--keep-gathered has no effect below ZeRO stage 2.")

@@ -7,6 +7,7 @@ import torch
 
 from anyshard.comm.group import Group
 from anyshard.comm.world import World
+from anyshard.config.environment import usable_memory
 from anyshard.config.train import TrainConfig
 from anyshard.engine.engine import Engine, build_engine
 from anyshard.errors import InputError
@@ -17,10 +18,9 @@ from anyshard.run.plan import Planner, RunPlan
 
 
 def hardware_of(world: World) -> Hardware:
-    shares = torch.zeros(world.size, dtype=torch.int64)
-    shares[world.rank] = device_memory(world.device, world.sharers)
-    memory = int(world.host.all_reduce(shares).min())
-    return Hardware(world.size, world.device.type, memory)
+    own = [device_memory(world.device, world.sharers), usable_memory() // world.seat.local_size]
+    on_device, on_host = world.host.stack(torch.tensor(own)).amin(dim=0).tolist()
+    return Hardware(world.size, world.device.type, on_device, host_memory_per_rank=on_host)
 
 
 def engine_for(plan: RunPlan, world: World) -> Engine:
