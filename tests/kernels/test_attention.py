@@ -14,6 +14,7 @@ from anyshard.kernels.cuda.attention import cudnn_route, flash_route
 from anyshard.kernels.eager import attention as eager
 from anyshard.kernels.hashing import dropout_factors
 from anyshard.kernels.mask import AttentionMask, ScoreDropout, Tree
+from anyshard.kernels.strips import balanced_strips
 from tests.support.kernels import assert_twins
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -127,6 +128,36 @@ def test_triton_attends_as_its_twin(case, device):
     compare(triton_attention(device), reference.attention, make_mask(runs, device, **options), 12, F32, device)
 
 
+def in_strips(attend, count=3):
+    """Attend a strip at a time, each given only its own queries and keys."""
+
+    def whole(query, key, value, mask):
+        results = []
+        for strip in (strip for strip in balanced_strips(mask, count) if strip.queries):
+            queries, keys = (slice(tokens.start, tokens.stop) for tokens in (strip.queries, strip.keys))
+            results.append(attend(query[queries], key[keys], value[keys], mask._replace(strip=strip)))
+        return torch.cat(results)
+
+    return whole
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_strips_add_up_to_the_whole(case, device, monkeypatch):
+    monkeypatch.setattr(reference, "_QUERIES_AT_ONCE", 20)
+    runs, options = CASES[case]
+    mask = make_mask(runs, device, **options)
+    for attend in (reference.attention, eager.attention, triton_attention(device)):
+        compare(in_strips(attend), reference.attention, mask, 12, F32, device)
+
+
+@pytest.mark.parametrize("window", [None, 1000])
+def test_strips_of_a_long_causal_row_have_equal_work(window):
+    strips = balanced_strips(make_mask([(1, 8000, 0)], torch.device("cpu"), window=window), 8)
+    work = [sum(min(query + 1, window or 8000) for query in strip.queries) for strip in strips]
+    assert max(work) < 1.01 * min(work)
+    assert all(len(strip.keys) < len(strip.queries) + (window or 8000) for strip in strips)
+
+
 @pytest.mark.parametrize(("dim", "dtype", "major"), [(64, BF16, 9), (80, F16, 8), (136, BF16, 9)])
 def test_triton_attends_in_16_bits(device, dim, dtype, major):
     mask = make_mask([(1, 3, 0), (1, 270 if dim < 128 else 70, 9)], device, dropout=0.1)
@@ -142,3 +173,5 @@ def test_the_libraries_attend_as_the_twin_wherever_they_are_used(case, route):
     if not route.suits(torch.empty(1, HEADS, 64, dtype=BF16, device=device), mask):
         pytest.skip("another route takes this mask")
     compare(route.attend, reference.attention, mask, 64, BF16, device)
+    if route.name == "flash":
+        compare(in_strips(route.attend), reference.attention, mask, 64, BF16, device)

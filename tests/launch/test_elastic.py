@@ -10,10 +10,11 @@ import psutil
 import pytest
 
 import anyshard
+from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.cli.main import main
 from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
 from tests.support.jobs import ENDLESS, Metrics, listening_addresses, wait_until, workers_of
-from tests.support.runs import assert_on_the_curve, assert_same_steps
+from tests.support.runs import assert_identical, assert_on_the_curve, assert_same_steps, run
 
 UNET = Path(__file__).parents[2] / "examples" / "unet.py"
 
@@ -55,6 +56,20 @@ def test_the_losses_survive_4_2_3_1_4_slots_and_a_killed_worker(job):
     backwards = [before - after + 1 for before, after in pairwise(steps) if after != before + 1]
     assert len(backwards) <= 1 and all(lost <= 5 for lost in backwards), "only the kill may cost steps"
     assert workers_of(os.getpid()) == []
+
+
+def test_a_bitwise_job_that_loses_and_gains_ranks_is_identical_to_the_undisturbed_one(job):
+    def drive():
+        job.metrics.await_steps(4)
+        for slots in (2, 3):
+            job.list.write_text(f"localhost {slots}\n")
+            job.metrics.await_steps(slots)
+
+    config = ENDLESS | {"bitwise": True, "micro_batch_size": 2}
+    assert job.run("localhost 4\n", ["train", *job.flags(config | {"fsdp": True})], drive) == 0
+    expected, stored = run(config | {"exit_interval": iterations(job)[-1]}), open_checkpoint(job.folder / "run")
+    assert [step["loss"] for step in job.metrics.steps] == expected.column("loss")
+    assert_identical({name: stored.read(name) for name in stored.pieces}, expected.tensors())
 
 
 def test_a_bad_list_changes_nothing_and_with_no_slots_the_job_waits(job, capfd):

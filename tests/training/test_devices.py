@@ -106,6 +106,21 @@ def test_a_split_step_never_waits_for_the_device(fake_world, flags):
     assert launches["adamw_update"] and not launches["_fused_adamw_"]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"fsdp": True, "recompute_granularity": "selective"},
+        {"zero_stage": 2, "shard_size": 2, "bitwise": True},
+        {"use_distributed_optimizer": True, "optimizer_cpu_offload": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("architecture", "route"), [(LLAMA, "_flash_attention_forward"), (NOISY, "attention_forward")])
+def test_a_sharded_step_with_shared_rows_never_waits_for_the_device(fake_world, flags, architecture, route):
+    launches, _ = watch(architecture, PACKED, layout=Layout(1, 1, 2, (4,), cp=4), **flags)
+    assert ROUTES & launches.keys() == {"attention_forward" if flags.get("bitwise") else route}
+
+
 @pytest.mark.parametrize("lora", [None, Lora(4, 8)])
 def test_fp8_weights_are_cast_once_a_step(lora):
     wide = dataclasses.replace(LLAMA, num_layers=1, hidden_size=1024, ffn_hidden_size=1030, head_dim=256, lora=lora)
