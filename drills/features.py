@@ -1,7 +1,9 @@
 """All features together: random runs, stopped under one layout and resumed under another, against one process."""
 
 import argparse
+import itertools
 import json
+import math
 import random
 import tempfile
 import traceback
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.models import DECODERS, MODELS, save_tiny_model
-from tests.support.runs import assert_same_steps, run
+from tests.support.runs import assert_identical, assert_same_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
 
 LAYERS, STEPS = 4, 3
@@ -57,20 +59,24 @@ def model_folder(folder: Path, family: str) -> Path:
     return path
 
 
-def draw_layout(draw: random.Random) -> tuple[dict[str, Any], int]:
-    grids = [(tp, pp, dp) for tp in (1, 2, 3, 4) for pp in (1, 2, 3) for dp in (1, 2, 3, 4) if tp * pp * dp <= 4]
-    tp, pp, dp = draw.choice(grids)
+def draw_layout(draw: random.Random, fixed: tuple[int, int] | None = None) -> tuple[dict[str, Any], int]:
+    """fixed: the TP and CP, if they may not be drawn."""
+    grids = [
+        grid for grid in itertools.product(range(1, 5), range(1, 5), range(1, 4), range(1, 5)) if math.prod(grid) <= 4
+    ]
+    tp, cp, pp, dp = draw.choice([grid for grid in grids if fixed in (None, grid[:2])])
     schedules = ["1f1b", "gpipe", "zero-bubble", "varuna"] + ["interleaved"] * (2 * pp <= LAYERS)
     switches = ("sequence_parallel", "use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
     switches += ("tp_comm_overlap", "overlap_p2p_communication", "async_save")
-    flags = {"tp": tp, "pp": pp, "pipeline_schedule": draw.choice(schedules), "micro_batch_size": draw.randint(1, 5)}
-    flags |= {"recompute_granularity": draw.choice([None, "full", "selective"])}
+    switches += ("optimizer_cpu_offload", "activation_cpu_offload")
+    flags = {"tp": tp, "cp": cp, "pp": pp, "pipeline_schedule": draw.choice(schedules)}
+    flags |= {"micro_batch_size": draw.randint(1, 5), "recompute_granularity": draw.choice([None, "full", "selective"])}
     flags |= {"ddp_bucket_size": draw.choice([3000, 10**7])} | {name: draw.random() < 0.5 for name in switches}
-    if dp > 1 and draw.random() < 0.6:
+    if cp * dp > 1 and draw.random() < 0.6:
         flags |= {"zero_stage": draw.choice([2, 3, 3]), "keep_gathered": draw.choice([None, False, True])}
-    if dp == 4:
+    if cp * dp == 4:
         flags["shard_size"] = draw.choice([None, 2])
-    return flags, tp * pp * dp
+    return flags, tp * cp * pp * dp
 
 
 def check(seed: int, folder: Path, triton: bool = False) -> None:
@@ -83,23 +89,29 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
     config |= {"global_batch_size": draw.choice([2, 5]), "lora_rank": draw.choice([None, None, None, 2])}
     config |= {name: draw.choice([0, 0.1]) for name in ("attention_dropout", "hidden_dropout")}
     config |= {"quiet": True, "threads": 1, "device": "cpu"}
-    (first, before), (second, after), stop = draw_layout(draw), draw_layout(draw), draw.randint(1, STEPS - 1)
+    (first, before), bitwise, stop = draw_layout(draw), draw.random() < 0.25, draw.randint(1, STEPS - 1)
+    second, after = draw_layout(draw, (first["tp"], first["cp"]) if bitwise else None)
     first["kernels"], second["kernels"] = (draw.choice(["auto", "reference"]) for _ in range(2))
     if triton:
         draw.choice([first, second])["kernels"] = "triton"
     if draw.random() < 0.15:
         # FP8 magnifies any last bit. So the micro-batches, shards, kernels and weights stay fixed.
         config |= {"fp8": True, "micro_batch_size": first["micro_batch_size"], "lr": 0}
-        same = {"tp": 1, "micro_batch_size": first["micro_batch_size"], "kernels": "auto"}
+        same = {"tp": 1, "cp": 1, "micro_batch_size": first["micro_batch_size"], "kernels": "auto"}
         first, second, before, after = first | same, second | same, first["pp"], second["pp"]
     if draw.random() < 0.2:
         config |= {"global_batch_size": None, "step_batch_size_schedule": "0:2 100:5"}
+    kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
+    if bitwise:
+        first, second = (layout | kept | {"bitwise": True} for layout in (first, second))
     with tempfile.TemporaryDirectory(dir=folder) as save:
         try:
             steps = run(config | first | {"save": save, "exit_interval": stop}, before).steps
             resumed = run(config | second | {"save": save}, after)
             assert_same_steps(steps + resumed.steps, run(config).steps)
-            resumed.tensors()
+            tensors = resumed.tensors()
+            if bitwise:
+                assert_identical(tensors, run(config | kept | {"bitwise": True}).tensors())
         except Exception as error:
             error.add_note(f"seed {seed}: {config}\nuntil step {stop} on {before}: {first}\nthen on {after}: {second}")
             raise

@@ -1,6 +1,7 @@
 """python -m benchmarks.speed [PART...] prints a Markdown table of anyshard beside its peers."""
 
 import argparse
+import dataclasses
 import json
 import random
 import tempfile
@@ -22,6 +23,8 @@ from benchmarks.speed.turns import Contender, Result, race
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
 GIB = 2**30
+STATE_BYTES = 16
+"""Of a parameter in float32: its weight, gradient and two moments."""
 Rows = Iterator[tuple[str, str, str, str]]
 """What was compared, our figure, the peer's, and the ratio."""
 
@@ -123,6 +126,45 @@ def split(model: str, options: argparse.Namespace) -> Rows:
             yield memory_versus(f"{name}, rank {rank}'s memory, its share", peak - two.idle_bytes, due)
 
 
+def sharded(model: str, options: argparse.Namespace) -> Rows:
+    flags, architecture = flags_for(model), huggingface_assets(model)[0]
+    zero3 = Contender("ours", ours.training, (flags | {"fsdp": True},), 2)
+    for title, variant in (("FSDP2", "fsdp2-reshard"), ("FSDP2 that keeps the weights gathered", "fsdp2")):
+        own, peer = race([zero3, loop(flags, variant, options.rounds, 2)], options.rounds).values()
+        yield versus(f"ZeRO-3, {title}", own, peer)
+        yield memory_versus(f"ZeRO-3 peak memory, {title}", max(own.peak_bytes), max(peer.peak_bytes))
+    parameters, layers = count_parameters(architecture), architecture.num_layers
+    block = parameters - count_parameters(dataclasses.replace(architecture, num_layers=layers - 1))
+    # A gathered block has weights and gradients.
+    due = STATE_BYTES * parameters / 2 + 2 * 8 * block + activation_bytes(flags_for(model, 2), 1)
+    yield memory_versus("ZeRO-3 memory, share + 2 blocks + activations", max(own.peak_bytes) - own.idle_bytes, due)
+
+
+def activation_bytes(flags: dict[str, Any], processes: int) -> float:
+    """Return what an unsharded rank takes beyond its idle memory and its state."""
+    result = race([Contender("ours", ours.training, (flags,), processes)], rounds=1)["ours"]
+    state = STATE_BYTES * count_parameters(huggingface_assets(flags["hf_model"])[0])
+    return max(result.peak_bytes) - result.idle_bytes - state
+
+
+def context(model: str, options: argparse.Namespace) -> Rows:
+    length = min(4096, huggingface_assets(model)[0].max_positions)
+    flags = flags_for(model, 4096 // length, length) | {"micro_batch_size": 4096 // length}
+    shared = flags | {"cp": 2}
+    yield memory_versus("CP 2 activations, our single process", activation_bytes(shared, 2), activation_bytes(flags, 1))
+    contenders = [Contender("two", ours.training, (shared,), 2), Contender("one", ours.training, (flags,))]
+    yield versus("CP 2, our single process", *race(contenders, options.rounds).values())
+
+
+def bitwise(model: str, options: argparse.Namespace) -> Rows:
+    flags = flags_for(model, 16) | {"micro_batch_size": 4, "threads": 1}
+    for name, layout in (("ZeRO-1", {"use_distributed_optimizer": True}), ("ZeRO-3", {"fsdp": True})):
+        sides = [Contender(str(on), ours.training, (flags | layout | {"bitwise": on},), 2) for on in (True, False)]
+        exact, plain = race(sides, options.rounds).values()
+        yield versus(f"`--bitwise` at {name}, ourselves without", exact, plain)
+        yield memory_versus(f"`--bitwise` at {name}: memory", max(exact.peak_bytes), max(plain.peak_bytes))
+
+
 def saving(model: str, options: argparse.Namespace) -> Rows:
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         seconds = anyshard.spawn(checkpoints.measure, 2, flags_for(model, 2, 16), Path(folder), options.rounds)[0]
@@ -154,7 +196,9 @@ def flat(model: str, options: argparse.Namespace) -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (dense, bf16, sft, replicas, split, saving, flat)}
+    parts = {
+        part.__name__: part for part in (dense, bf16, sft, replicas, split, sharded, context, bitwise, saving, flat)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all.")
     parser.add_argument("--models", nargs="+", default=MODELS)

@@ -17,15 +17,15 @@ LR = 1e-5
 
 
 def transformers_loop(model_name: str, rows: list[list[int]], batch_size: int, variant: str) -> Turn:
-    """variant: eager, compile, autocast, ddp or fsdp2. rows: seq_length + 1 ids each."""
+    """variant: eager, compile, autocast, ddp, fsdp2 or fsdp2-reshard. rows: seq_length + 1 ids each."""
     model = bare = _load(model_name)
-    if variant == "fsdp2":
+    if "fsdp2" in variant:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(bare.device.type, (dist.get_world_size(),))
         for module in [*(m for m in bare.modules() if type(m).__name__ in bare._no_split_modules), bare]:
-            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+            fully_shard(module, mesh=mesh, reshard_after_forward="reshard" in variant and module is not bare)
     optimizer = torch.optim.AdamW(bare.parameters(), lr=LR, fused=True)
     if variant == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(bare, gradient_as_bucket_view=True)

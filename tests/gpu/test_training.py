@@ -7,6 +7,7 @@ import torch
 
 import anyshard
 from anyshard.cli.main import main
+from anyshard.config.environment import usable_memory
 from anyshard.objectives.causal import CrossEntropy
 from anyshard.optim.rules import Rates
 from drills.features import DECODER_TASKS, ENCODER_TASKS, model_folder, write_data
@@ -61,6 +62,9 @@ def test_every_objective(folder, task):
         {"lora_rank": 2, "lora_dropout": 0.1},
         {"optimizer": "lamb"},
         {"recompute_granularity": "full"},
+        {"recompute_granularity": "selective"},
+        {"optimizer_cpu_offload": True, "optimizer": "lamb"},
+        {"activation_cpu_offload": True},
         {"kernels": "reference"},
         {"kernels": "reference", "compile": True},
     ],
@@ -92,7 +96,7 @@ def test_fp8_follows_bf16():
 
 
 @pytest.mark.parametrize("model", [AWKWARD, GPT2], ids=["llama", "gpt2"])
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}, {"cp": 2, "fsdp": True}], ids=str)
 def test_ranks_that_share_a_gpu_over_gloo(model, layout):
     flags = model | SHORT
     assert_same_steps(run(flags | GPU | layout | {"distributed_backend": "gloo"}).steps, run(flags).steps)
@@ -105,6 +109,10 @@ def test_ranks_that_share_a_gpu_over_gloo(model, layout):
         (2, {"use_distributed_optimizer": True, "ddp_bucket_size": 3000}),
         (2, {"pp": 2, "pipeline_schedule": "interleaved"}),
         (2, {"pp": 2, "pipeline_schedule": "zero-bubble"}),
+        (2, {"zero_stage": 2}),
+        (2, {"fsdp": True, "optimizer_cpu_offload": True, "activation_cpu_offload": True}),
+        (4, {"fsdp": True, "shard_size": 2}),
+        (4, {"cp": 4, "fsdp": True}),
         (8, {"tp": 2, "pp": 2, "sequence_parallel": True, "use_distributed_optimizer": True}),
     ],
     ids=str,
@@ -113,6 +121,37 @@ def test_real_nccl(ranks, layout, tmp_path):
     flags = AWKWARD | SHORT | {"micro_batch_size": 2}
     steps = train_as_hosts(flags | GPU | layout | {"distributed_backend": "nccl"}, ranks, tmp_path)
     assert_same_steps(steps, run(flags).steps)
+
+
+@pytest.mark.parametrize("more", [{}, PACKED, {"window_size": [40, 0]}, {"attention_dropout": 0.1}], ids=str)
+def test_each_attention_route_takes_strips(more):
+    ours, expected = run(FUSED | more | GPU | {"cp": 4, "distributed_backend": "gloo"}), run(FUSED | more | GPU)
+    assert_same_steps(ours.steps, expected.steps, rel=2e-2)
+
+
+def test_bitwise_runs_are_identical_whatever_is_sharded_or_offloaded():
+    flags = FUSED | GPU | {"bitwise": True, "micro_batch_size": 2, "distributed_backend": "gloo"}
+    offloaded = {"optimizer_cpu_offload": True, "activation_cpu_offload": True}
+    layouts = [{}, {"pp": 2}, {"fsdp": True, "recompute_granularity": "selective"} | offloaded]
+    expected, *others = run_all(2, [flags | layout for layout in layouts])
+    for got in others:
+        assert_identical(got.tensors(), expected.tensors())
+
+
+@pytest.mark.timeout(1200)
+def test_an_8b_model_trains_whole_on_one_card_with_its_optimizer_on_the_host():
+    if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30 or usable_memory() < 110 * 2**30:
+        pytest.skip("needs a card of 80 GB, and 110 GiB on the host")
+    shape = {"num_layers": 32, "hidden_size": 4096, "ffn_hidden_size": 14336, "num_attention_heads": 32}
+    shape |= {"num_query_groups": 8, "vocab_size": 128255, "untie_embeddings_and_output_weights": True}
+    flags = {"seq_length": 4096, "global_batch_size": 2, "train_iters": 6, "lr": 1e-5, "init_method_std": 0.02}
+    flags |= {"bf16": True, "optimizer_cpu_offload": True, "attention_dropout": 0, "hidden_dropout": 0, "threads": None}
+    with anyshard.Trainer(AWKWARD | GPU | shape | flags) as trainer:
+        before = trainer._run.engine.parameters.params[-1].data.clone()
+        losses = [trainer.step()["loss"] for _ in range(6)]
+        assert not torch.equal(trainer._run.engine.parameters.params[-1].data, before)
+    assert losses[-1] < losses[0]
+    assert torch.cuda.max_memory_allocated() < 70 * 2**30
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": True}], ids=str)
@@ -130,7 +169,16 @@ def test_a_checkpoint_goes_from_a_gpu_to_the_cpu(tmp_path):
     assert_same_steps(steps, run(AWKWARD | SHORT).steps)
 
 
-@pytest.mark.parametrize("more", [{}, PACKED, {"attention_dropout": 0.1, "lora_rank": 2}], ids=str)
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        PACKED,
+        {"attention_dropout": 0.1, "lora_rank": 2},
+        {"optimizer_cpu_offload": True, "activation_cpu_offload": True},
+    ],
+    ids=str,
+)
 def test_a_step_never_waits_for_the_gpu(more):
     with anyshard.Trainer(FUSED | GPU | more) as trainer:
         trainer.step()

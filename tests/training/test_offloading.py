@@ -33,25 +33,32 @@ class DeviceMemory(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.storages, self.peak = weakref.WeakSet(), 0
+        self.storages, self.stand_ins, self.peak = weakref.WeakSet(), weakref.WeakSet(), 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function is torch.ops.aten.copy_.default and args[1].is_meta and not args[0].is_meta:
             return args[0]
         result = function(*args, **kwargs or {})
+        if function is torch.ops.aten.empty.memory_format and result.dtype == torch.uint8:
+            # What keeps the shape of a tensor that has left is a meta tensor on any device.
+            self.stand_ins.add(result.untyped_storage())
         self.storages |= {x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_meta}
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+        self.peak = max(self.peak, self.held)
         return result
+
+    @property
+    def held(self):
+        return sum(storage.nbytes() for storage in self.storages if storage not in self.stand_ins)
 
 
 def activations_per_layer(**flags):
     peaks = []
     for layers in (4, 6):
         architecture = dataclasses.replace(LLAMA, num_layers=layers, ffn_hidden_size=168)
-        engine = meta_engine(training(architecture, torch.bfloat16, 8192), ParallelConfig(**flags))
         with triton_launches(lambda *_: None), DeviceMemory() as memory:
+            engine = meta_engine(training(architecture, torch.bfloat16, 8192), ParallelConfig(**flags))
             step(engine, [meta_batch(1, [8000, 192])])
-        peaks.append(memory.peak)
+        peaks.append(memory.peak - memory.held)
     return (peaks[1] - peaks[0]) / 2
 
 
