@@ -1,6 +1,7 @@
 """Under --bitwise, only TP, CP, the micro-batch size and the threads can change a bit."""
 
 from fractions import Fraction
+from itertools import pairwise
 
 import pytest
 import torch
@@ -94,7 +95,7 @@ def test_exact_sums_are_the_true_sum_in_any_order(values, draw):
 def test_a_sum_of_squares_does_not_depend_on_where_the_shards_are_cut(cuts, length):
     values, sums, cpu = normal(length), ExactSums(), torch.device("cpu")
     bounds = sorted({0, length, *(min(64 * cut, length) for cut in cuts)})
-    parts = sum(sums.squares([(a, values[a:b])], cpu) for a, b in zip(bounds, bounds[1:]))
+    parts = sum(sums.squares([(a, values[a:b])], cpu) for a, b in pairwise(bounds))
     assert torch.equal(parts, sums.squares([(0, values)], cpu))
     assert sums.total(parts).item() == pytest.approx(values.double().square().sum().item(), rel=1e-6)
 
