@@ -1,5 +1,6 @@
 """Random checkpoints to convert, and plain PyTorch access to Megatron's files."""
 
+import argparse
 import pickle
 import types
 from dataclasses import replace
@@ -92,11 +93,13 @@ def assert_same_tensors(found, expected):
 
 class _WithoutMegatron(pickle.Unpickler):
     def find_class(self, module, name):
+        if module.startswith("deepspeed."):
+            return int if name.endswith("Enum") else argparse.Namespace
         return int if module.startswith("megatron.") else super().find_class(module, name)
 
 
 def torch_load(path):
-    """Read a trusted file with PyTorch's own code; Megatron's enums become numbers."""
+    """Read a trusted file with PyTorch's own code; enums become numbers, and DeepSpeed's objects namespaces."""
     module = types.ModuleType("pickle_module")
     module.Unpickler, module.load = _WithoutMegatron, pickle.load
     return torch.load(path, pickle_module=module, weights_only=False)

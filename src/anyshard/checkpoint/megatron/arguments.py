@@ -142,6 +142,7 @@ def architecture_of(args: Args, dialect: str, vocab_size: int, heads: Mapping[st
     """Describe the model. No argument tells BERT from GPT, so `heads` has the fields that the tensors reveal."""
     width, num_heads = count(args, "hidden_size"), count(args, "num_attention_heads")
     groups = args.get("num_query_groups", 1) if args.get("group_query_attention") else num_heads
+    rms = args.get("use_rms_norm") or args.get("normalization") in ("RMSNorm", "rmsnorm")
     bias = bool(first(args, "add_bias_linear", "use_bias", default=dialect != "epfllm"))
     dropout = float(args.get("hidden_dropout", 0.1))
     block = "post_norm" if args.get("use_post_ln") else "pre_norm"
@@ -152,11 +153,11 @@ def architecture_of(args: Args, dialect: str, vocab_size: int, heads: Mapping[st
         "hidden_size": width,
         "ffn_hidden_size": count(args, "ffn_hidden_size", default=4 * width),
         "num_heads": num_heads,
-        "num_kv_heads": count(args, "num_attention_heads_kv", default=groups),
+        "num_kv_heads": count(args, "num_attention_heads_kv", "num_key_value_heads", default=groups),
         "head_dim": count(args, "kv_channels", default=width // num_heads),
         "vocab_size": vocab_size,
         "max_positions": count(args, "max_position_embeddings", "seq_length"),
-        "norm": "rmsnorm" if args.get("use_rms_norm") or args.get("normalization") == "RMSNorm" else "layernorm",
+        "norm": "rmsnorm" if rms else "layernorm",
         "norm_eps": float(first(args, "norm_epsilon", "layernorm_epsilon", default=1e-5)),
         "norm_plus_one": bool(args.get("layernorm_zero_centered_gamma") or args.get("apply_layernorm_1p")),
         "qk_norm": bool(args.get("qk_layernorm")),

@@ -91,7 +91,7 @@ def read_groups(model: StoredModel, optimizer: Any, held: Sequence[RankParameter
     groups, state = inner.get("param_groups"), inner.get("state")
     if not groups or state is None or sum(len(group.get("params", ())) for group in groups) != len(held):
         raise UnreadableStateError(f"its parameter groups do not list the {len(held)} parameters of their rank")
-    masters = first(optimizer, "fp32_from_fp16_params", "fp32_from_fp16")
+    masters = first(optimizer, "fp32_from_fp16_params", "fp32_from_fp16", "fp32_groups")
     for index, members in enumerate(_members(groups, held, model.args)):
         if masters is not None:
             if len(masters[index]) != len(members):

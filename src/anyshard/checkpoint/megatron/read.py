@@ -5,7 +5,7 @@ from pathlib import Path
 
 from anyshard.checkpoint.megatron.archive import Archive, damaged, reading
 from anyshard.checkpoint.megatron.chunks import INDEX_FILE, read_index
-from anyshard.checkpoint.megatron.read_deepspeed import open_deepspeed
+from anyshard.checkpoint.megatron.read_deepspeed import open_deepspeed, zero_paths
 from anyshard.checkpoint.megatron.read_dist import BACKEND_FILE, COMMON_FILE, open_dist
 from anyshard.checkpoint.megatron.read_ranks import DISTRIBUTED_OPTIMIZER_FILE, MODEL_FILE, open_ranks
 from anyshard.checkpoint.stored import Checkpoint
@@ -47,6 +47,8 @@ def check_archives(checkpoint: Checkpoint) -> None:
     if checkpoint.unreadable_state and checkpoint.settings.get("use_distributed_optimizer"):
         beside = checkpoint.path.glob(f"mp_rank_*/{MODEL_FILE}")
         archives += [Archive(path.with_name(DISTRIBUTED_OPTIMIZER_FILE)) for path in beside]
+    if checkpoint.unreadable_state and checkpoint.format == "megatron-deepspeed":
+        archives += [Archive(path) for path in zero_paths(checkpoint)]
     if checkpoint.format == "megatron-dist":
         archives += read_index(checkpoint.path).archives
     for archive in sorted(set(archives), key=lambda archive: (archive.path, archive.start)):
@@ -68,7 +70,9 @@ def _format_of(folder: Path) -> str | None:
 
 
 def _iteration_folder(root: Path, iteration: int | None) -> Path:
-    deepspeed = not (root / TRACKER).exists() and (root / _DEEPSPEED_TRACKER).exists()
+    # Microsoft's Megatron-DeepSpeed writes both trackers, but only DeepSpeed's folders.
+    megatron = (root / TRACKER).exists() and (any(root.glob("iter_*")) or (root / "release").exists())
+    deepspeed = not megatron and (root / _DEEPSPEED_TRACKER).exists()
     tracker = root / (_DEEPSPEED_TRACKER if deepspeed else TRACKER)
     if iteration is None:
         with reading(tracker), tracker.open("rb") as file:

@@ -81,6 +81,9 @@ def _schedule(saved: Mapping[str, Any], args: Args, batch: int) -> tuple[Schedul
     decay = float(first(saved, "lr_decay_steps", "decay_steps", "end_iter")) * unit
     if args.get("lr_decay_tokens"):
         decay = float(args["lr_decay_tokens"]) / int(args["seq_length"])
+    warmup = float(first(saved, "lr_warmup_steps", "warmup_steps", "warmup_iter")) * unit
+    if args.get("lr_warmup_tokens"):
+        warmup = float(args["lr_warmup_tokens"]) / int(args["seq_length"])
     wsd = args.get("lr_wsd_decay_samples") or int(args.get("lr_wsd_decay_iters", 0)) * batch
     weight_decay = args.get("weight_decay", 0.01)
     total = args.get("train_samples") or int(args.get("train_iters", 0)) * batch or decay
@@ -88,7 +91,7 @@ def _schedule(saved: Mapping[str, Any], args: Args, batch: int) -> tuple[Schedul
         lr=float(first(saved, "max_lr", "start_lr")),
         min_lr=float(saved.get("min_lr", 0)),
         style=_word(first(saved, "lr_decay_style", "decay_style")),
-        warmup_samples=float(first(saved, "lr_warmup_steps", "warmup_steps", "warmup_iter")) * unit,
+        warmup_samples=warmup,
         decay_samples=decay,
         warmup_init=float(args.get("lr_warmup_init", 0)),
         wsd_decay_samples=float(wsd) if wsd else None,
