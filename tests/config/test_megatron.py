@@ -54,11 +54,12 @@ def test_every_documented_execution_flag_leaves_the_maths_alone(shared):
     values = {"--recompute-granularity": "full", "--recompute-method": "block", "--distributed-backend": "gloo"}
     values |= {"--profile-step-end": "20"}
     plain = read("--dialect nvidia --save s")
+    honoured = {"no_overlap_p2p_communication", "wandb_logger", "cpu_optimizer"}
     for name, takes_value in re.findall(r"`(--[\w-]+)`( v)?", table):
         config = read(f"--dialect nvidia --save s {name} {values.get(name, '1') if takes_value else ''}")
         for section in ("model", "run", "optimizer", "schedule", "precision", "tokenizer"):
             assert getattr(config, section) == getattr(plain, section), name
-        if name[2:].replace("-", "_") in set(ACCEPTED) - {"zero_stage", "no_overlap_p2p_communication", "wandb_logger"}:
+        if name[2:].replace("-", "_") in set(ACCEPTED) - honoured:
             assert name.replace("_", "-") in config.notes[0]
 
 
@@ -97,7 +98,7 @@ def test_the_lines_that_wrote_the_fixtures_are_read(shared, tmp_path, monkeypatc
         ("--stage_to_rank_map '0,2,4;1,3,5;' --batch-size 8 --rank 0", "--pp 2 --global-batch-size 24"),
         (
             "--context-parallel-size 2 --micro-batch-size 3 --nproc-per-node 4",
-            "--micro-batch-size 3 --nproc-per-node 4 --global-batch-size 6",
+            "--cp 2 --micro-batch-size 3 --nproc-per-node 4 --global-batch-size 6",
         ),
     ],
 )

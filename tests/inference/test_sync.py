@@ -100,7 +100,7 @@ def trainer_log_probs(engine, request, completion, temperature):
     found = []
     engine.forward(
         [collate([Sample((row,))], [0])],
-        lambda output, batch: found.extend(output.log_probs(batch.scored, batch.labels, temperature).tolist()),
+        lambda output, batch: found.extend(output.log_probs(temperature).tolist()),
     )
     return found
 

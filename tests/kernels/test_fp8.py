@@ -120,6 +120,8 @@ def test_an_emulated_run_follows_the_bf16_curve(tmp_path):
     flags |= {"tokenizer_model": write_tokenizer(tmp_path), "num_layers": 2, "hidden_size": 48, "ffn_hidden_size": 128}
     flags |= {"seq_length": 32, "global_batch_size": 8, "train_iters": 200, "init_method_std": 0.02, "bf16": True}
     flags |= {"attention_dropout": 0, "hidden_dropout": 0, "lr_warmup_iters": 10}
+    # At three times this rate, the curves of float32 and bf16 themselves part by up to 4%.
+    flags["lr"] = 1e-3
     narrow, wide = (run(flags | {"fp8": choice}).column("loss") for choice in (True, False))
     assert statistics.mean(wide[-20:]) < 0.6 * wide[0] and narrow != wide
     assert narrow == pytest.approx(wide, rel=0.02)

@@ -48,7 +48,7 @@ def test_a_step_adds_up_compute_sums_and_the_update():
     predictor, choice = Predictor(model, cpu, 2, 4), Choice(Layout(1, 1, 2, (2,)), 1)
     compute, norm = 2 * 2 * 3 * 1.1, 100 * 0.25
     assert predictor.seconds(choice) == pytest.approx(compute + 800 / 100 + norm + 200 * 0.5)
-    shared = dataclasses.replace(choice, distributed_optimizer=True)
+    shared = dataclasses.replace(choice, zero=1)
     assert predictor.seconds(shared) == pytest.approx(compute + 2 * 400 / 100 + norm + 100 * 0.5)
     one_core = Predictor(model, dataclasses.replace(cpu, cores=1), 2, 4)
     assert one_core.seconds(choice) == pytest.approx(2 * predictor.seconds(choice))
@@ -112,7 +112,20 @@ def test_less_memory_costs_time_until_nothing_fits_and_the_error_says_why():
     roomy, tight = (job.plans(hardware.limited_to(gib), 4, None)[0] for gib in (80, 32))
     assert tight.memory.total <= 32 << 30 < roomy.memory.total and tight.step_seconds > roomy.step_seconds
     with pytest.raises(NothingFitsError, match=r"nothing fits in 20 GiB .* needs 3\d\.?\d* GiB \(weights .*optimizer"):
-        job.plans(hardware.limited_to(20), 4, None)
+        job.plans(hardware.limited_to(20), 4, None, Fixed(may_offload=False))
+    offloading = job.plans(hardware.limited_to(20), 4, None)[0]
+    assert offloading.choice.optimizer_offload and not tight.choice.optimizer_offload
+    assert offloading.memory.total <= 20 << 30 and offloading.step_seconds > roomy.step_seconds
+    with pytest.raises(NothingFitsError, match=r"nothing fits in 8 GiB .* offloaded, needs"):
+        job.plans(hardware.limited_to(8), 4, None)
+
+
+def test_an_8b_model_fits_eight_cards_at_128k_tokens_by_sharing_its_rows():
+    llama = dataclasses.replace(LLAMA_7B, ffn_hidden_size=14336, num_kv_heads=8, vocab_size=128256)
+    job = Job(TrainConfig(), Transformer(llama, 131072, "bfloat16"), 8)
+    (plan,) = job.plans(gpu_machine("h100", "bfloat16"), 8, None, Fixed(tp=1, pp=1), top=1)
+    assert plan.choice.layout.cp > 1 and plan.choice.zero and not plan.choice.optimizer_offload
+    assert plan.memory.total < 72 << 30
 
 
 def test_what_is_fixed_stays():
