@@ -162,6 +162,11 @@ def take_step(engine: Any, grid: Any, case: Case, samples: list[dict[str, Any]])
 
 def whole_state(engine: Any, case: Case, args: Namespace, kinds: tuple[str, ...]) -> dict[str, torch.Tensor]:
     """Ask DeepSpeed for the master weights and these moments, and return them as anyshard's logical tensors."""
+    if case.zero.get("round_robin_gradients"):
+        # Its accessors are linked as if the parameters had not been shuffled, and so would return other ones.
+        groups, engine.optimizer.bit16_groups = engine.optimizer.bit16_groups, engine.optimizer.round_robin_bit16_groups
+        engine.optimizer._link_all_hp_params()
+        engine.optimizer.bit16_groups = groups
     if getattr(engine.optimizer, "_hp_optimizer_states_linked", False):
         # Stages 1 and 2 link their accessors after the first group's first step, when the others have no state yet.
         engine.optimizer._hp_optimizer_states_linked = False

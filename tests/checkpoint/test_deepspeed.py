@@ -1,4 +1,4 @@
-"""Checkpoints that DeepSpeed itself wrote, against what its own accessors gave. `drills.deepspeed_samples` makes them."""
+"""Checkpoints that DeepSpeed wrote in `drills.deepspeed_samples`, against what its own accessors gave."""
 
 import json
 import math

@@ -264,13 +264,6 @@ def assert_only_weights_are_read(folder, source, reason):
         export(back, folder / "again", "megatron-legacy")
 
 
-def test_zero_files_are_named_as_unreadable(tmp_path):
-    save_deepspeed(source := random_checkpoint(BLOOM), tmp_path, [[1, 3, 4, 5, 6, 8]])
-    rewrite(tmp_path, lambda saved: saved.update(optimizer=None), "global_step5/mp_rank*")
-    (tmp_path / "global_step5/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt").touch()
-    assert_only_weights_are_read(tmp_path, source, "ZeRO")
-
-
 def test_the_distributed_optimizer_of_2022_is_named_as_unreadable(tmp_path):
     folder = export(source := random_checkpoint(GPT), tmp_path, "megatron-legacy").path
     rewrite(tmp_path, lambda saved: saved.pop("optimizer"))

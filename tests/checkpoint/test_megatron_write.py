@@ -218,3 +218,11 @@ def test_an_export_with_version_1_of_the_record_still_opens():
         0.5,
     )
     assert back.read("head.weight").tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_an_export_keeps_the_place_of_the_embeddings_norm(tmp_path):
+    first, second = (open_megatron(Path(__file__).with_name("samples") / f"export-norm-{n}") for n in (1, 2))
+    assert (first.architecture.norm_before_positions, second.architecture.norm_before_positions) == (False, True)
+    assert export(second, tmp_path / "second", "megatron-legacy").architecture == second.architecture
+    with pytest.raises(InputError, match=r"cannot express .* norm_before_positions = False"):
+        export(first, tmp_path / "first", "megatron-legacy")

@@ -95,3 +95,17 @@ def test_a_bad_value_is_refused(values):
 def test_flag_names_are_unique():
     names = [name for setting in settings_of(TrainConfig) for name in (setting.name, *setting.aliases)]
     assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize(
+    ("flags", "first"),
+    [
+        ("", True),
+        ("--position-embedding-type alibi", False),
+        ("--use-post-ln --apply-residual-connection-post-layernorm", False),
+    ],
+)
+def test_the_embeddings_norm_stands_where_bigscience_or_bert_has_it(flags, first):
+    shape = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --embed-layernorm"
+    model = TrainConfig.from_argv(f"{shape} {flags}".split()).model
+    assert model.new_architecture(16, 8).norm_before_positions == first

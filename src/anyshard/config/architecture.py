@@ -127,6 +127,8 @@ class Architecture:
     _: KW_ONLY
     block_pattern: tuple[BlockSpec, ...] = later_field((), version=2)
     """The kinds of block, repeated through the layers. Without one, each is attention and an MLP."""
+    norm_before_positions: bool = later_field(False, version=2)
+    """The embedding's norm sees the words alone, as in BigScience's fork. BERT's sees their sum with the positions."""
 
     def __post_init__(self) -> None:
         for each in dataclasses.fields(self):

@@ -73,7 +73,9 @@ class ModelConfig(Section):
     norm_epsilon: float | None = flag(None, "Default: 1e-5.", aliases=("layernorm_epsilon",), low=0)
     apply_layernorm_1p: bool = flag(False, "Store each norm's gain minus one.")
     qk_layernorm: bool = flag(False, "Normalise queries and keys per head.")
-    embed_layernorm: bool = flag(False, "A norm after the embedding.")
+    embed_layernorm: bool = flag(
+        False, "A norm on the words' embedding; with --use-post-ln, on its sum with the positions."
+    )
     disable_bias_linear: bool = flag(False, "No biases in linear layers.")
     add_qkv_bias: bool = flag(False, "Keep the query, key and value biases.")
     untie_embeddings_and_output_weights: bool = flag(False, "A separate output matrix.")
@@ -203,7 +205,9 @@ class ModelConfig(Section):
             **dict.fromkeys(("attention_dropout", "hidden_dropout", "embedding_dropout"), 0.1),
         }
         stated = {field: value for field, (value, _) in self.stated().items()}
-        return self._with_adapters(Architecture(**(defaults | stated)))
+        a = Architecture(**(defaults | stated))
+        norm_first = a.embedding_norm and a.positions == "learned" and a.block != "post_norm"
+        return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
 
     def adapt_architecture(self, stored: Architecture, source: str, stored_wins: bool) -> Architecture:
         """Apply the flags to a stored model. Only dropout and the reach of positions may differ from it."""

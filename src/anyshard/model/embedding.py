@@ -48,6 +48,7 @@ class Embedding(nn.Module):
         self._positions = builder.optional("position_embedding.weight")
         self._types = builder.optional("token_type_embedding.weight")
         self.norm = optional_norm(builder, "embedding_norm")
+        self._norm_first = builder.architecture.norm_before_positions
         self._probability, self._dropout = builder.architecture.embedding_dropout, builder.kernels.dropout
 
     def forward(self, batch: MicroBatch, adapters: bool = True) -> Tensor:
@@ -58,11 +59,13 @@ class Embedding(nn.Module):
         if self._new_words and adapters:
             x = x + _look_up(self._new_words.param, self._new_words.places_of(batch.tokens))
         x = self._tp.reduce_from_region(x)
+        if self.norm and self._norm_first:
+            x = self.norm(x)
         if self._types:
             x = x + _look_up(self._types, batch.extras.get("token_types", torch.zeros_like(batch.tokens))[own])
         if self._positions:
             x = x + _look_up(self._positions, batch.positions[own])
-        if self.norm:
+        if self.norm and not self._norm_first:
             x = self.norm(x)
         if self._probability and self.training:
             x = self._dropout(x, self._probability, batch.dropout_keys[own], site_key("embedding"), 0)

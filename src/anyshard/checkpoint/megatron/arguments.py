@@ -17,7 +17,7 @@ Args = dict[str, Any]
 
 RECORD = "anyshard"
 """The argument in which an export keeps, as JSON, what Megatron has no argument for."""
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "identity"}
 _POSITIONS = {
     1: "rope",
@@ -175,6 +175,7 @@ def architecture_of(args: Args, dialect: str, vocab_size: int, heads: Mapping[st
         "lima_dropout": bool(args.get("lima_dropout")),
     }
     fields |= _activation(args, dialect, bias) | _positions(args, dialect) | _window(args) | dict(heads)
+    fields["norm_before_positions"] = fields["embedding_norm"] and fields["positions"] == "learned"
     if fields.get("head_transform") and args.get("openai_gelu"):
         fields["head_transform"] = "gelu_tanh"
     return Architecture(**fields)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive_writer import PendingTensor
-from anyshard.checkpoint.megatron.arguments import RECORD, RECORD_VERSION, Args, layer_split
+from anyshard.checkpoint.megatron.arguments import RECORD, Args, layer_split
 from anyshard.checkpoint.megatron.model import MASTER
 from anyshard.checkpoint.megatron.names import Naming, style_of
 from anyshard.checkpoint.megatron.optimizer import RankParameter, rank_parameters
@@ -22,6 +22,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.convert import ConvertConfig
 from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.progress import Progress, Schedule
+from anyshard.config.records import version_needed
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
 from anyshard.model.tensors import EMBEDDING
@@ -60,7 +61,7 @@ class Export:
         self.naming = Naming(architecture, style_of(self.args, self.dialect, self.core))
         self.sharding = Sharding.of(architecture, self.args, self.dialect, self.args["padded_vocab_size"], 3.0)
         record = {
-            "version": RECORD_VERSION,
+            "version": version_needed(architecture),
             "architecture": unstated_fields(
                 self.args, self.dialect, self.naming, self.sharding, self.format, source.path
             ),

@@ -52,6 +52,8 @@ class StoredModel:
         self.record = arguments.read_record(self.args, path)
         try:
             described = arguments.architecture_of(self.args, self.dialect, vocab_size, arguments.heads_of(shapes))
+            if self.record.get("version") == 1:  # An export of a model that was trained with the norm last.
+                described = dataclasses.replace(described, norm_before_positions=False)
             self.architecture = Architecture.from_json(described.to_json() | self.record.get("architecture", {}))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None

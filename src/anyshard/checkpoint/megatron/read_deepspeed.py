@@ -133,7 +133,7 @@ def _add_optimizer(zero: ZeroReader, file: StateFile, slots: list[list[RankParam
 def _take_stage(
     model: StoredModel, optimizer: Any, slots: list[list[RankParameter]], pp_rank: int
 ) -> list[RankParameter]:
-    """Return a stage's parameters, and take its slots off the list: only the size of its groups tells which they are."""
+    """Return a stage's parameters, and take its slots off the list. Only its groups' sizes tell which they are."""
     groups = inner_state(optimizer)["param_groups"]
     total, matrices = (sum(len(group["params"]) for group in part) for part in (groups, groups[:-1]))
     held = list(slots[0]) if pp_rank == 0 else []
