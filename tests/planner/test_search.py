@@ -128,6 +128,14 @@ def test_an_8b_model_fits_eight_cards_at_128k_tokens_by_sharing_its_rows():
     assert plan.memory.total < 72 << 30
 
 
+def test_a_405b_model_fits_16384_cards_without_a_pipeline_by_sharing_its_weights():
+    llama = Architecture(126, 16384, 53248, 128, 8, 128, 128256, 8192, gated=True, activation="silu", tied=False)
+    job = Job(TrainConfig(), Transformer(llama, 8192, "bfloat16"), 2048)
+    (plan,) = job.plans(gpu_machine("h100", "bfloat16"), 16384, None, Fixed(tp=8, pp=1), top=1)
+    assert (plan.choice.layout.world_size, plan.choice.zero, plan.choice.optimizer_offload) == (16384, 3, False)
+    assert plan.memory.total < 72 << 30
+
+
 def test_what_is_fixed_stays():
     job = Job(TrainConfig(), Transformer(LLAMA_7B, 2048, "bfloat16"), 64)
     fixed = Fixed(pp=2, micro_batch_size=2, schedule="gpipe", zero=(0,), recompute=Recompute("full"))
