@@ -1,5 +1,7 @@
 """ZeRO stages 2 and 3 give the one-process run, and hold little more than a rank's share."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -93,6 +95,28 @@ def test_a_rank_holds_two_blocks_of_weights_and_none_between_steps():
     flags = AWKWARD | {"num_layers": 8, "vocab_size": 20, "fsdp": True, "micro_batch_size": 1}
     for (weights, gradients), left in anyshard.spawn(watch_memory, 2, flags):
         assert (weights, gradients, left) == (2, 1, 0)
+
+
+def watch_gradients(flags):
+    """Return the most bytes of whole gradients that a rank held, summed or not, and the sizes of its buckets."""
+    with anyshard.Trainer(flags) as trainer:
+        buckets = [b for b in insides.engine_of(trainer).parameters.buckets if isinstance(b, StreamedBucket)]
+        alive, totals = weakref.WeakSet(), []
+
+        def note(param):
+            alive.add(param.buffer.untyped_storage())
+            totals.append(sum(storage.nbytes() for storage in alive))
+
+        for param in (param for bucket in buckets for param in bucket.params):
+            param.on_gradient = lambda param=param: note(param)
+        trainer.step()
+        return max(totals), [4 * bucket.size for bucket in buckets]
+
+
+def test_the_embeddings_whole_gradient_is_gone_when_the_next_micro_batch_reaches_the_head():
+    flags = AWKWARD | {"num_layers": 2, "vocab_size": 1000, "untie_embeddings_and_output_weights": True}
+    for most, (head, block, *_) in anyshard.spawn(watch_gradients, 2, flags | {"zero_stage": 2} | STREAMED):
+        assert most == head + block
 
 
 def change_stages(flags):

@@ -129,6 +129,8 @@ class Streamer:
         elif unit + 1 < len(self._units):
             self._gather([unit], [unit + 1])
         else:
+            # Memory is about to peak, and the last backward pass's final sum has had a forward pass to end in.
+            self._reduce([])
             self._gather([unit], self._needed_after(unit) if torch.is_grad_enabled() else [])
 
     def begin_backward(self, unit: int) -> None:
