@@ -52,6 +52,18 @@ def test_gpus_count_as_shared_only_if_two_ranks_have_the_same_one():
     }
 
 
+def filled_under_bitwise():
+    torch.cuda.set_device, torch.cuda.device_count = lambda device: None, lambda: 1
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(uuid="gpu-0")
+    world.World(ParallelConfig(bitwise=True))
+    # A block this large comes straight from the kernel, as zeros.
+    return torch.are_deterministic_algorithms_enabled(), bool(torch.empty(1 << 24).isnan().any())
+
+
+def test_deterministic_kernels_come_without_a_pass_over_every_new_tensor():
+    assert anyshard.spawn(filled_under_bitwise, 1) == [(True, False)]
+
+
 def look_around():
     rank = dist.get_rank()
     os.environ.pop("OMP_NUM_THREADS", None)

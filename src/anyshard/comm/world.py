@@ -152,6 +152,8 @@ class World:
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+            # That would also fill every new tensor with NaN, even the pinned ones that activations leave for.
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def choose_device(config: ParallelConfig, seat: Seat) -> torch.device:
