@@ -9,6 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from anyshard.config.parallel import ParallelConfig
+from anyshard.config.train import TrainConfig
+from anyshard.errors import InputError
+from anyshard.model.tensors import count_parameters
+from anyshard.model.transformer import Transformer
+from anyshard.run.execution import Hardware
+from anyshard.run.limits import check_fits
 from benchmarks.meta_step import meta_batch, meta_engine, step, training, triton_launches
 from tests.support.kernels import LLAMA
 from tests.support.runs import AWKWARD, GPT2, assert_identical, run_all
@@ -26,6 +32,21 @@ def test_no_saving_changes_a_bit_even_across_a_resume(model, tmp_path, monkeypat
     plain, _, *others = run_all(1, [flags, halves, halves, *(flags | saving for saving in SAVINGS)])
     for got in others:
         assert_identical(got.tensors(), plain.tensors())
+
+
+def test_the_host_must_have_room_for_the_offloaded_state_and_for_a_background_saves_copy(tmp_path):
+    def check(bytes_per_parameter, **flags):
+        config = TrainConfig.from_dict({"bf16": True, "optimizer_cpu_offload": True, "save": tmp_path} | flags)
+        hardware = Hardware(1, "cuda", host_memory_per_rank=bytes_per_parameter * count_parameters(LLAMA))
+        check_fits(config, Transformer.of(config, LLAMA, 16), 1, hardware, trains=True)
+
+    with pytest.raises(InputError, match="offload less"):
+        check(11)
+    check(13)
+    with pytest.raises(InputError, match="drop --async-save"):
+        check(23, async_save=True)
+    check(25, async_save=True)
+    check(17, async_save=True, no_save_optim=True)
 
 
 class DeviceMemory(TorchDispatchMode):

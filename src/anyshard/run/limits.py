@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from anyshard.config.environment import usable_memory
+from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
@@ -36,6 +37,11 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
         raise InputError(
             f"offloading needs about {pinned / 2**30:,.1f} GiB of host memory for each process, and each has "
             f"{hardware.host_memory_per_rank / 2**30:,.1f} GiB; shard the state over more hosts, or offload less."
+        )
+    if pinned and (with_copy := pinned + _snapshot_bytes(config, model, hardware)) > hardware.host_memory_per_rank:
+        raise InputError(
+            f"offloading and the copy for --async-save need about {with_copy / 2**30:,.1f} GiB of host memory for "
+            f"each process, and each has {hardware.host_memory_per_rank / 2**30:,.1f} GiB; drop --async-save."
         )
 
     def needed(flags: TrainConfig, length: int) -> int:
@@ -71,6 +77,15 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
         f"the run needs about {(total + runtime) / 2**30:,.1f} GiB of memory for each process, and each has "
         f"{present / 2**30:,.1f} GiB; {fits}."
     )
+
+
+def _snapshot_bytes(config: TrainConfig, model: Transformer, hardware: Hardware) -> int:
+    """Return a rank's share of the state that a background save copies, offloaded or not."""
+    if not config.checkpoint.async_save:
+        return 0
+    states = 0 if config.checkpoint.no_save_optim else len(STATE_KINDS[config.optimizer.name])
+    trainable = sum(spec.numel for spec in model.tensors().values() if spec.trainable)
+    return 4 * (1 + states) * trainable // hardware.world_size
 
 
 def _fits_offloaded(
