@@ -108,10 +108,13 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
         try:
             steps = run(config | first | {"save": save, "exit_interval": stop}, before).steps
             resumed = run(config | second | {"save": save}, after)
-            assert_same_steps(steps + resumed.steps, run(config).steps)
             tensors = resumed.tensors()
             if bitwise:
-                assert_identical(tensors, run(config | kept | {"bitwise": True}).tensors())
+                exact = run(config | kept | {"bitwise": True})
+                assert_identical(tensors, exact.tensors())
+            # --bitwise cuts a batch into other micro-batches, and FP8's scales follow those.
+            expected = exact if bitwise and "fp8" in config else run(config)
+            assert_same_steps(steps + resumed.steps, expected.steps)
         except Exception as error:
             error.add_note(f"seed {seed}: {config}\nuntil step {stop} on {before}: {first}\nthen on {after}: {second}")
             raise
