@@ -199,6 +199,14 @@ def test_a_deepspeed_config_takes_effect(tmp_path):
     assert f"{path} replaces --clip-grad 1.0 with 0.5" in config.notes
 
 
+def test_deepspeeds_offloading_is_followed_or_named(tmp_path):
+    path, host = tmp_path / "ds.json", {"device": "cpu"}
+    path.write_text(json.dumps({"zero_optimization": {"stage": 3, "offload_optimizer": host, "offload_param": host}}))
+    config = read(f"--deepspeed_config {path}")
+    assert (config.parallel.zero, config.parallel.optimizer_cpu_offload) == (3, True)
+    assert any("offload_param has no effect" in note for note in config.notes)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

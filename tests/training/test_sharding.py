@@ -91,10 +91,11 @@ def watch_memory(flags):
         return [count / buckets[1].size for count in most], left
 
 
-def test_a_rank_holds_two_blocks_of_weights_and_none_between_steps():
+@pytest.mark.parametrize(("overlap", "blocks"), [(True, 2), (False, 1)])
+def test_a_rank_holds_two_blocks_of_weights_and_none_between_steps(overlap, blocks):
     flags = AWKWARD | {"num_layers": 8, "vocab_size": 20, "fsdp": True, "micro_batch_size": 1}
-    for (weights, gradients), left in anyshard.spawn(watch_memory, 2, flags):
-        assert (weights, gradients, left) == (2, 1, 0)
+    for (weights, gradients), left in anyshard.spawn(watch_memory, 2, flags | {"overlap_param_gather": overlap}):
+        assert (weights, gradients, left) == (blocks, 1, 0)
 
 
 def watch_gradients(flags):
@@ -113,10 +114,12 @@ def watch_gradients(flags):
         return max(totals), [4 * bucket.size for bucket in buckets]
 
 
-def test_the_embeddings_whole_gradient_is_gone_when_the_next_micro_batch_reaches_the_head():
+@pytest.mark.parametrize("overlap", [True, False])
+def test_the_embeddings_whole_gradient_is_gone_when_the_next_micro_batch_reaches_the_head(overlap):
     flags = AWKWARD | {"num_layers": 2, "vocab_size": 1000, "untie_embeddings_and_output_weights": True}
-    for most, (head, block, *_) in anyshard.spawn(watch_gradients, 2, flags | {"zero_stage": 2} | STREAMED):
-        assert most == head + block
+    flags |= {"zero_stage": 2, "overlap_grad_reduce": overlap} | STREAMED
+    for most, (head, block, *_) in anyshard.spawn(watch_gradients, 2, flags):
+        assert most == head + overlap * block
 
 
 def change_stages(flags):

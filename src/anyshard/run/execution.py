@@ -1,6 +1,7 @@
 """How a run is laid over its processes: the layout, the micro-batch size and the memory that they need."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,6 +63,9 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
     job = Job(config, model, global_batch_size)
     if on_cpu and (parallel.optimizer_cpu_offload or parallel.activation_cpu_offload):
         notes.append("offloading saves nothing on a CPU, whose memory is the host's.")
+
+    if not on_cpu and parallel.zero >= 2 and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+        notes.append("CUDA_DEVICE_MAX_CONNECTIONS=1 can keep sharding's traffic from running beside compute; unset it.")
 
     def memory(flags: ParallelConfig, size: int) -> int:
         return job.memory(Choice.of(flags, layout, size), on_cpu)[0]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anyshard.comm.peers import Wait
-from anyshard.state.pinned import CopyLane
+from anyshard.state.pinned import CopyLane, host_copies
 
 
 class ActivationOffload:
@@ -66,22 +66,18 @@ class _Block:
         return saved
 
     def leave(self, out: CopyLane) -> Wait:
-        memories: dict[torch.UntypedStorage, _Memory] = {}
-        copies = []
-        for saved in self._saved or []:
-            tensor, storage = saved.tensor, saved.tensor.untyped_storage()
-            # One that is empty now is filled by selective recomputation.
-            if not storage.nbytes():
-                continue
-            if storage not in memories:
-                host = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-                memories[storage] = _Memory(host)
-                self._away.append((memories[storage], tensor.device))
-                copies.append((host, tensor.new_empty(0, dtype=torch.uint8).set_(storage)))
-            saved.memory = memories[storage]
-            saved.tensor = _view(torch.empty(storage.nbytes(), dtype=torch.uint8, device="meta"), tensor)
+        # One that is empty now is filled by selective recomputation.
+        leaving = [saved for saved in self._saved or [] if saved.tensor.untyped_storage().nbytes()]
+        storages = {saved.tensor.untyped_storage(): saved.tensor for saved in leaving}
+        sources = [tensor.new_empty(0, dtype=torch.uint8).set_(storage) for storage, tensor in storages.items()]
+        targets = host_copies(sources, pinned=any(source.is_cuda for source in sources))
+        memories = {storage: _Memory(target) for storage, target in zip(storages, targets)}
+        self._away += [(memories[storage], tensor.device) for storage, tensor in storages.items()]
+        for saved in leaving:
+            saved.memory = memories[storage := saved.tensor.untyped_storage()]
+            saved.tensor = _view(torch.empty(storage.nbytes(), dtype=torch.uint8, device="meta"), saved.tensor)
         self._saved = None
-        return out.start(copies)
+        return out.start(list(zip(targets, sources)))
 
     def unpack(self, saved: _Saved) -> Tensor:
         self._saved = None

@@ -44,7 +44,7 @@ class Parameters:
         self.optimizer_state = OptimizerState(self.trainable, mesh.device, config.optimizer_cpu_offload)
         self.sums: Sums = ExactSums() if mesh.bitwise else PlainSums()
         self._steps: float | None = None
-        self._streamer = Streamer(units, streamed, weight_gradients or WeightGradients(), bool(config.keep_gathered))
+        self._streamer = Streamer(units, streamed, weight_gradients or WeightGradients(), config)
         overlap = config.overlap_grad_reduce and not streamed
         self._reducer = GradientReducer(others, [b for b in lasting if b.kind.trainable], mesh, overlap)
         self._counted = [run for bucket in self.trainable for run in bucket.counted_gradients()]

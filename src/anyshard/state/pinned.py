@@ -47,7 +47,7 @@ def host_copies(tensors: Sequence[Tensor], pinned: bool) -> list[Tensor]:
     """Return an empty tensor like each one. They share slabs, since a pinned block is rounded up to a power of two."""
     sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
     slab_sizes, places = pack_into_slabs(sizes)
-    slabs = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for size in slab_sizes]
+    slabs = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for size in slab_sizes]
     return [
         slabs[slab][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         for tensor, (slab, start) in zip(tensors, places)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.peers import Wait
+from anyshard.config.parallel import ParallelConfig
 from anyshard.state.buckets import Bucket, BucketKind, kind_of
 from anyshard.state.gradients import reduce_over_tp
 from anyshard.state.param import Param, Unit, WeightGradients
@@ -106,11 +107,12 @@ class Streamer:
     """Keeps the weights of the unit in use and of the next one, and one unit's gradients on their way."""
 
     def __init__(
-        self, units: Sequence[Unit], buckets: Sequence[StreamedBucket], queue: WeightGradients, keep: bool
+        self, units: Sequence[Unit], buckets: Sequence[StreamedBucket], queue: WeightGradients, config: ParallelConfig
     ) -> None:
-        """keep: hold what is gathered, and reduce nothing, until the step's last use."""
         bucket_of = {param: bucket for bucket in buckets for param in bucket.params}
-        self._units, self._buckets, self._queue, self._keep = units, buckets, queue, keep
+        self._units, self._buckets, self._queue, self._config = units, buckets, queue, config
+        self._keep = bool(config.keep_gathered)
+        """Hold what is gathered, and reduce nothing, until the step's last use."""
         self._of_unit = [list(dict.fromkeys(bucket_of[p] for p in unit.params if p in bucket_of)) for unit in units]
         self._gathered: list[StreamedBucket] = []
         self._in_flight: list[Wait] = []
@@ -130,7 +132,7 @@ class Streamer:
             self._gather([unit], [unit + 1])
         else:
             # Memory is about to peak, and the last backward pass's final sum has had a forward pass to end in.
-            self._reduce([])
+            self._await_sums()
             self._gather([unit], self._needed_after(unit) if torch.is_grad_enabled() else [])
 
     def begin_backward(self, unit: int) -> None:
@@ -151,7 +153,7 @@ class Streamer:
 
     def finish_step(self) -> None:
         self._reduce([bucket for bucket in self._buckets if bucket.is_open])
-        self._reduce([])
+        self._await_sums()
         for bucket in self._buckets:
             if not bucket.reduced:
                 bucket.own_sums.zero_()
@@ -166,7 +168,8 @@ class Streamer:
 
     @torch.no_grad()
     def _gather(self, now: list[int], soon: list[int]) -> None:
-        wanted = [bucket for unit in now + soon for bucket in self._of_unit[unit] if bucket.shards_weights]
+        units = now + soon if self._config.overlap_param_gather else now
+        wanted = [bucket for unit in units for bucket in self._of_unit[unit] if bucket.shards_weights]
         if not self._keep:
             for bucket in [bucket for bucket in self._gathered if bucket not in wanted]:
                 self._gathered.remove(bucket)
@@ -180,6 +183,11 @@ class Streamer:
                 bucket.await_weights()
 
     def _reduce(self, buckets: Sequence[StreamedBucket]) -> None:
+        self._await_sums()
+        self._in_flight = [bucket.start_reduce() for bucket in buckets if bucket.kind.trainable]
+        if not self._config.overlap_grad_reduce:
+            self._await_sums()
+
+    def _await_sums(self) -> None:
         while self._in_flight:
             self._in_flight.pop(0)()
-        self._in_flight = [bucket.start_reduce() for bucket in buckets if bucket.kind.trainable]

@@ -24,7 +24,7 @@ _EXECUTION_ONLY = (
 
 
 def read_deepspeed_config(
-    path: str, replicas: int, micro_batch_size: int | None, problems: list[str]
+    path: str, replicas: int, micro_batch_size: int | None, problems: list[str], notes: list[str]
 ) -> dict[str, Any]:
     """Return the file's settings under their flags' names, and append to `problems` what cannot be honoured."""
     config = _without_auto(_read_json(path))
@@ -37,6 +37,8 @@ def read_deepspeed_config(
         micro = settings.get("micro_batch_size", micro_batch_size)
         if "gradient_accumulation_steps" in config and micro:
             settings.setdefault("global_batch_size", int(micro) * int(config["gradient_accumulation_steps"]) * replicas)
+        if config.get("zero_optimization", {}).get("offload_param", {}).get("device") in ("cpu", "nvme"):
+            notes.append(f"{path}: offload_param has no effect; a rank's share of the weights stays on its device")
         if "stage" in config.get("zero_optimization", {}):
             settings["zero_stage"] = int(config["zero_optimization"]["stage"])
         return settings | _offloading(config) | _precision(config)

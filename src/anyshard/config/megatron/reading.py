@@ -128,7 +128,9 @@ class LaunchLine:
         flags = self._flags
         if path := flags.get("deepspeed_config"):
             try:
-                stated = read_deepspeed_config(path, self._replicas(), flags.get("micro_batch_size"), self._problems)
+                stated = read_deepspeed_config(
+                    path, self._replicas(), flags.get("micro_batch_size"), self._problems, self.notes
+                )
             except InputError as error:
                 stated = {}
                 self._problems.append(str(error))
