@@ -27,3 +27,13 @@ class UnreadableFileError(InputError):
 
 class StoppedError(AnyshardError):
     """A stop signal has cut a validation or the user's code short."""
+
+
+class StoreError(AnyshardError):
+    """An object store has failed, or given no answer, for too long. That is no sign of damage."""
+
+
+class StoreRefusedError(StoreError):
+    """An object store refuses a request for good, as for wrong credentials or a missing bucket."""
+
+    exit_status = 2
