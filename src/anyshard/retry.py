@@ -3,7 +3,6 @@
 import errno
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 from anyshard.errors import UnreadableFileError
@@ -12,7 +11,7 @@ T = TypeVar("T")
 _PAUSES = (0.05, 0.2, 1.0, 3.0)
 
 
-def retried(path: Path, read: Callable[[], T]) -> T:
+def retried(path: object, read: Callable[[], T]) -> T:
     """Return `read()`, trying again after an error. One that `is_lasting` is raised as it is."""
     pauses = list(_PAUSES)
     while True:
@@ -31,7 +30,7 @@ def is_lasting(error: OSError) -> bool:
     return error.errno in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
 
 
-def unreadable(path: Path, error: OSError) -> UnreadableFileError:
+def unreadable(path: object, error: OSError) -> UnreadableFileError:
     return UnreadableFileError(
         f"{path} cannot be read ({error.strerror or error}); check its disk and its permissions, and start again."
     )

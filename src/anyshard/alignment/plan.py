@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from anyshard.alignment.algorithm import load_algorithm
@@ -27,6 +26,7 @@ from anyshard.model.transformer import Transformer
 from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.run.plan import RunPlan, plan_run
+from anyshard.store.paths import lies_in
 from anyshard.training.reference import find_reference
 
 
@@ -82,7 +82,7 @@ def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware) -> RunPlan:
     _check_roles(config, hardware.world_size)
     if (stored := origin.checkpoint) and origin.progress and "algorithm" not in stored.settings:
         save = config.checkpoint.save
-        if save and stored.path.resolve().is_relative_to(Path(save).resolve()):
+        if save and lies_in(stored.path, save):
             raise InputError(f"--save {save} holds a run of `anyshard train`; give it as --load, and save elsewhere.")
         # The steps, schedule and moments of supervised training mean nothing here.
         origin = Origin(stored)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from torch import Tensor
 
@@ -13,6 +12,8 @@ from anyshard.checkpoint.tensorfile import checksum, raw_bytes
 from anyshard.comm.group import Group
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box, Shape
+from anyshard.store.paths import AnyPath
+from anyshard.store.url import Url
 
 LINK = "base"
 _BLOCK_ELEMENTS = 1 << 22
@@ -35,12 +36,12 @@ def pin(source: Checkpoint, names: Sequence[str], group: Group) -> Base:
 
     sums = {name: blocks for part in group.gather_json(group.together(own_checksums)) for name, blocks in part.items()}
     path = source.path.resolve()
-    cached = _IN_HUB_CACHE.fullmatch(path.as_posix())
+    cached = _IN_HUB_CACHE.fullmatch(str(path))
     hub_name = f"{cached['name'].replace('--', '/')}@{cached['revision']}" if cached else None
     return Base(path, hub_name, {name: (source.shape(name), tuple(sums[name])) for name in names})
 
 
-def with_base(checkpoint: Checkpoint, open_other: Callable[[str | Path], Checkpoint]) -> Checkpoint:
+def with_base(checkpoint: Checkpoint, open_other: Callable[[str | AnyPath], Checkpoint]) -> Checkpoint:
     """Return the checkpoint with the pieces that lie in its base, if it has one."""
     if (base := checkpoint.base) is None:
         return checkpoint
@@ -81,8 +82,9 @@ def _blocks(shape: Shape) -> Iterator[Box]:
         yield Box.whole(shape).narrow(0, range(start, min(shape[0], start + rows)))
 
 
-def _unusable(owner: Checkpoint, place: str | Path, problem: str) -> InputError:
+def _unusable(owner: Checkpoint, place: str | AnyPath, problem: str) -> InputError:
+    stand_in = "a copy of" if isinstance(owner.path, Url) else "a symbolic link to"
     return InputError(
         f"{owner.path} takes its frozen weights from the base model {place}, which {problem}. "
-        f"Put the original back, or make {owner.path / LINK} a symbolic link to it."
+        f"Put the original back, or make {owner.path / LINK} {stand_in} it."
     )

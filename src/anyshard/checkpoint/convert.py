@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -16,6 +15,7 @@ from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.convert import ConvertConfig
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 
 def without_padding(source: Checkpoint, true_vocab_size: int | None) -> Checkpoint:
@@ -27,7 +27,7 @@ def without_padding(source: Checkpoint, true_vocab_size: int | None) -> Checkpoi
 
 
 def convert(
-    source: Checkpoint, destination: Path, config: ConvertConfig, progress: Callable[[int, int], None] | None = None
+    source: Checkpoint, destination: AnyPath, config: ConvertConfig, progress: Callable[[int, int], None] | None = None
 ) -> None:
     """Write a new folder. `progress` is told the bytes written so far, and about how many there will be."""
     source.check_understood(config.ignore_checkpoint_args)

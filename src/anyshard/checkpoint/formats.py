@@ -11,15 +11,16 @@ from anyshard.checkpoint.native.read import open_native
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.run import CheckpointStep
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.store.paths import AnyPath, path_of
 
 
-def holds_checkpoint(path: Path) -> bool:
+def holds_checkpoint(path: AnyPath) -> bool:
     """Whether there is a checkpoint of any format at `path`, whole or damaged."""
     found = is_native(path) or bool(iterations_in(path)) or (path / TRACKER).exists()
     return found or is_huggingface(path) or is_megatron(path)
 
 
-def open_checkpoint(path: str | Path, iteration: CheckpointStep | None = None) -> Checkpoint:
+def open_checkpoint(path: str | AnyPath, iteration: CheckpointStep | None = None) -> Checkpoint:
     """Open a run's newest checkpoint, one iteration's folder, or a Hugging Face model by folder or name."""
     if isinstance(iteration, str):
         newest = _open_own(path)
@@ -33,8 +34,8 @@ def open_companion(checkpoint: Checkpoint, role: str) -> Checkpoint:
     return with_base(checkpoint.companions[role], _open_own)
 
 
-def _open_own(path: str | Path, iteration: int | None = None) -> Checkpoint:
-    folder = Path(path)
+def _open_own(path: str | AnyPath, iteration: int | None = None) -> Checkpoint:
+    folder = path_of(path)
     if is_native(folder):
         return open_native(folder)
     if _is_native_run(folder):
@@ -54,7 +55,7 @@ def _open_own(path: str | Path, iteration: int | None = None) -> Checkpoint:
 
 
 def whole_checkpoints(
-    path: Path, iteration: CheckpointStep | None, warn: Callable[[str], None]
+    path: AnyPath, iteration: CheckpointStep | None, warn: Callable[[str], None]
 ) -> Iterator[Checkpoint]:
     """Yield the checkpoints that a resume may use, best first, passing over those that show damage when opened.
 
@@ -80,11 +81,11 @@ def whole_checkpoints(
         )
 
 
-def _is_native_run(path: Path) -> bool:
+def _is_native_run(path: AnyPath) -> bool:
     return any(is_native(iteration_folder(path, iteration)) for iteration in iterations_in(path))
 
 
-def _newest_first(root: Path) -> list[int]:
+def _newest_first(root: AnyPath) -> list[int]:
     """Folders beyond the tracked one were never committed, or belong to steps that the run went back on."""
     found, tracked = iterations_in(root), tracked_iteration(root)
     if tracked is None:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,8 @@ from anyshard.layout.grid import Layout
 from anyshard.layout.reshard import UncoveredError, cover
 from anyshard.layout.specs import weight_name
 from anyshard.model.tensors import model_tensors
+from anyshard.store.paths import AnyPath
+from anyshard.store.threads import for_each
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,12 @@ class Piece:
 class Base:
     """Another model, in which a checkpoint's frozen tensors lie."""
 
-    path: Path
+    path: AnyPath
     hub_name: str | None
     """NAME@REVISION, if it came from the Hugging Face hub."""
     tensors: Mapping[str, tuple[Shape, tuple[str, ...]]]
     """Each one's shape, and the checksums of its blocks of rows."""
-    moved_path: Path | None = None
+    moved_path: AnyPath | None = None
     """Where it is if it has moved along with the checkpoint."""
 
 
@@ -48,7 +49,7 @@ class Checkpoint:
     """Opening one reads no tensor data. Where a format stores master weights, those are the weights."""
 
     format: str
-    path: Path
+    path: AnyPath
     architecture: Architecture | None
     """None for a user's own model."""
     pieces: Mapping[str, list[Piece]]
@@ -69,6 +70,8 @@ class Checkpoint:
     base: Base | None = None
     companions: Mapping[str, "Checkpoint"] = field(default_factory=dict)
     """The run's other models by role, such as PPO's value model. `formats.open_companion` makes one readable."""
+    check_files: Callable[[int, int], None] = lambda rank, ranks: None
+    """Checks the sizes of one rank's share of the files, where opening has not. Raises DamagedCheckpointError."""
 
     @property
     def weight_names(self) -> list[str]:
@@ -102,13 +105,10 @@ class Checkpoint:
 
     def read_into(self, name: str, box: Box, out: Tensor) -> None:
         """Fill `out` with a box of a logical tensor, casting on the way. Only the pieces that it needs are read."""
-        pieces = self.pieces.get(name, [])
-        try:
-            parts = list(cover(name, box, (piece.box for piece in pieces)))
-        except UncoveredError as error:
-            raise DamagedCheckpointError(f"{self.path} is incomplete: {error}.") from None
-        for index, part in parts:
-            pieces[index].copy_to(part, out[part.within(box)])
+        copy_from_pieces(self.path, name, self.pieces.get(name, []), box, out)
+
+    def read_all(self, wanted: Iterable[tuple[str, Box, Tensor]]) -> None:
+        for_each(self.path, lambda place: self.read_into(*place), wanted)
 
     def read(self, name: str, box: Box | None = None, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self.pieces:
@@ -130,6 +130,14 @@ class Checkpoint:
             if (box := piece.box.intersect(kept.get(weight_name(name), piece.box)))
         )
         return dataclasses.replace(self, architecture=architecture, pieces=by_name(pieces))
+
+
+def copy_from_pieces(place: AnyPath, name: str, pieces: list[Piece], box: Box, out: Tensor) -> None:
+    try:
+        parts = [(pieces[index], part) for index, part in cover(name, box, (piece.box for piece in pieces))]
+    except UncoveredError as error:
+        raise DamagedCheckpointError(f"{place} is incomplete: {error}.") from None
+    for_each(place, lambda found: found[0].copy_to(found[1], out[found[1].within(box)]), parts)
 
 
 def by_name(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:

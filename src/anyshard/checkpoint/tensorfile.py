@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -18,6 +19,9 @@ from torch import Tensor
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box, Shape
 from anyshard.retry import retried
+from anyshard.store.paths import AnyPath
+from anyshard.store.threads import for_each
+from anyshard.store.url import Url
 
 BLOCK_BYTES = 1 << 20
 """Each checksum covers this much of a tensor, so that a read verifies little more than it needs."""
@@ -64,11 +68,32 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().view(-1).view(torch.uint8).numpy().data
 
 
+class _DiskFile:
+    """As an `Upload`."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor, self._position = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), 0
+
+    def write(self, content: memoryview) -> None:
+        while content:
+            written = os.pwrite(self._descriptor, content[:_READ_BYTES], self._position)
+            if written > BLOCK_BYTES and hasattr(os, "posix_fadvise"):
+                # Starts the disk on these pages now, so that the final sync has little left to wait for.
+                os.posix_fadvise(self._descriptor, self._position, written, os.POSIX_FADV_DONTNEED)
+            self._position, content = self._position + written, content[written:]
+
+    def finish(self) -> None:
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 class TensorFileWriter:
-    """A context manager that takes the declared tensors in any order, and syncs the file when it closes."""
+    """A context manager that takes the declared tensors in the order of `entries`, and syncs the file at its end."""
 
     def __init__(
-        self, path: Path, tensors: Mapping[str, tuple[Shape, torch.dtype]], metadata: Mapping[str, str] | None = None
+        self, path: AnyPath, tensors: Mapping[str, tuple[Shape, torch.dtype]], metadata: Mapping[str, str] | None = None
     ) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         starts, end = {}, 0
@@ -80,54 +105,44 @@ class TensorFileWriter:
         text += b" " * (-len(text) % 8)
         self.header = len(text).to_bytes(8, "little") + text
         self.entries = {
-            name: Entry(tuple(shape), dtype, len(self.header) + starts[name])
-            for name, (shape, dtype) in tensors.items()
+            name: Entry(tuple(tensors[name][0]), tensors[name][1], len(self.header) + start)
+            for name, start in starts.items()
         }
         self.size = len(self.header) + end
-        self._unwritten = set(tensors)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._unwritten = iter(self.entries)
+        self._file = path.upload() if isinstance(path, Url) else _DiskFile(path)
 
     def write(self, name: str, tensor: Tensor) -> memoryview:
         """Write a tensor, cast to its declared dtype, and return the bytes written."""
+        if name != next(self._unwritten, None):
+            raise ValueError(f"{name} is not the next tensor of its file")
         entry = self.entries[name]
         if tuple(tensor.shape) != entry.shape:
             raise ValueError(f"{name} was declared as {entry.shape} but is {tuple(tensor.shape)}")
         content = raw_bytes(tensor.to("cpu", entry.dtype).contiguous())
-        self._write_at(entry.start, content)
-        self._unwritten.remove(name)
+        self._file.write(content)
         return content
 
-    def _write_at(self, position: int, content: memoryview) -> None:
-        while content:
-            written = os.pwrite(self._descriptor, content[:_READ_BYTES], position)
-            if written > BLOCK_BYTES and hasattr(os, "posix_fadvise"):
-                # Starts the disk on these pages now, so that the final sync has little left to wait for.
-                os.posix_fadvise(self._descriptor, position, written, os.POSIX_FADV_DONTNEED)
-            position, content = position + written, content[written:]
-
-    def close(self) -> None:
-        try:
-            if self._unwritten:
-                raise ValueError(f"{min(self._unwritten)} was declared but never written")
-            self._write_at(0, memoryview(self.header))
-            os.fsync(self._descriptor)
-        finally:
-            os.close(self._descriptor)
-
     def __enter__(self) -> "TensorFileWriter":
+        try:
+            self._file.write(memoryview(self.header))
+        except BaseException:
+            self._file.close()
+            raise
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is None:
-            self.close()
-        else:
-            os.close(self._descriptor)
+        with closing(self._file):
+            if error is None:
+                if missing := next(self._unwritten, None):
+                    raise ValueError(f"{missing} was declared but never written")
+                self._file.finish()
 
 
 class TensorFile:
     """A file's header. No descriptor or mapping is held between reads."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
         length = int.from_bytes(read_range(path, 0, 8), "little")
         size = path.stat().st_size
@@ -159,7 +174,7 @@ class TensorFile:
         return out
 
 
-def read_box(path: Path, entry: Entry, box: Box, out: Tensor, checksums: str | None = None) -> None:
+def read_box(path: AnyPath, entry: Entry, box: Box, out: Tensor, checksums: str | None = None) -> None:
     """Fill `out`: [*box.size] with a box of a stored tensor, verifying the blocks read against `checksums`."""
     if not box.numel:
         return
@@ -181,14 +196,14 @@ def read_box(path: Path, entry: Entry, box: Box, out: Tensor, checksums: str | N
         out[index : index + step].copy_(values[box.narrow(0, some).within(Box.whole(shape).narrow(0, some))])
 
 
-def read_range(path: Path, start: int, length: int) -> memoryview:
+def read_range(path: AnyPath, start: int, length: int) -> memoryview:
     content = memoryview(bytearray(length))
     _read_into(path, start, content)
     return content
 
 
-def _read_blocks(path: Path, entry: Entry, first: int, content: memoryview, checksums: str | None) -> None:
-    for start in range(0, len(content), 4 * BLOCK_BYTES):
+def _read_blocks(path: AnyPath, entry: Entry, first: int, content: memoryview, checksums: str | None) -> None:
+    def read(start: int) -> None:
         # A few blocks at a time, so that they are hashed while they are still in the processor's cache.
         blocks = content[start : start + 4 * BLOCK_BYTES]
         _read_into(path, entry.start + first + start, blocks)
@@ -196,9 +211,15 @@ def _read_blocks(path: Path, entry: Entry, first: int, content: memoryview, chec
         if checksums is not None and not checksums.startswith(block_checksums(blocks), at):
             raise DamagedCheckpointError(f"{path} is damaged: wrong checksum after byte {entry.start + first + start}.")
 
+    for_each(path, read, range(0, len(content), 4 * BLOCK_BYTES))
 
-def _read_into(path: Path, start: int, content: memoryview) -> None:
+
+def _read_into(path: AnyPath, start: int, content: memoryview) -> None:
     def read() -> int:
+        if isinstance(path, Url):
+            found = path.read_range(start, len(content))
+            content[: len(found)] = found
+            return len(found)
         with path.open("rb") as file:
             file.seek(start)
             return file.readinto(content)

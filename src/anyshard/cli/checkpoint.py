@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 from anyshard.cli.usage import Usage, print_help, wants_help
@@ -19,6 +18,7 @@ from anyshard.config.flags import from_argv, normalize, split_flags
 from anyshard.config.run import CheckpointStep, step_flag
 from anyshard.errors import InputError
 from anyshard.signals import interruptible
+from anyshard.store.paths import path_of
 from anyshard.terminal import say, warn
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -45,6 +45,7 @@ def inspect(path: str, flags: ReadFlags) -> int:
     from anyshard.checkpoint.formats import open_checkpoint
 
     checkpoint = open_checkpoint(path, flags.ckpt_step)
+    checkpoint.check_files(0, 1)
     progress, layout, names = checkpoint.progress, checkpoint.layout, checkpoint.weight_names
     dtype = checkpoint.compute_dtype or (checkpoint.dtype(names[0]) if names else None)
     facts = {
@@ -121,10 +122,10 @@ def convert(source: str, destination: str, config: ConvertConfig) -> int:
     from anyshard.checkpoint.destination import check_destination
     from anyshard.checkpoint.formats import open_checkpoint
 
-    check_destination(Path(destination))
+    check_destination(path_of(destination))
     checkpoint, start = open_checkpoint(source, config.ckpt_step), time.monotonic()
     with interruptible(), _progress_display(f"{checkpoint.format} to {config.to}") as progress:
-        write(checkpoint, Path(destination), config, progress)
+        write(checkpoint, path_of(destination), config, progress)
     say(f"Wrote {destination} ({config.to}) in {time.monotonic() - start:.1f} s.")
     return 0
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from anyshard.cli.usage import ONLY_FOR_TRAINING, Usage, names_of, print_help, wants_help
 from anyshard.config.data import TokenizerConfig
@@ -11,6 +10,7 @@ from anyshard.config.generate import CapacityConfig, GenerateConfig, PromptConfi
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import InputError
 from anyshard.launch.local import on_all_ranks
+from anyshard.store.paths import path_of
 
 USAGE = Usage(
     "generate (--load DIR | --hf-model NAME) --prompt TEXT [--json] FLAGS",
@@ -37,7 +37,7 @@ def run(argv: list[str]) -> int:
 
 def _read_prompts(path: str) -> list[str]:
     try:
-        text = sys.stdin.read() if path == "-" else Path(path).read_text("utf-8-sig")
+        text = sys.stdin.read() if path == "-" else path_of(path).read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"--prompt-file {path} cannot be read ({error.strerror}); check the path.") from None
     except UnicodeError:

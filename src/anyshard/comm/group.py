@@ -6,7 +6,7 @@ import json
 import secrets
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -95,6 +95,18 @@ class Group(Peers):
         buffers[self.rank] = encoded
         sends = [(encoded, peer) for peer in self.others if to is None]
         self.start_exchange(sends, [(buffers[peer], peer) for peer in self.others])()
+        return [json.loads(buffer.numpy().tobytes()) for buffer in buffers]
+
+    def deal_json(self, values: Sequence[Any]) -> list[Any]:
+        """Send a JSON value to each of the first ranks, which return what all have sent them. For a gloo group."""
+        encoded = [torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8) for value in values]
+        lengths = torch.zeros(len(values), self.size, dtype=torch.int64)
+        lengths[:, self.rank] = torch.tensor([len(each) for each in encoded])
+        self.all_reduce(lengths)
+        own = lengths[self.rank].tolist() if self.rank < len(values) else []
+        buffers = [encoded[at] if at == self.rank else torch.empty(n, dtype=torch.uint8) for at, n in enumerate(own)]
+        sends, receives = ([(t, at) for at, t in enumerate(side) if at != self.rank] for side in (encoded, buffers))
+        self.start_exchange(sends, receives)()
         return [json.loads(buffer.numpy().tobytes()) for buffer in buffers]
 
     def broadcast_json(self, value: Any, source: int) -> Any:

@@ -13,6 +13,7 @@ from os import PathLike
 from typing import Any, Literal, TypeVar
 
 from anyshard.errors import InputError
+from anyshard.store.url import Url
 
 T = TypeVar("T")
 Form = Literal["path", "json"]
@@ -98,7 +99,7 @@ class Setting:
         if self.form == "json":
             return self._coerce_object(value)
         if kind is str:
-            if isinstance(value, bool) or not isinstance(value, str | int | float | PathLike):
+            if isinstance(value, bool) or not isinstance(value, str | int | float | PathLike | Url):
                 raise self._error(value, "give one piece of text")
             # A shell expands ~ at the start of a word, but not in a file or after --flag=.
             return os.path.expanduser(str(value)) if self.form == "path" else str(value)

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from anyshard.config.fields import Section, flag
+from anyshard.config.fields import Section, dashed, flag
 from anyshard.config.progress import MAX_BATCH_DIMENSION
 from anyshard.errors import InputError
+from anyshard.store.paths import is_url
 
 DEFAULT_GLOBAL_BATCH_SIZE = 8
 CheckpointStep = int | str
@@ -58,6 +59,8 @@ class RunConfig(Section):
     )
 
     def check(self) -> None:
+        if is_url(self.kill_switch_path or ""):
+            raise InputError("--kill-switch-path is looked for at every step, so it takes no URL; give a local path.")
         self.at_most_one("train_iters", "train_samples", "epochs")
         if self.rampup_batch_size and len(self.rampup_batch_size) != 3:
             raise InputError("--rampup-batch-size takes three numbers: START INCREMENT SAMPLES.")
@@ -153,5 +156,8 @@ class LogConfig(Section):
     quiet: bool = flag(False, "Print only warnings and errors.")
 
     def check(self) -> None:
+        for name in ("metrics_file", "profile_dir", "wandb_save_dir"):
+            if is_url(getattr(self, name) or ""):
+                raise InputError(f"{dashed(name)} is {getattr(self, name)}, but it takes no URL; give a local path.")
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise InputError("--profile-step-end must be above --profile-step-start.")

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from anyshard.data.text.tokenized import reading_progress
 from anyshard.data.text.tokenizer import Tokenizer, load_tokenizer
 from anyshard.data.text.tokenizer_files import fetch
 from anyshard.errors import InputError
+from anyshard.store.paths import path_of
 from anyshard.terminal import say
 
 
@@ -99,13 +99,15 @@ def _format(config: PreprocessConfig, tokenizer: Tokenizer) -> DocumentFormat:
 def _indexed_in(name: str) -> list[str]:
     if prefix := indexed_prefix(name):
         return [prefix]
-    indexes = [str(path)[:-4] for path in sorted(Path(name).glob("*.idx"))] if Path(name).is_dir() else []
-    return [] if indexes and any(format_of(path) for path in Path(name).iterdir()) else indexes
+    indexes = (
+        [str(path)[:-4] for path in sorted(path_of(name).glob("*.idx"), key=str)] if path_of(name).is_dir() else []
+    )
+    return [] if indexes and any(format_of(path) for path in path_of(name).iterdir()) else indexes
 
 
 def merge(prefixes: list[str], output_prefix: str) -> Written:
     corpora = [open_indexed(prefix) for prefix in prefixes]
-    if Path(f"{output_prefix}.idx").resolve() in [Path(f"{prefix}.idx").resolve() for prefix in prefixes]:
+    if path_of(f"{output_prefix}.idx").resolve() in [path_of(f"{prefix}.idx").resolve() for prefix in prefixes]:
         raise InputError(f"--output-prefix {output_prefix} is also an input; choose another.")
     dtype = np.result_type(*(corpus.tokens.dtype for corpus in corpora))
     with _output(output_prefix), IndexedWriter(output_prefix, dtype) as writer:
@@ -118,7 +120,7 @@ def merge(prefixes: list[str], output_prefix: str) -> Written:
 @contextmanager
 def _output(prefix: str) -> Iterator[None]:
     try:
-        Path(f"{prefix}_").parent.mkdir(parents=True, exist_ok=True)
+        path_of(f"{prefix}_").parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
         raise InputError(f"--output-prefix {prefix} cannot be written ({error.strerror}); choose another.") from None

@@ -19,9 +19,9 @@ from anyshard.layout.boxes import share
 from anyshard.run.execution import Hardware
 from anyshard.run.exports import check_export_folders, check_exports
 from anyshard.run.kernel_choice import with_kernels
-from anyshard.run.origin import candidate_origins
+from anyshard.run.origin import Origin, first_usable
 from anyshard.run.plan import RunPlan, plan_run
-from anyshard.training.start import hardware_of
+from anyshard.training.start import agreed_origins, hardware_of
 
 _SAMPLES_READ = 64
 _MANY_EPOCHS = 4
@@ -41,13 +41,14 @@ def _findings(config: TrainConfig, world: World) -> Iterator[Finding]:
     yield from check_cache(config)
     hardware, warnings = hardware_of(world), list[str]()
 
-    def planned() -> RunPlan:
-        check_paths(config.data)
-        check_export_folders(config)
-        check_exports(plan := plan_run(config, next(candidate_origins(config, warnings.append)), hardware))
+    def planned(origin: Origin) -> RunPlan:
+        check_exports(plan := plan_run(config, origin.checked(world.rank, world.size), hardware))
         return plan
 
-    plan = with_kernels(world.host.together(planned), world.device, world.host)
+    world.host.together(lambda: (check_paths(config.data), check_export_folders(config)))
+    origins = agreed_origins(config, world.host, warnings.append)
+    plan = first_usable(origins, lambda origin: world.host.together(lambda: planned(origin)), warnings.append)
+    plan = with_kernels(plan, world.device, world.host)
     yield from (Finding("start", "warning", text) for text in warnings)
     yield from check_saves(plan, world.host)
     yield _start(plan)

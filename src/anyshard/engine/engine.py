@@ -165,7 +165,7 @@ class Engine:
 
     def load(self, source: Checkpoint, optimizer: bool = False) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
-        self.parameters.fill(source.read_into, optimizer)
+        self.parameters.fill(source.read_all, optimizer)
 
     def weights(self) -> list[Held]:
         return self.parameters.weights()

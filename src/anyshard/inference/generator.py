@@ -159,8 +159,7 @@ class Generator:
     def load(self, source: Checkpoint) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
         with self.updating():
-            for name, box, tensor in self.weights():
-                source.read_into(name, box, tensor)
+            source.read_all(self.weights())
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_token: OnToken | None = None

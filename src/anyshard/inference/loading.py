@@ -1,7 +1,5 @@
 """Finding the model and the tokenizer that a generator's flags name."""
 
-from pathlib import Path
-
 from anyshard.checkpoint.assets import tokenizer_and_assets
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.huggingface.read import open_huggingface
@@ -11,12 +9,13 @@ from anyshard.config.generate import GeneratorConfig
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError
 from anyshard.inference.requests import check_generates
+from anyshard.store.paths import path_of
 
 
 def open_model(config: GeneratorConfig) -> tuple[Checkpoint, Architecture, Tokenizer | None]:
     """Open and check the model, reading none of its weights yet."""
     flags = config.source
-    if flags.load and not Path(flags.load).exists():
+    if flags.load and not path_of(flags.load).exists():
         raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
     checkpoint = open_checkpoint(flags.load, flags.ckpt_step) if flags.load else open_huggingface(flags.hf_model or "")
     checkpoint.check_understood(flags.ignore_checkpoint_args)

@@ -17,6 +17,7 @@ from anyshard.errors import InputError
 from anyshard.launch.local import local_processes, on_all_ranks
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import check_writable, write_profile
+from anyshard.store.paths import is_url
 from anyshard.terminal import say, warn
 
 if TYPE_CHECKING:
@@ -59,8 +60,8 @@ def profiling_team(config: TrainConfig) -> ParallelConfig:
 
 def profile_under_save(config: TrainConfig, describe: Describe | None = None) -> None:
     """Do what Varuna's --profiling asks for."""
-    if not config.checkpoint.save:
-        raise InputError("--profiling writes its profile under --save; give that, or use `anyshard profile`.")
+    if not config.checkpoint.save or is_url(config.checkpoint.save):
+        raise InputError("--profiling writes its profile under --save; give a local one, or use `anyshard profile`.")
     profile(config, Path(config.checkpoint.save, "profile.json"), ProfileOptions().seconds_per_measurement, describe)
 
 

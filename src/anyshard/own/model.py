@@ -131,7 +131,9 @@ class OwnModel:
         index, device = int(section.split()[-1]), mesh.device
         alone, only = Mesh(Layout(layer_split=(len(self.anatomy.sections),)), device), range(index, index + 1)
         stages = OwnStages(self.runner, self.anatomy, alone, getattr(torch, self.dtype), config, only)
-        Parameters(stages.units, alone, torch.float32, config).fill(self._copy, optimizer=False)
+        Parameters(stages.units, alone, torch.float32, config).fill(
+            self.starting_weights(None, False, []).read_all, optimizer=False
+        )
         examples = Examples(self.task, self.task.dataset, 0, shuffle=False)
 
         def inputs(size: int) -> tuple[Tensor | None, Batch]:

@@ -1,7 +1,5 @@
 """A user's module: making it fit for training, and matching it with stored tensors."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 
@@ -10,9 +8,10 @@ from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import InputError
 from anyshard.own.ghosts import Ghost
 from anyshard.own.runner import state_of
+from anyshard.store.paths import AnyPath
 
 
-def load_weights(model: nn.Module, path: str | Path) -> None:
+def load_weights(model: nn.Module, path: str | AnyPath) -> None:
     """Fill a whole model's parameters and buffers from a checkpoint that it was trained into, under any layout."""
     stored, (tensors, _) = open_checkpoint(str(path)), state_of(model)
     _check_has_values(tensors)

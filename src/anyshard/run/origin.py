@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.formats import holds_checkpoint, open_checkpoint, whole_checkpoints
@@ -14,6 +13,7 @@ from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
 from anyshard.data.text.tokenized import Resumed
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.store.paths import AnyPath, path_of
 
 _READERS = 2
 """The generation of the data readers. A run records all that it has used; one that records none has used the first."""
@@ -31,17 +31,23 @@ class Origin:
     found_in_save: bool = False
     """It was picked up from --save unasked, so the run still has to prove to be the same one."""
 
+    def checked(self, rank: int = 0, ranks: int = 1) -> "Origin":
+        """Return it, having checked the sizes of one rank's share of its files."""
+        if self.checkpoint:
+            self.checkpoint.check_files(rank, ranks)
+        return self
+
 
 def candidate_origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origin]:
     """Yield where to start, best first. The caller asks for the next only if it found this one damaged."""
     flags = config.checkpoint
-    save, load = (Path(path).resolve() if path else None for path in (flags.save, flags.load))
+    save, load = (path_of(path).resolve() if path else None for path in (flags.save, flags.load))
     if save and holds_checkpoint(save):
         yield from _origins_in_save(config, save, load, warn)
     elif load and flags.load and (holds_checkpoint(load) or (load != save and not flags.pretrained_checkpoint)):
         if not load.exists():
             raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
-        for checkpoint in whole_checkpoints(Path(flags.load), flags.ckpt_step, warn):
+        for checkpoint in whole_checkpoints(path_of(flags.load), flags.ckpt_step, warn):
             yield _as_flags_say(config, checkpoint)
     elif flags.pretrained_checkpoint:
         yield Origin(_without_padding(config, open_checkpoint(flags.pretrained_checkpoint, flags.ckpt_step)))
@@ -54,10 +60,10 @@ def candidate_origins(config: TrainConfig, warn: Callable[[str], None]) -> Itera
 def start_identity(config: TrainConfig) -> dict[str, Any]:
     """Describe how the flags would start a run, were --save empty."""
     flags = config.checkpoint
-    loads_elsewhere = flags.load and not (flags.save and Path(flags.load).resolve() == Path(flags.save).resolve())
+    loads_elsewhere = flags.load and not (flags.save and path_of(flags.load).resolve() == path_of(flags.save).resolve())
     source = (flags.load if loads_elsewhere else None) or flags.pretrained_checkpoint or config.model.hf_model
     return {
-        "source": str(Path(source).resolve()) if source and Path(source).exists() else source,
+        "source": str(path_of(source).resolve()) if source and path_of(source).exists() else source,
         "restart": "finetune" if flags.finetune else "reset-progress" if flags.reset_progress else None,
     }
 
@@ -92,7 +98,7 @@ def resumed_as(config: TrainConfig, origin: Origin) -> Resumed:
 def restart_warnings(config: TrainConfig, origin: Origin) -> list[str]:
     """Flags that qualify the --save folder itself apply at every start, which a requeued job would not want."""
     flags, stored = config.checkpoint, origin.checkpoint
-    if not (stored and flags.save and stored.path.resolve().parent == Path(flags.save).resolve()):
+    if not (stored and flags.save and stored.path.resolve().parent == path_of(flags.save).resolve()):
         return []
     again = [] if origin.load_optimizer else ["--no-load-optim"]
     if origin.progress is not None and flags.ckpt_step in (origin.progress.iteration, "best"):
@@ -101,12 +107,12 @@ def restart_warnings(config: TrainConfig, origin: Origin) -> list[str]:
 
 
 def _origins_in_save(
-    config: TrainConfig, save: Path, load: Path | None, warn: Callable[[str], None]
+    config: TrainConfig, save: AnyPath, load: AnyPath | None, warn: Callable[[str], None]
 ) -> Iterator[Origin]:
     flags, start = config.checkpoint, start_identity(config)
     # Flags that qualify --load belong to the first start, unless this very folder is what they ask for.
     qualified = load in (save, None) and not start["restart"] and not flags.pretrained_checkpoint
-    for checkpoint in whole_checkpoints(Path(flags.save or save), flags.ckpt_step if qualified else None, warn):
+    for checkpoint in whole_checkpoints(path_of(flags.save or save), flags.ckpt_step if qualified else None, warn):
         starts = checkpoint.progress.run.get("starts", []) if checkpoint.progress else []
         if load == save and not start["restart"]:
             known = True

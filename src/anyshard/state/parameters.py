@@ -9,7 +9,6 @@ from torch import Tensor
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.peers import Wait
 from anyshard.config.parallel import ParallelConfig
-from anyshard.layout.boxes import Box
 from anyshard.layout.specs import state_name
 from anyshard.state.buckets import Bucket, group_into_buckets
 from anyshard.state.gradients import GradientReducer, reduce_over_copies
@@ -117,22 +116,21 @@ class Parameters:
         masters = [held for b in self.buckets if b.has_master for held in b.cut(b.master, b.updated)]
         return self.weights() + masters + (self._state(counted_only=False) if optimizer else [])
 
-    def fill(self, read: Callable[[str, Box, Tensor], None], optimizer: bool) -> None:
+    def fill(self, read: Callable[[list[Held]], None], optimizer: bool) -> None:
         """Have `read` fill `resident`. Weights whose masters this rank holds in full are rounded from those."""
         self.settle()
         self.optimizer_state.settle()
+        wanted, rounded = list[Held](), []
         for bucket in self.buckets:
             if bucket.has_master:
-                for held in bucket.cut(bucket.master, bucket.updated):
-                    read(*held)
+                wanted += bucket.cut(bucket.master, bucket.updated)
             if bucket.has_master and bucket.updated == bucket.held:
-                bucket.round_weights()
+                rounded.append(bucket)
             else:
-                for held in bucket.cut(bucket.held_weights, bucket.held):
-                    read(*held)
-        if optimizer:
-            for held in self._state(counted_only=False):
-                read(*held)
+                wanted += bucket.cut(bucket.held_weights, bucket.held)
+        read(wanted + (self._state(counted_only=False) if optimizer else []))
+        for bucket in rounded:
+            bucket.round_weights()
         for param in self.params:
             param.quantized = None
 

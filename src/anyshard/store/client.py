@@ -3,11 +3,14 @@
 A missing object raises FileNotFoundError. No other failure is an OSError, so none can be taken for damage.
 """
 
-import itertools
+import contextlib
+import math
 import random
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from anyshard.errors import StoreError, StoreRefusedError
@@ -21,6 +24,7 @@ FIRST_PATIENCE_SECONDS = 30.0
 TIMEOUT_SECONDS = 10.0
 """Of a first try, with a second more for each MiB. It doubles with each try that runs into it."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 0.05, 5.0, 5.0
+_REQUESTS_IN_FLIGHT = 16
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -38,7 +42,8 @@ class Upload(Protocol):
 
     def finish(self) -> None: ...
 
-    def abandon(self) -> None: ...
+    def close(self) -> None:
+        """Drop what has been sent, unless it was finished."""
 
 
 class Client:
@@ -51,6 +56,7 @@ class Client:
         import fsspec
 
         self.origin, self._answered = origin, False
+        self._slots, self._warned_at = threading.Semaphore(_REQUESTS_IN_FLIGHT), -math.inf
         try:
             # Other processes change the store, so no listing may be remembered.
             self.fs, root = fsspec.url_to_fs(origin, use_listings_cache=False, skip_instance_cache=True, **options)
@@ -77,12 +83,15 @@ class Client:
 
         return self.request(key, "read", call, (stop or 0) - (start or 0))
 
-    def write(self, key: str, content: bytes, patience: float | None = None, **options: str) -> None:
+    def read_with_version(self, key: str, start: int, stop: int) -> tuple[bytes, str]:
+        return self.read(key, start, stop), self.info(key).version
+
+    def write(self, key: str, content: bytes, **options: str) -> None:
         def call(**limit: float) -> None:
             self.make_parent(key)
             self.fs.pipe_file(self.place(key), content, **options, **limit)
 
-        self.request(key, "written", call, len(content), patience)
+        self.request(key, "written", call, len(content))
 
     def upload(self, key: str) -> Upload:
         return _SpooledUpload(self, key)
@@ -94,8 +103,10 @@ class Client:
 
         self.request(key, "written", call, size)
 
-    def delete(self, key: str, patience: float | None = None) -> None:
-        self.request(key, "deleted", lambda **limit: self.fs.rm_file(self.place(key), **limit), patience=patience)
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError):
+                self.request(key, "deleted", partial(self.fs.rm_file, self.place(key)))
 
     def abandon_uploads(self, key: str) -> None:
         """Free what uploads below a folder have sent, if their writers were killed."""
@@ -109,13 +120,15 @@ class Client:
     def request(self, key: str, verb: str, call: Callable[..., T], size: int = 0, patience: float | None = None) -> T:
         """Return `call(timeout=...)`. The message of a failure says that `key` cannot be `verb`."""
         what = f"{self.origin}/{key}".rstrip("/") + f" cannot be {verb}"
-        started, timeout, warned = time.monotonic(), TIMEOUT_SECONDS + size / 2**20, False
+        started, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+        timeout = shortest = TIMEOUT_SECONDS + size / 2**20
         if patience is None:
             patience = PATIENCE_SECONDS if self._answered else FIRST_PATIENCE_SECONDS
-        for tries in itertools.count():
+        while True:
             try:
-                # A blocking file system has time-outs of its own, and takes none here.
-                result = call(timeout=timeout) if self.fs.async_impl else call()
+                with self._slots:
+                    # A blocking file system has time-outs of its own, and takes none here.
+                    result = call(timeout=timeout) if self.fs.async_impl else call()
                 self._answered = True
                 return result
             except Exception as error:  # Every backend raises the errors of its own HTTP library.
@@ -128,13 +141,12 @@ class Client:
             waited = time.monotonic() - started
             if waited >= patience:
                 raise StoreError(f"{what}: the store has failed for {waited:.0f} s ({cause}); check {self.address}.")
-            if waited > _QUIET_SECONDS and self._answered and not warned:
+            if waited > _QUIET_SECONDS and self._answered and self._warned_at < started:
+                self._warned_at = time.monotonic()
                 warn(f"{what} for now ({cause}); trying again for up to {patience:.0f} s.")
-                warned = True
-            timeout = min(timeout, max(patience - waited, TIMEOUT_SECONDS) + size / 2**20)
             # At random, so that thousands of ranks do not all come back at once.
-            time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 16), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1))
-        raise AssertionError
+            time.sleep(pause * random.uniform(0.5, 1))
+            timeout, pause = min(timeout, max(patience - waited, shortest)), min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def lasting(self, error: Exception, what: str) -> Exception | None:
         """Return what to raise, if trying again cannot help."""
@@ -171,11 +183,10 @@ class _SpooledUpload:
             client.make_parent(self._key)
             client.fs.put_file(self._file.name, client.place(self._key), **limit)
 
-        with self._file:
-            self._file.flush()
-            client.request(self._key, "written", call, self._file.tell())
+        self._file.flush()
+        client.request(self._key, "written", call, self._file.tell())
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         self._file.close()
 
 

@@ -1,7 +1,7 @@
 """Keeping a second job out of a folder in a store, which has no locks.
 
-The holder rewrites an object `.lease/N` every few seconds. A successor creates the next N, which only one can do, so a
-holder that wakes from a long sleep overwrites nothing and finds that it has been replaced.
+The holder rewrites an object N in the lease's folder every few seconds. A successor creates the next N, which only one
+can do, so a holder that wakes from a long sleep overwrites nothing and finds that it has been replaced.
 """
 
 import contextlib
@@ -14,101 +14,96 @@ from pathlib import Path
 from typing import Any
 
 from anyshard.errors import AnyshardError, InputError, TrainingError
-from anyshard.store.files import remove_files
 from anyshard.store.url import Url
 from anyshard.terminal import say
 
-FOLDER = ".lease"
 RENEW_SECONDS = 5.0
 LOOK_SECONDS = 1.0
-LOOKS_UNTIL_LAPSED = 45
+LOOKS_UNTIL_LAPSED = 30
 """A successor counts its own looks at an unchanged lease, so neither a wrong clock nor an outage can end one."""
-_LONG_AGO_SECONDS = 3600.0
+_CLOSING_SECONDS = 10.0
+_MOST_BYTES = 4096
 
 
 class Lease:
-    """Makes sure that `folder` can be written, and holds it until it is closed or the process dies."""
+    """Held from its making until it is closed or the process dies."""
 
     def __init__(self, folder: Url, what: str) -> None:
-        """what: the folder as messages name it."""
-        self._folder, self._what, self._number = folder / FOLDER, what, 0
+        """folder: for the lease's own objects. what: the place that it guards, as messages name it."""
+        self._folder, self._what = folder, what
         self._holder = {"token": secrets.token_hex(8), "host": os.uname().nodename, "pid": os.getpid()}
         self._holder |= {"process_table": _process_table(), "started": _start_of(os.getpid())}
-        self._closed, self._writing = threading.Event(), threading.Lock()
+        self._closed = threading.Event()
         self._take()
-        threading.Thread(target=self._keep, name="anyshard-lease", daemon=True).start()
+        self._keeper = threading.Thread(target=self._keep, name="anyshard-lease", daemon=True)
+        self._keeper.start()
 
     def renew(self) -> None:
-        """Raise unless the folder is still this job's. If it has been emptied, take it again."""
-        with self._writing:
-            self._renew()
+        """Raise unless the place is still this job's. If it has been emptied, take it again."""
+        number, holder = self._newest()
+        if holder is None:
+            self._take()
+        elif self._is_ours(holder):
+            self._write(number)
+        else:
+            raise TrainingError(
+                f"{self._what} has been taken over by {_named(holder)}, so this job stops writing there."
+            )
 
     def close(self) -> None:
         """A lease that cannot be given back at once is left to lapse."""
         self._closed.set()
-        closing = threading.Thread(target=self._give_back, name="anyshard-lease", daemon=True)
-        closing.start()
-        closing.join(2 * RENEW_SECONDS)
-
-    def _give_back(self) -> None:
-        with self._writing, contextlib.suppress(AnyshardError):
-            if self._is_ours(*self._newest()):
-                (self._folder / str(self._number)).unlink(missing_ok=True)
+        self._keeper.join(_CLOSING_SECONDS)
 
     def _keep(self) -> None:
+        # A save checks for itself, and reports what is wrong.
         while not self._closed.wait(RENEW_SECONDS):
-            # A save checks for itself, and reports what is wrong.
-            with self._writing, contextlib.suppress(AnyshardError):
-                if not self._closed.is_set():
-                    self._renew()
-
-    def _renew(self) -> None:
-        number, holder = self._newest()
-        if holder is None:
-            self._take()
-        elif self._is_ours(number, holder):
-            self._write()
-        else:
-            raise TrainingError(f"{self._what} has been taken over by {_named(holder)}, so this job must not write there.")
+            with contextlib.suppress(AnyshardError):
+                self.renew()
+        with contextlib.suppress(AnyshardError):
+            number, holder = self._newest()
+            # Deleted, it could not tell a sleeping predecessor that the place has changed hands.
+            if self._is_ours(holder):
+                self._write(number, released=True)
 
     def _take(self) -> None:
         seen, looks = None, 0
-        while not self._is_ours(*(newest := self._newest())):
+        while not self._is_ours((newest := self._newest())[1]):
             number, holder = newest
-            if holder is None or _has_ended(holder) or looks >= LOOKS_UNTIL_LAPSED:
-                self._number, seen, looks = number + 1, None, 0
+            if holder is None or _has_ended(holder) or (newest == seen and looks >= LOOKS_UNTIL_LAPSED):
+                seen, looks = None, 0
                 with contextlib.suppress(FileExistsError):
-                    self._write(mode="create")
+                    self._write(number + 1, mode="create")
                 continue
             if seen not in (None, newest):
                 raise InputError(f"{self._what} is in use by {_named(holder)}; stop it, or choose another folder.")
             seen, looks = newest, looks + 1
-            if looks == LOOKS_UNTIL_LAPSED // 4:
-                say(f"waiting for the lease of {_named(holder)} on {self._folder.parent} to lapse")
+            if looks == LOOKS_UNTIL_LAPSED // 3:
+                say(f"{self._what}: waiting for the lease of {_named(holder)} to lapse")
             time.sleep(LOOK_SECONDS)
-        remove_files(file for number, file in self._leases().items() if number < self._number)
+        with contextlib.suppress(AnyshardError):
+            self._folder.client.delete([file.key for n, file in leases_in(self._folder).items() if n < newest[0]])
 
-    def _write(self, **options: Any) -> None:
-        own = self._folder / str(self._number)
-        own.client.write(own.key, json.dumps(self._holder | {"renewed": time.time()}).encode(), **options)
+    def _write(self, number: int, released: bool = False, **options: str) -> None:
+        content = json.dumps(self._holder | {"renewed": time.time(), "released": released}).encode()
+        self._folder.client.write((self._folder / str(number)).key, content, **options)
 
-    def _is_ours(self, number: int, holder: dict[str, Any] | None) -> bool:
-        return holder is not None and (number, holder.get("token")) == (self._number, self._holder["token"])
-
-    def _leases(self) -> dict[int, Url]:
-        return {int(name): file for name, file in self._folder.files().items() if name.isdecimal()}
+    def _is_ours(self, holder: dict[str, Any] | None) -> bool:
+        return holder is not None and holder.get("token") == self._holder["token"]
 
     def _newest(self) -> tuple[int, dict[str, Any] | None]:
         """Return the highest number, and its holder if there is one."""
-        while leases := self._leases():
-            number = max(leases)
-            try:
-                return number, dict(json.loads(leases[number].read_range(0, 4096)))
-            except FileNotFoundError:
-                time.sleep(LOOK_SECONDS / 10)
-            except (ValueError, TypeError):
-                return number, {}
-        return 0, None
+        if not (leases := leases_in(self._folder)):
+            return 0, None
+        number = max(leases)
+        try:
+            return number, dict(json.loads(leases[number].read_range(0, _MOST_BYTES)))
+        except (FileNotFoundError, ValueError, TypeError):
+            return number, {}
+
+
+def leases_in(folder: Url) -> dict[int, Url]:
+    return {int(name): file for name, file in folder.files().items() if name.isdecimal()}
 
 
 def _named(holder: dict[str, Any]) -> str:
@@ -116,11 +111,8 @@ def _named(holder: dict[str, Any]) -> str:
 
 
 def _has_ended(holder: dict[str, Any]) -> bool:
-    renewed, pid = holder.get("renewed"), holder.get("pid")
-    if isinstance(renewed, float) and time.time() - renewed > _LONG_AGO_SECONDS:
-        return True
-    here = holder.get("process_table") == _process_table()
-    return here and isinstance(pid, int) and _start_of(pid) != holder.get("started")
+    pid, here = holder.get("pid"), holder.get("process_table") == _process_table()
+    return bool(holder.get("released")) or (here and isinstance(pid, int) and _start_of(pid) != holder.get("started"))
 
 
 def _process_table() -> str:

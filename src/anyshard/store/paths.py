@@ -1,5 +1,6 @@
 """Paths that may be URLs."""
 
+import os
 import re
 from pathlib import Path
 from typing import TypeAlias
@@ -33,8 +34,14 @@ def path_of(name: str | AnyPath) -> AnyPath:
     return Url(f"{url['protocol']}://{url['host']}") / url["key"]
 
 
+def relative_path(path: AnyPath, start: AnyPath) -> str | None:
+    """Return the way from `start` to `path`, unless they are in different stores. Both must be resolved."""
+    if getattr(path, "origin", None) != getattr(start, "origin", None):
+        return None
+    return os.path.relpath(Path("/", *path.parts), Path("/", *start.parts))
+
+
 def lies_in(path: AnyPath, folder: str | AnyPath) -> bool:
     """Whether `path` is `folder`, or below it."""
-    inner, outer = path.resolve(), path_of(folder).resolve()
-    same_store = getattr(inner, "origin", None) == getattr(outer, "origin", None)
-    return same_store and inner.parts[: len(outer.parts)] == outer.parts
+    way = relative_path(path.resolve(), path_of(folder).resolve())
+    return way is not None and ".." not in Path(way).parts

@@ -2,10 +2,12 @@
 
 import contextlib
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import botocore.exceptions
+import fsspec.asyn
 import fsspec.config
 import s3fs  # noqa: F401
 
@@ -16,6 +18,7 @@ PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 8
 _EQUAL_PARTS, _PARTS_PER_DOUBLING = 4000, 750
 """S3 takes 10,000 parts, so those of a very large object grow."""
+_KEYS_PER_DELETE = 1000
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "OperationAborted")
 _NETWORK_ERRORS = (
     botocore.exceptions.ConnectionError,
@@ -26,13 +29,16 @@ _NETWORK_ERRORS = (
 
 
 class S3Client(Client):
-    credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and what the bucket's policy allows them"
+    credentials = (
+        "the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE) and the bucket's policy"
+    )
     address = "AWS_ENDPOINT_URL and the network"
 
     def __init__(self, origin: str) -> None:
         # `request` does the retries and time-outs. Those of botocore and s3fs beneath it would multiply them.
         ours = {"retries": {"total_max_attempts": 1}, "read_timeout": None, "max_pool_connections": 64}
-        super().__init__(origin, config_kwargs=ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))
+        theirs = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        super().__init__(origin, config_kwargs=ours | theirs, max_concurrency=1)
         self.fs.retries = 1
 
     def read(self, key: str, start: int | None = None, stop: int | None = None) -> bytes:
@@ -40,6 +46,27 @@ class S3Client(Client):
             return super().read(key, start, stop)
         except EOFError:
             return b""
+
+    def read_with_version(self, key: str, start: int, stop: int) -> tuple[bytes, str]:
+        """S3 names the version in the same answer, which s3fs drops."""
+
+        async def get() -> tuple[bytes, str]:
+            span = f"bytes={start}-{stop - 1}"
+            answer = await self.fs._call_s3("get_object", Bucket=self.place(""), Key=key, Range=span)
+            with contextlib.closing(answer["Body"]) as body:
+                return await body.read(), answer["ETag"]
+
+        try:
+            return self.request(key, "read", lambda **limit: fsspec.asyn.sync(self.fs.loop, get, **limit), stop - start)
+        except EOFError:
+            return b"", ""
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for start in range(0, len(keys), _KEYS_PER_DELETE):
+            some = {"Objects": [{"Key": key} for key in keys[start : start + _KEYS_PER_DELETE]], "Quiet": True}
+            if errors := self.call(keys[start], "delete_objects", verb="deleted", Delete=some).get("Errors"):
+                key, code = errors[0].get("Key"), errors[0].get("Code")
+                raise StoreRefusedError(f"{self.origin}/{key} cannot be deleted ({code}); check the bucket's policy.")
 
     def upload(self, key: str) -> Upload:
         return _UploadInParts(self, key)
@@ -57,12 +84,13 @@ class S3Client(Client):
     def make_parent(self, key: str) -> None:
         """s3fs would make the bucket, and so hide a mistake in its name."""
 
-    def call(self, key: str, method: str, patience: float | None = None, **arguments: Any) -> dict[str, Any]:
+    def call(
+        self, key: str, method: str, verb: str = "written", patience: float | None = None, **arguments: Any
+    ) -> dict[str, Any]:
         def call(**limit: float) -> dict[str, Any]:
-            extra = self.fs.s3_additional_kwargs
-            return dict(self.fs.call_s3(method, extra, Bucket=self.place(""), **arguments, **limit))
+            return dict(self.fs.call_s3(method, Bucket=self.place(""), **arguments, **limit))
 
-        return self.request(key, "written", call, len(arguments.get("Body", b"")), patience)
+        return self.request(key, verb, call, len(arguments.get("Body", b"")), patience)
 
     def lasting(self, error: Exception, what: str) -> Exception | None:
         answer = error if isinstance(error, botocore.exceptions.ClientError) else error.__cause__
@@ -87,7 +115,7 @@ class S3Client(Client):
             return {404: FileNotFoundError(2, "No such object"), 412: FileExistsError(), 416: EOFError()}[status]
         cause = f"{code}: {response['Error'].get('Message', '')}".rstrip(": .")[:200]
         if status in (401, 403) or "Token" in code:
-            return StoreRefusedError(f"{what}: access is denied ({cause}); check the credentials, {self.credentials}.")
+            return StoreRefusedError(f"{what}: access is denied ({cause}); check {self.credentials}.")
         return StoreRefusedError(f"{what} ({cause}); check the URL, AWS_ENDPOINT_URL and AWS_REGION.")
 
 
@@ -119,15 +147,15 @@ class _UploadInParts:
             return
         self._send()
         self._wait(0)
-        self._threads.shutdown()
         try:
             client.call(key, "complete_multipart_upload", MultipartUpload={"Parts": self._parts}, **self._upload)
         except FileNotFoundError:
             # An earlier try may have done it, and lost only its answer.
             if client.info(key).st_size != self._size:
                 raise
+        self._upload = {}
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._upload:
             with contextlib.suppress(AnyshardError, FileNotFoundError):

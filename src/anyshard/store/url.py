@@ -1,4 +1,4 @@
-"""A place in an object store, with those methods of `Path` that anyshard uses. A folder exists while it holds a file."""
+"""A place in an object store, with the methods of `Path` that anyshard uses. A folder exists while it holds a file."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from anyshard.errors import StoreRefusedError
-from anyshard.store.client import Client, Info
+from anyshard.store.client import Client, Info, Upload
 
-_BUFFER_BYTES = 1 << 16
+_LEAST_READ_AHEAD, _MOST_READ_AHEAD = 1 << 16, 1 << 24
 
 
 @dataclass(frozen=True, order=True)
@@ -72,6 +72,10 @@ class Url:
     def resolve(self) -> "Url":
         return Url(self.origin, self.parts)
 
+    def pinned(self) -> "Url":
+        """Return it with a `stat` that stays what it is now."""
+        return Url(self.origin, self.parts, self.stat())
+
     def stat(self) -> Info:
         return self.listed or self.client.info(self.key)
 
@@ -121,9 +125,11 @@ class Url:
                 if visible and fnmatchcase(entry.name, first) and (not slash or entry.is_dir()):
                     yield from entry.glob(rest)
 
-    def open(self, mode: Literal["rb"], buffering: int = -1) -> BinaryIO:
-        """Return a file that can seek. Each read that its buffer cannot serve is one request."""
-        return io.BufferedReader(_Reader(self), buffering if buffering > 0 else _BUFFER_BYTES)
+    def open(self, mode: Literal["rb"]) -> BinaryIO:
+        return io.BufferedReader(_Reader(self))
+
+    def upload(self) -> Upload:
+        return self.client.upload(self.key)
 
     def read_range(self, start: int, length: int) -> bytes:
         """It is shorter if the object ends before."""
@@ -145,8 +151,7 @@ class Url:
         """Writing a file makes its folder."""
 
     def unlink(self, missing_ok: Literal[True]) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self.client.delete(self.key)
+        self.client.delete([self.key])
 
     def _found(self) -> Info | None:
         try:
@@ -156,8 +161,11 @@ class Url:
 
 
 class _Reader(io.RawIOBase):
+    """Its requests grow for as long as it is read in order."""
+
     def __init__(self, url: Url) -> None:
         self._url, self._size, self._position = url, url.stat().st_size, 0
+        self._held, self._held_from = memoryview(b""), 0
 
     def readable(self) -> bool:
         return True
@@ -169,11 +177,17 @@ class _Reader(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
-    def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._position)) or b""
-
     def readinto(self, buffer: Any) -> int:
-        content = self._url.read_range(self._position, max(0, min(len(buffer), self._size - self._position)))
+        skip = self._position - self._held_from
+        if not 0 <= skip < len(self._held):
+            ahead = min(2 * skip, _MOST_READ_AHEAD) if skip == len(self._held) else 0
+            length = min(max(len(buffer), ahead, _LEAST_READ_AHEAD), max(0, self._size - self._position))
+            self._held, self._held_from, skip = (
+                memoryview(self._url.read_range(self._position, length)),
+                self._position,
+                0,
+            )
+        content = self._held[skip : skip + len(buffer)]
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

@@ -18,6 +18,7 @@ from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
 from anyshard.run.plan import RunPlan
 from anyshard.state.param import Held
+from anyshard.store.paths import lies_in
 
 
 @dataclass
@@ -59,7 +60,7 @@ def base_for(
     if not (stored and stored.architecture and (plan.trains or flags.export_peft)):
         return None
     # The run's own checkpoints come and go, so none may depend on another.
-    if not stored.base and flags.save and stored.path.resolve().is_relative_to(Path(flags.save).resolve()):
+    if not stored.base and flags.save and lies_in(stored.path, flags.save):
         return None
     names = [
         name

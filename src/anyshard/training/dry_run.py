@@ -1,7 +1,5 @@
 """--dry-run: check the flags, and say what they come to."""
 
-from pathlib import Path
-
 import yaml
 
 from anyshard.checkpoint.destination import check_destination
@@ -11,8 +9,9 @@ from anyshard.config.train import TrainConfig
 from anyshard.run.execution import Hardware, device_memory
 from anyshard.run.exports import check_exports
 from anyshard.run.kernel_choice import with_kernels
-from anyshard.run.origin import candidate_origins
+from anyshard.run.origin import Origin, candidate_origins, first_usable
 from anyshard.run.plan import Planner
+from anyshard.store.paths import path_of
 from anyshard.terminal import printable, warn
 from anyshard.training.report.summary import summarize
 
@@ -21,11 +20,12 @@ def dry_run(config: TrainConfig, seat: Seat, planner: Planner) -> str:
     """Return the resolved settings as YAML that --config takes, under the run's summary as comments."""
     flags = config.checkpoint
     if flags.save:
-        check_destination(Path(flags.save) / "a-new-checkpoint")
+        check_destination(path_of(flags.save) / "a-new-checkpoint")
     device = choose_device(config.parallel, seat)
     backend, sharers = likely_backend(config.parallel, seat, device)
     hardware = Hardware(seat.size, device.type, device_memory(device, sharers))
-    plan = with_kernels(planner(config, next(candidate_origins(config, warn)), hardware), device)
+    origin = first_usable(candidate_origins(config, warn), Origin.checked, warn)
+    plan = with_kernels(planner(config, origin, hardware), device)
     check_exports(plan)
     progress, defaults = plan.progress, type(config)().to_dict()
     settings = {name: value for name, value in plan.config.to_dict().items() if value != defaults[name]}

@@ -37,15 +37,12 @@ def start_run(
     load_others: Callable[[RunPlan, Engine], None] = lambda plan, engine: None,
 ) -> tuple[RunPlan, Engine]:
     """Plan the run and load its models, falling back to an earlier checkpoint if any rank finds damage."""
-    hardware, origins = dataclasses.replace(hardware_of(world), must_fit=True), candidate_origins(config, warn)
+    hardware = dataclasses.replace(hardware_of(world), must_fit=True)
     for warning in world.warnings:
         warn(warning)
 
-    def agreed_origins() -> Iterator[Origin]:
-        while origin := _same_everywhere(world.host.together(lambda: next(origins, None)), world.host):
-            yield origin
-
     def load(origin: Origin) -> tuple[RunPlan, Engine]:
+        world.host.together(lambda: origin.checked(world.rank, world.size))
         plan = world.host.together(lambda: planner(config, origin, hardware))
         plan = with_kernels(plan, world.device, world.host)
         world.host.together(lambda: announce(plan))
@@ -60,7 +57,13 @@ def start_run(
             raise
         return plan, engine
 
-    return first_usable(agreed_origins(), load, warn)
+    return first_usable(agreed_origins(config, world.host, warn), load, warn)
+
+
+def agreed_origins(config: TrainConfig, ranks: Group, warn: Callable[[str], None]) -> Iterator[Origin]:
+    origins = candidate_origins(config, warn)
+    while origin := _same_everywhere(ranks.together(lambda: next(origins, None)), ranks):
+        yield origin
 
 
 def _same_everywhere(origin: Origin | None, ranks: Group) -> Origin | None:

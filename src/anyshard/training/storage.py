@@ -8,8 +8,9 @@ from anyshard.checkpoint.huggingface.peft import write_peft
 from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.checkpoint.live import read_on_first_rank
 from anyshard.checkpoint.native.folder import iteration_folder
+from anyshard.checkpoint.native.on_disk import FolderLock
 from anyshard.checkpoint.native.read import FORMAT
-from anyshard.checkpoint.native.save import FolderLock, Saver
+from anyshard.checkpoint.native.save import Saver, lock_folder
 from anyshard.checkpoint.stored import Base, Checkpoint
 from anyshard.comm.world import World
 from anyshard.config.progress import Progress
@@ -18,13 +19,15 @@ from anyshard.engine.engine import Engine
 from anyshard.errors import AnyshardError, InputError
 from anyshard.run.exports import check_export_folders, check_exports, deliver, free_folder_near
 from anyshard.run.plan import RunPlan
+from anyshard.store.lease import Lease
+from anyshard.store.paths import AnyPath, path_of
 from anyshard.training.companions import Companion, outside
 
-Placing = Callable[[Path, Callable[[Path], None]], None]
+Placing = Callable[[AnyPath, Callable[[AnyPath], None]], None]
 """Gets an export's folder and the function that writes the export into a new folder."""
 
 
-def _directly(folder: Path, write: Callable[[Path], None]) -> None:
+def _directly(folder: AnyPath, write: Callable[[AnyPath], None]) -> None:
     write(folder)
 
 
@@ -34,7 +37,7 @@ class Storage:
     def __init__(self, flags: TrainConfig, world: World) -> None:
         config = self._config = flags.checkpoint
         self._world = world
-        self._lock: FolderLock | None = None
+        self._lock: FolderLock | Lease | None = None
         self._saver: Saver | None = None
         self._base: Base | None = None
         self._companions: Mapping[str, Companion] = {}
@@ -43,7 +46,8 @@ class Storage:
         world.host.on_first(lambda: self._claim(flags))
         if config.save:
             group = world.new_host_group() if config.async_save else world.host
-            self._saver = Saver(Path(config.save), group, config.keep_last, config.async_save)
+            lease = self._lock if isinstance(self._lock, Lease) else None
+            self._saver = Saver(path_of(config.save), group, config.keep_last, config.async_save, lease)
 
     def check(self, plan: RunPlan) -> None:
         """Refuse now what would otherwise fail at the end of the run."""
@@ -57,10 +61,10 @@ class Storage:
         """Note where the frozen weights lie, and what else to save."""
         self._base, self._companions = base, companions
 
-    def save(self, plan: RunPlan, engine: Engine, progress: Progress, folder: str | Path | None = None) -> Path:
+    def save(self, plan: RunPlan, engine: Engine, progress: Progress, folder: str | AnyPath | None = None) -> AnyPath:
         saver = self._saver
-        if folder is not None and not (saver and Path(folder).resolve() == saver.root.resolve()):
-            saver = Saver(Path(folder), self._world.host)
+        if folder is not None and not (saver and path_of(folder).resolve() == saver.root.resolve()):
+            saver = Saver(path_of(folder), self._world.host)
         if saver is None:
             raise InputError("there is no folder to save in; set --save, or pass one.")
         if saver is self._saver:
@@ -83,13 +87,13 @@ class Storage:
             self.saved_at = progress.iteration
         return path
 
-    def export_hf(self, plan: RunPlan, engine: Engine, folder: Path, placing: Placing = _directly) -> None:
+    def export_hf(self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly) -> None:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_huggingface(live, place, plan.dtype))
 
         read_on_first_rank(self._world.host, engine.parameters.owned(optimizer=False), describe(plan, None), write)
 
-    def export_peft(self, plan: RunPlan, engine: Engine, folder: Path, placing: Placing = _directly) -> None:
+    def export_peft(self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly) -> None:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_peft(live, place))
 
@@ -100,16 +104,16 @@ class Storage:
         """Write the exports that the flags ask for, and yield each one's folder."""
         for folder, export in ((self._config.export_hf, self.export_hf), (self._config.export_peft, self.export_peft)):
             if folder:
-                export(plan, engine, Path(folder), deliver)
+                export(plan, engine, path_of(folder), deliver)
                 yield folder
 
-    def folder_for_rescue(self) -> Path | None:
+    def folder_for_rescue(self) -> AnyPath | None:
         """Return where to save a run without --save, if it was meant to leave a model behind."""
         export, host = self._config.export_hf or self._config.export_peft, self._world.host
         if not export:
             return None
-        folder = host.together(lambda: None if host.rank else str(free_folder_near(Path(export), "checkpoint")))
-        return Path(host.broadcast_json(folder, 0))
+        folder = host.together(lambda: None if host.rank else str(free_folder_near(path_of(export), "checkpoint")))
+        return path_of(host.broadcast_json(folder, 0))
 
     def wait(self) -> None:
         try:
@@ -128,7 +132,7 @@ class Storage:
     def _claim(self, flags: TrainConfig) -> None:
         check_export_folders(flags)
         if self._config.save:
-            self._lock = FolderLock(Path(self._config.save))
+            self._lock = lock_folder(path_of(self._config.save))
 
     def _renew_lock(self) -> None:
         assert self._lock is not None

@@ -6,7 +6,6 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from anyshard.comm.group import is_shared
@@ -18,6 +17,7 @@ from anyshard.engine.updates import Updater
 from anyshard.errors import AnyshardError, InputError, StoppedError
 from anyshard.run.plan import RunPlan
 from anyshard.state.sums import LARGEST_EXACT_GRADIENT
+from anyshard.store.paths import AnyPath, path_of
 from anyshard.training.live import TrainedModel
 from anyshard.training.recipe import Figures, Recipe, Run
 from anyshard.training.relayout import moved, plan_relayout
@@ -150,21 +150,21 @@ class Trainer:
                 results |= {f"{name}/{key}" if name else key: value for key, value in record.items()}
         return results
 
-    def save(self, folder: str | Path | None = None) -> Path:
+    def save(self, folder: str | AnyPath | None = None) -> AnyPath:
         """Write a checkpoint under `folder` (default: --save), and return its own folder."""
         path = self._storage.save(self._run.plan, self._run.engine, self._run.progress, folder)
         self._run.ballot.expire()
         self._emit({"event": "save", "iteration": self.iteration, "path": str(path)})
         return path
 
-    def export_hf(self, folder: str | Path) -> None:
+    def export_hf(self, folder: str | AnyPath) -> None:
         """Write a folder that transformers loads, in the precision that the run trains in."""
-        self._storage.export_hf(self._run.plan, self._run.engine, Path(folder))
+        self._storage.export_hf(self._run.plan, self._run.engine, path_of(folder))
         self._emit({"event": "export", "iteration": self.iteration, "path": str(folder)})
 
-    def export_peft(self, folder: str | Path) -> None:
+    def export_peft(self, folder: str | AnyPath) -> None:
         """Write the LoRA adapters as a folder that PEFT loads."""
-        self._storage.export_peft(self._run.plan, self._run.engine, Path(folder))
+        self._storage.export_peft(self._run.plan, self._run.engine, path_of(folder))
         self._emit({"event": "export", "iteration": self.iteration, "path": str(folder)})
 
     def relayout(self, **layout_flags: Any) -> None:

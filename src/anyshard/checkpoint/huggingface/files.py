@@ -7,6 +7,7 @@ from typing import Any
 
 from anyshard.data.text.tokenizer_files import download_small
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.store.paths import AnyPath, path_of
 
 CONFIG = "config.json"
 SAFETENSORS = "model.safetensors"
@@ -29,7 +30,7 @@ _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h
 _HUB_NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: AnyPath) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except OSError as error:
@@ -41,15 +42,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-def read_assets(folder: Path) -> dict[str, bytes]:
-    paths = [path for pattern in _ASSETS for path in sorted(folder.glob(pattern))]
+def read_assets(folder: AnyPath) -> dict[str, bytes]:
+    paths: list[AnyPath] = [path for pattern in _ASSETS for path in sorted(folder.glob(pattern), key=str)]
     try:
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return {"/".join(path.parts[len(folder.parts) :]): path.read_bytes() for path in paths}
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read ({error.strerror}).") from None
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: AnyPath) -> list[AnyPath]:
     """Return the files that should hold the weights; none if the folder describes an untrained model."""
     for name in _WEIGHTS:
         if files := _files_of(folder, name):
@@ -63,9 +64,9 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def locate(name_or_folder: str, weights: bool) -> Path:
-    """Return a local folder with the model's files. The network is used only if the cache lacks some."""
-    folder = Path(name_or_folder).expanduser()
+def locate(name_or_folder: str, weights: bool) -> AnyPath:
+    """Return a folder with the model's files. The network is used only if the cache lacks some."""
+    folder = path_of(name_or_folder)
     if (folder / CONFIG).is_file():
         return folder
     if (folder / "adapter_config.json").is_file():
@@ -77,7 +78,7 @@ def locate(name_or_folder: str, weights: bool) -> Path:
     return _from_hub(name["repository"], name["revision"], weights)
 
 
-def _files_of(folder: Path, name: str) -> list[Path]:
+def _files_of(folder: AnyPath, name: str) -> list[AnyPath]:
     index = folder / (name + INDEX_SUFFIX)
     if (folder / name).exists():
         return [folder / name]
@@ -89,17 +90,17 @@ def _files_of(folder: Path, name: str) -> list[Path]:
     return [folder / shard for shard in sorted(set(places.values()))]
 
 
-def _has_weights(folder: Path) -> bool:
+def _has_weights(folder: AnyPath) -> bool:
     return any((files := _files_of(folder, name)) and all(path.exists() for path in files) for name in _WEIGHTS)
 
 
-def _from_hub(repository: str, revision: str | None, weights: bool) -> Path:
+def _from_hub(repository: str, revision: str | None, weights: bool) -> AnyPath:
     import huggingface_hub
 
-    def download(*patterns: str) -> Path:
+    def download(*patterns: str) -> AnyPath:
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
 
-    def usable(folder: Path) -> bool:
+    def usable(folder: AnyPath) -> bool:
         return (folder / CONFIG).exists() and (not weights or _has_weights(folder))
 
     cached = None

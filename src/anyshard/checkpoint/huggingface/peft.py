@@ -1,7 +1,6 @@
 """Writing LoRA adapters as a folder that PEFT loads."""
 
 import dataclasses
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.huggingface.choice import choose_family
 from anyshard.checkpoint.huggingface.family import Json, Rows
-from anyshard.checkpoint.huggingface.files import CONFIG
 from anyshard.checkpoint.huggingface.write import export_tensor, huggingface_views, write_assets, write_json
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
@@ -20,6 +18,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
 from anyshard.model.tensors import model_tensors
 from anyshard.model.token_rows import rows_name
+from anyshard.store.paths import AnyPath
 
 _PREFIX = "base_model.model."
 
@@ -30,7 +29,7 @@ def check_peft_exportable(architecture: Architecture | None) -> None:
     choose_family(dataclasses.replace(architecture, lora=None))
 
 
-def write_peft(source: Checkpoint, destination: Path, dtype: torch.dtype | None = None) -> None:
+def write_peft(source: Checkpoint, destination: AnyPath, dtype: torch.dtype | None = None) -> None:
     """Write the adapters, the trained heads, and an embedding that has new tokens."""
     check_peft_exportable(a := source.architecture)
     assert a is not None and a.lora is not None
@@ -53,14 +52,12 @@ def write_peft(source: Checkpoint, destination: Path, dtype: torch.dtype | None 
         ):
             tensors[name] = export_tensor(merged(source), view, dtype)
     with new_folder(destination) as folder:
-        write_assets(
-            folder, dataclasses.replace(source, assets={n: c for n, c in source.assets.items() if n != CONFIG})
-        )
-        write_json(folder / "adapter_config.json", _config(source, ranks, sorted(heads), transposed))
+        write_assets(folder, source)
         declared = {_PREFIX + name: (tuple(tensor.shape), dtype) for name, tensor in tensors.items()}
         with TensorFileWriter(folder / "adapter_model.safetensors", declared) as file:
             for name, tensor in tensors.items():
                 file.write(_PREFIX + name, tensor.to(dtype))
+        write_json(folder / "adapter_config.json", _config(source, ranks, sorted(heads), transposed))
 
 
 def _adapter(source: Checkpoint, view: View) -> tuple[Tensor, Tensor] | None:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -16,15 +15,17 @@ from anyshard.checkpoint.huggingface.heads import read_heads
 from anyshard.checkpoint.stored import Checkpoint, Piece, by_name, piece_in_memory
 from anyshard.checkpoint.tensorfile import TensorFile
 from anyshard.config.architecture import Architecture
+from anyshard.data.files.cache import Cache
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box, Shape
+from anyshard.store.paths import AnyPath
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
 @dataclass(frozen=True)
 class _Stored:
-    file: Path
+    file: AnyPath
     shape: Shape
     dtype: torch.dtype
     copy_to: Callable[[Box, Tensor], object]
@@ -36,7 +37,7 @@ class _Stored:
         return rows
 
 
-def is_huggingface(path: Path) -> bool:
+def is_huggingface(path: AnyPath) -> bool:
     return (path / CONFIG).is_file()
 
 
@@ -59,7 +60,7 @@ def huggingface_assets(name_or_folder: str) -> tuple[Architecture, dict[str, byt
     return _architecture(folder, *_read_family(folder), None), read_assets(folder)
 
 
-def _read_family(folder: Path) -> tuple[Family, Json]:
+def _read_family(folder: AnyPath) -> tuple[Family, Json]:
     config = read_json(folder / CONFIG)
     if (model_type := str(config.get("model_type"))) not in FAMILIES:
         raise InputError(
@@ -68,7 +69,7 @@ def _read_family(folder: Path) -> tuple[Family, Json]:
     return FAMILIES[model_type], config
 
 
-def _architecture(folder: Path, family: Family, config: Json, shapes: Mapping[str, Shape] | None) -> Architecture:
+def _architecture(folder: AnyPath, family: Family, config: Json, shapes: Mapping[str, Shape] | None) -> Architecture:
     try:
         fields = family.read_config(config)
         return Architecture(**fields, **read_heads(family, config, fields, shapes))
@@ -78,7 +79,7 @@ def _architecture(folder: Path, family: Family, config: Json, shapes: Mapping[st
         raise InputError(f"{folder / CONFIG} has a value of the wrong kind ({error}); correct it.") from None
 
 
-def _tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
+def _tensors_in(path: AnyPath) -> Iterator[tuple[str, _Stored]]:
     if not path.is_file():
         raise DamagedCheckpointError(f"{path} is missing; download or copy the model again.")
     if path.suffix == ".safetensors":
@@ -86,10 +87,11 @@ def _tensors_in(path: Path) -> Iterator[tuple[str, _Stored]]:
         for name, entry in file.entries.items():
             yield name, _Stored(path, entry.shape, entry.dtype, functools.partial(file.copy_to, name))
         return
+    local = Cache.at().local(path)
     try:
-        with path.open("rb") as start:
+        with local.open("rb") as start:
             # Files from before PyTorch 1.6 are no zip archives, and cannot be mapped.
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=start.read(2) == b"PK")
+            tensors = torch.load(local, map_location="cpu", weights_only=True, mmap=start.read(2) == b"PK")
         for name, tensor in tensors.items():
             piece = piece_in_memory(name, Box.whole(tensor.shape), tensor.detach())
             yield str(name), _Stored(path, piece.box.size, piece.dtype, piece.copy_to)
@@ -126,7 +128,9 @@ def _settle_tying(family: Family, config: Json, stored: dict[str, _Stored]) -> J
     return {"tie_word_embeddings": False}
 
 
-def _pieces(folder: Path, family: Family, architecture: Architecture, stored: Mapping[str, _Stored]) -> Iterator[Piece]:
+def _pieces(
+    folder: AnyPath, family: Family, architecture: Architecture, stored: Mapping[str, _Stored]
+) -> Iterator[Piece]:
     if architecture.num_layers > len(stored):
         raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
     views = family.views(architecture)

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.model.tensors import EMBEDDING, model_tensors
+from anyshard.store.paths import AnyPath, lies_in
 
 MAX_SHARD_BYTES = 5_000_000_000
 _STALE_KEYS = ("auto_map", "_name_or_path", "transformers_version", "num_labels", "_num_labels", *ROPE_KEYS)
@@ -56,7 +56,7 @@ def export_tensor(source: Checkpoint, view: View, dtype: torch.dtype) -> Tensor:
 
 def write_huggingface(
     source: Checkpoint,
-    destination: Path,
+    destination: AnyPath,
     dtype: torch.dtype | None = None,
     progress: Callable[[int], None] | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
@@ -79,11 +79,11 @@ def write_huggingface(
     sizes = {name: math.prod(view.shape) * dtypes[name].itemsize for name, view in views.items()}
     shards = _shards(sizes, max_shard_bytes)
     with new_folder(destination) as folder:
+        config = _config(family, exported, source, dtype or source.dtype(EMBEDDING))
         write_assets(folder, source)
-        write_json(folder / CONFIG, _config(family, exported, source, dtype or source.dtype(EMBEDDING)))
         for shard, names in shards.items():
             with TensorFileWriter(folder / shard, {name: (views[name].shape, dtypes[name]) for name in names}) as file:
-                for name in names:
+                for name in file.entries:
                     file.write(name, export_tensor(source, views[name], dtypes[name]))
                     if progress:
                         progress(sizes[name])
@@ -91,6 +91,7 @@ def write_huggingface(
             places = {name: shard for shard, names in shards.items() for name in names}
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
             write_json(folder / (SAFETENSORS + INDEX_SUFFIX), index)
+        write_json(folder / CONFIG, config)
 
 
 def _shards(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:
@@ -143,14 +144,16 @@ def _json_asset(source: Checkpoint, name: str) -> Json:
         raise DamagedCheckpointError(f"the {name} of {source.path} is not a JSON object.") from None
 
 
-def write_assets(folder: Path, source: Checkpoint) -> None:
+def write_assets(folder: AnyPath, source: Checkpoint) -> None:
+    """Write all but the model's config."""
     for name, content in source.assets.items():
-        path = (folder / name).resolve()
-        if folder not in path.parents:
+        if (path := (folder / name).resolve()) == folder / CONFIG:
+            continue
+        if not lies_in(path.parent, folder):
             raise DamagedCheckpointError(f"{source.path} lists a file {name!r}, which lies outside its folder.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
 
 
-def write_json(path: Path, values: Json) -> None:
+def write_json(path: AnyPath, values: Json) -> None:
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")

@@ -9,16 +9,17 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
 from anyshard.checkpoint.megatron.unpickle import Global, PickleError, unpickle
+from anyshard.data.files.cache import Cache
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Shape
 from anyshard.retry import is_lasting, retried, unreadable
+from anyshard.store.paths import AnyPath
 
 STORAGE_CLASSES = {
     torch.float64: "DoubleStorage",
@@ -39,7 +40,7 @@ _BLOCK = 1 << 22
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: AnyPath) -> Iterator[None]:
     """Blame `path` if it cannot be read, or if what it holds has not the expected structure."""
     try:
         yield
@@ -57,7 +58,7 @@ def reading(path: Path) -> Iterator[None]:
         raise damaged(path, f"it is not laid out as Megatron writes it ({error!s:.200})") from error
 
 
-def damaged(path: Path, cause: str) -> DamagedCheckpointError:
+def damaged(path: AnyPath, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{path} is damaged: {cause}. Restore it, or use another iteration.")
 
 
@@ -68,7 +69,7 @@ def dtype_named(value: Any) -> torch.dtype | None:
 
 @dataclass(eq=False)
 class _Storage:
-    path: Path
+    path: AnyPath
     dtype: torch.dtype
     numel: int
     position: int = -1
@@ -99,7 +100,7 @@ class StoredTensor:
         storage, width = self.storage, self.dtype.itemsize
 
         def map_pages() -> tuple[mmap.mmap, int]:
-            with storage.path.open("rb", buffering=0) as file:
+            with Cache.at().local(storage.path).open("rb", buffering=0) as file:
                 start = _data_start(file, storage.position) if storage.header else storage.position
                 start += self.offset * width
                 skip = start % mmap.ALLOCATIONGRANULARITY
@@ -115,7 +116,7 @@ class StoredTensor:
 class Archive:
     """One `torch.save`: a whole file, or `length` bytes of it from `start` on."""
 
-    path: Path
+    path: AnyPath
     start: int = 0
     length: int | None = None
 
@@ -125,7 +126,7 @@ class Archive:
         def read() -> Any:
             with self.path.open("rb") as file:
                 entries = self._entries(file)
-                return self._load_old(file) if entries is None else self._load_zip(file, entries)
+                return self._load_old() if entries is None else self._load_zip(file, entries)
 
         with reading(self.path):
             return retried(self.path, read)
@@ -190,7 +191,7 @@ class Archive:
             raise damaged(self.path, "its numbers are not little-endian")
         return unpickle(content("data.pkl"), builders=BUILDERS, persistent=locate)[0]
 
-    def _load_old(self, file: BinaryIO) -> Any:
+    def _load_old(self) -> Any:
         """Before PyTorch 1.6: five pickles, then each storage after its length."""
         storages: dict[str, _Storage] = {}
 
@@ -198,7 +199,10 @@ class Archive:
             key, storage = self._storage(identity)
             return storage and storages.setdefault(key, storage)
 
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with (
+            Cache.at().local(self.path).open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
             magic, position = unpickle(data)
             if not isinstance(magic, int) or magic != _OLD_FORMAT_MAGIC:
                 raise damaged(self.path, "it was not written by torch.save")

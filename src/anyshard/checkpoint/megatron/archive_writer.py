@@ -7,10 +7,10 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import torch
@@ -18,6 +18,9 @@ from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive import STORAGE_CLASSES
 from anyshard.layout.boxes import Shape
+from anyshard.store.client import Upload
+from anyshard.store.paths import AnyPath
+from anyshard.store.url import Url
 
 _ALIGNMENT = 64
 _QUEUE_BYTES = 1 << 24
@@ -105,20 +108,48 @@ class _Sink:
         return done
 
 
-def write_archives(values: Iterable[Any], path: Path) -> list[int]:
+class _Stream:
+    """As `_Sink`, into a store. It cannot seek, so zipfile puts each checksum after its data, as `torch.save` does."""
+
+    def __init__(self, upload: Upload) -> None:
+        self.upload, self.start, self.position, self.end = upload, 0, 0, 0
+
+    def tell(self) -> int:
+        return self.position - self.start
+
+    def write(self, data: Any) -> int:
+        self.upload.write(view := memoryview(data))
+        self.position = self.end = self.position + len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        """zipfile calls this after each archive."""
+
+
+def write_archives(values: Iterable[Any], path: AnyPath) -> list[int]:
     """Write each value as `torch.save` would with its PendingTensors made, back to back. Return their lengths."""
     lengths = []
-    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
-        sink = _Sink(file.fileno(), thread)
+    with _opened(path) as sink:
         for value in values:
             sink.start = sink.position = sink.end
             _write_zip(_Pickler(value), sink)
             lengths.append(sink.end - sink.start)
-        sink.wait(0)
     return lengths
 
 
-def _write_zip(pickled: _Pickler, sink: _Sink) -> None:
+@contextmanager
+def _opened(path: AnyPath) -> Iterator[_Sink | _Stream]:
+    if isinstance(path, Url):
+        with closing(path.upload()) as upload:
+            yield _Stream(upload)
+            upload.finish()
+        return
+    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
+        yield (sink := _Sink(file.fileno(), thread))
+        sink.wait(0)
+
+
+def _write_zip(pickled: _Pickler, sink: _Sink | _Stream) -> None:
     with zipfile.ZipFile(cast(BinaryIO, sink), "w") as archive:
         for name, content in (("data.pkl", pickled.output.getvalue()), ("byteorder", b"little"), ("version", b"3\n")):
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), content)

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron.archive import damaged, dtype_named
@@ -11,6 +10,7 @@ from anyshard.checkpoint.megatron.unpickle import Instance, attributes
 from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.config.records import check_version
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 Args = dict[str, Any]
 """Plain JSON values. An argument that was None, or that has no plain form, is absent."""
@@ -54,7 +54,7 @@ _LIMITS = {"num_layers": 4096, "num_attention_heads": 4096}
 _MAX_ARGS = 4096
 
 
-def read_args(saved: Mapping[str, Any], path: Path) -> tuple[Args, str]:
+def read_args(saved: Mapping[str, Any], path: AnyPath) -> tuple[Args, str]:
     """Return the plain arguments of a file's top-level dict, and the dialect that they are in."""
     stored = attributes(saved.get("args"))
     if not stored:
@@ -115,7 +115,7 @@ def layer_split(args: Args) -> list[int]:
     return split
 
 
-def read_record(args: Args, path: Path) -> dict[str, Any]:
+def read_record(args: Args, path: AnyPath) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(args.get(RECORD, "{}"))
     except RecursionError:
@@ -124,7 +124,7 @@ def read_record(args: Args, path: Path) -> dict[str, Any]:
     return record
 
 
-def check_supported(args: Args, path: Path) -> None:
+def check_supported(args: Args, path: AnyPath) -> None:
     found = [name for name in _UNSUPPORTED if args.get(name) and args[name] != [1]]
     usual = {"softmax_type": "vanilla", "rope_type": "rope"}
     found += [name for name, value in usual.items() if args.get(name, value) != value]

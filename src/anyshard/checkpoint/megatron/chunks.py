@@ -12,7 +12,9 @@ from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive import BUILDERS, Archive, StoredTensor, damaged, dtype_named, reading
 from anyshard.checkpoint.megatron.unpickle import attributes, unpickle
+from anyshard.data.files.cache import Cache
 from anyshard.layout.boxes import Box, Shape
+from anyshard.store.paths import AnyPath
 
 INDEX_FILE = ".metadata"
 _MAX_OPCODES = 40_000_000
@@ -56,10 +58,10 @@ class Index:
         return [chunk.archive for tensor in self.tensors.values() for chunk in tensor.chunks] + [*self.objects.values()]
 
 
-def read_index(folder: Path) -> Index:
+def read_index(folder: AnyPath) -> Index:
     path = folder / INDEX_FILE
     with reading(path):
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with Cache.at().local(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             metadata = attributes(unpickle(data, builders=BUILDERS, max_opcodes=_MAX_OPCODES)[0])
         archives = dict(_locate(folder, *entry) for entry in metadata["storage_data"].items())
         _check_lengths(list(archives.values()))
@@ -74,7 +76,7 @@ def read_index(folder: Path) -> Index:
     return Index(tensors, objects, Path(origin).name if isinstance(origin, str) else "")
 
 
-def _locate(folder: Path, index: Any, place: Any) -> tuple[tuple[str, Shape | None], Archive]:
+def _locate(folder: AnyPath, index: Any, place: Any) -> tuple[tuple[str, Shape | None], Archive]:
     index, place = attributes(index), attributes(place)
     name, start, length = _text(place["relative_path"]), *_shape((place["offset"], place["length"]))
     if Path(name).name != name:
@@ -86,7 +88,7 @@ def _locate(folder: Path, index: Any, place: Any) -> tuple[tuple[str, Shape | No
 
 
 def _check_lengths(archives: list[Archive]) -> None:
-    needed: dict[Path, int] = {}
+    needed: dict[AnyPath, int] = {}
     for archive in archives:
         needed[archive.path] = max(needed.get(archive.path, 0), archive.start + (archive.length or 0))
     for path, length in needed.items():

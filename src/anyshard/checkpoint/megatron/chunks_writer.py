@@ -9,13 +9,13 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron.archive_writer import PendingTensor, write_archives
 from anyshard.checkpoint.megatron.chunks import INDEX_FILE
 from anyshard.checkpoint.megatron.unpickle import Global, Instance
 from anyshard.layout.boxes import Shape
+from anyshard.store.paths import AnyPath
 
 _FILE_BYTES = 1 << 32
 _PACKAGE = "torch.distributed.checkpoint."
@@ -31,7 +31,7 @@ class ChunkEntry:
     offset: Shape | None = None
 
 
-def write_chunks(entries: Iterable[ChunkEntry], folder: Path) -> None:
+def write_chunks(entries: Iterable[ChunkEntry], folder: AnyPath) -> None:
     described: dict[str, Instance] = {}
     places = {}
     for entry, place in _write_data(entries, folder):
@@ -50,7 +50,7 @@ def write_chunks(entries: Iterable[ChunkEntry], folder: Path) -> None:
     )
 
 
-def _write_data(entries: Iterable[ChunkEntry], folder: Path) -> Iterator[tuple[ChunkEntry, Instance]]:
+def _write_data(entries: Iterable[ChunkEntry], folder: AnyPath) -> Iterator[tuple[ChunkEntry, Instance]]:
     files, filled = list[list[ChunkEntry]](), _FILE_BYTES
     for entry in entries:
         if filled >= _FILE_BYTES:

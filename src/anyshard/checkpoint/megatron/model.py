@@ -22,6 +22,7 @@ from anyshard.errors import InputError
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import state_name
 from anyshard.model.tensors import model_tensors
+from anyshard.store.paths import AnyPath
 
 MASTER = "master"
 STORED_STATE_NAMES = {"momentum": "momentum_buffer"}
@@ -38,7 +39,12 @@ class StoredModel:
     """Collects a checkpoint's tensors as pieces."""
 
     def __init__(
-        self, path: Path, saved: Mapping[str, Any], core: bool, shapes: Mapping[str, tuple[int, ...]], vocab_size: int
+        self,
+        path: AnyPath,
+        saved: Mapping[str, Any],
+        core: bool,
+        shapes: Mapping[str, tuple[int, ...]],
+        vocab_size: int,
     ) -> None:
         """`saved` is the top-level dict of the file at `path`; `shapes` has those of the first and last stage."""
         self.path, self.saved = path, saved
@@ -77,7 +83,7 @@ class StoredModel:
             raise UnreadableStateError(f"it is the state of the optimizer {self.optimizer:.40}")
         return STATE_KINDS[self.optimizer]
 
-    def parse(self, key: str, path: Path, first_layer: int = 0) -> Parameter:
+    def parse(self, key: str, path: AnyPath, first_layer: int = 0) -> Parameter:
         parameter = self.naming.parse(key, first_layer)
         if parameter is None or parameter.role not in self.roles:
             raise InputError(
@@ -86,7 +92,7 @@ class StoredModel:
             )
         return parameter
 
-    def add_weight(self, parameter: Parameter, tp_rank: int, key: str, tensor: Any, path: Path) -> None:
+    def add_weight(self, parameter: Parameter, tp_rank: int, key: str, tensor: Any, path: AnyPath) -> None:
         shard = self.sharding.shard(parameter, tp_rank)
         if not (isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point):
             raise damaged(path, f"its {key} is no tensor of 16, 32 or 64-bit floats")
@@ -111,7 +117,7 @@ class StoredModel:
         except UnreadableStateError as error:
             self.unreadable = str(error)
 
-    def checkpoint(self, format: str, folder: Path, split: list[int] | None = None) -> Checkpoint:
+    def checkpoint(self, format: str, folder: AnyPath, split: list[int] | None = None) -> Checkpoint:
         specs, weights = model_tensors(self.architecture), by_name(self.pieces.get(None, []))
         if missing := _first_incomplete(specs, weights, None):
             raise damaged(folder, f"it lacks all or part of the tensor {missing}")
@@ -150,17 +156,17 @@ class StoredModel:
                     raise UnreadableStateError(f"it lacks all or part of {missing}")
 
 
-def path_is_release(path: Path) -> bool:
+def path_is_release(path: AnyPath) -> bool:
     return "release" in (path.parent.name, path.parent.parent.name if path.parent.name.startswith("mp_rank") else "")
 
 
-def asset_path(folder: Path, name: str) -> Path:
+def asset_path(folder: AnyPath, name: str) -> AnyPath:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"the checkpoint lists a file {name!r:.200}, which lies outside its folder.")
     return folder / ASSETS / name
 
 
-def _read_asset(path: Path) -> bytes:
+def _read_asset(path: AnyPath) -> bytes:
     if not path.is_file():
         raise damaged(path.parent, f"{path.name} is missing")
     return path.read_bytes()

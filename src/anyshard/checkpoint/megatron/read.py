@@ -1,7 +1,6 @@
 """Finding a Megatron checkpoint of any format, and opening it."""
 
 import re
-from pathlib import Path
 
 from anyshard.checkpoint.megatron.archive import Archive, damaged, reading
 from anyshard.checkpoint.megatron.chunks import INDEX_FILE, read_index
@@ -10,20 +9,21 @@ from anyshard.checkpoint.megatron.read_dist import BACKEND_FILE, COMMON_FILE, op
 from anyshard.checkpoint.megatron.read_ranks import DISTRIBUTED_OPTIMIZER_FILE, MODEL_FILE, open_ranks
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.store.paths import AnyPath
 
 TRACKER = "latest_checkpointed_iteration.txt"
 FORMATS = ("megatron-legacy", "megatron-core", "megatron-dist", "epfllm", "megatron-deepspeed")
 _DEEPSPEED_TRACKER = "latest"
 
 
-def is_megatron(path: Path) -> bool:
+def is_megatron(path: AnyPath) -> bool:
     """Tell cheaply whether `path` is a Megatron run's folder, or one iteration's."""
     if _format_of(path) or (path / _DEEPSPEED_TRACKER).is_file():
         return True
     return (path / TRACKER).is_file() and any(map(_format_of, path.iterdir()))
 
 
-def open_megatron(path: Path, iteration: int | None = None) -> Checkpoint:
+def open_megatron(path: AnyPath, iteration: int | None = None) -> Checkpoint:
     """Open the iteration that is asked for, or else the one that the tracker file names."""
     folder = path if _format_of(path) else _iteration_folder(path, iteration)
     if _format_of(folder) == "dcp":
@@ -51,11 +51,11 @@ def check_archives(checkpoint: Checkpoint) -> None:
         archives += [Archive(path) for path in zero_paths(checkpoint)]
     if checkpoint.format == "megatron-dist":
         archives += read_index(checkpoint.path).archives
-    for archive in sorted(set(archives), key=lambda archive: (archive.path, archive.start)):
+    for archive in sorted(set(archives), key=lambda archive: (str(archive.path), archive.start)):
         archive.check()
 
 
-def _format_of(folder: Path) -> str | None:
+def _format_of(folder: AnyPath) -> str | None:
     if not folder.is_dir():
         return None
     with reading(folder):
@@ -69,7 +69,7 @@ def _format_of(folder: Path) -> str | None:
     return "ranks" if any(name.startswith("mp_rank_") for name in names) else None
 
 
-def _iteration_folder(root: Path, iteration: int | None) -> Path:
+def _iteration_folder(root: AnyPath, iteration: int | None) -> AnyPath:
     # Microsoft's Megatron-DeepSpeed writes both trackers, but only DeepSpeed's folders.
     megatron = (root / TRACKER).exists() and (any(root.glob("iter_*")) or (root / "release").exists())
     deepspeed = not megatron and (root / _DEEPSPEED_TRACKER).exists()

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +27,7 @@ from anyshard.checkpoint.megatron.shards import Sharding
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box
+from anyshard.store.paths import AnyPath
 
 COMMON_FILE = "common.pt"
 BACKEND_FILE = "metadata.json"
@@ -35,7 +35,7 @@ _COMMON_OBJECT = "common_state/shard_0_1"
 _BUCKET_KEY = re.compile(r"optimizer\.distributed\.dp_group_idx_(\d+)\.gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)")
 
 
-def open_dist(folder: Path) -> Checkpoint:
+def open_dist(folder: AnyPath) -> Checkpoint:
     _check_backend(folder / BACKEND_FILE)
     index, path = read_index(folder), folder / COMMON_FILE
     if _COMMON_OBJECT in index.objects:
@@ -63,7 +63,7 @@ def open_dist(folder: Path) -> Checkpoint:
         return model.checkpoint("megatron-dist", folder)
 
 
-def _check_backend(path: Path) -> None:
+def _check_backend(path: AnyPath) -> None:
     if path.exists():
         with reading(path), path.open("rb") as file:
             backend = json.loads(file.read(512))["sharded_backend"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron import arguments
@@ -18,6 +17,7 @@ from anyshard.checkpoint.megatron.optimizer import (
 )
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import DamagedCheckpointError
+from anyshard.store.paths import AnyPath
 
 MODEL_FILE = "model_optim_rng.pt"
 DISTRIBUTED_OPTIMIZER_FILE = "distrib_optim.pt"
@@ -30,12 +30,12 @@ def rank_folder(tp_rank: int, pp_rank: int, pp: int) -> str:
     return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "")
 
 
-def find_rank_file(folder: Path) -> Path | None:
+def find_rank_file(folder: AnyPath) -> AnyPath | None:
     found = (path for name in (MODEL_FILE, _MODEL_FILE_OF_2022) for path in sorted(folder.glob(f"mp_rank_*/{name}")))
     return next(found, None)
 
 
-def check_same_save(path: Path, saved: Any, first_path: Path, first: Any) -> None:
+def check_same_save(path: AnyPath, saved: Any, first_path: AnyPath, first: Any) -> None:
     """Refuse files that were not written together."""
     with reading(path):
         ours, theirs = (
@@ -59,7 +59,7 @@ def shapes_of(*models: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {key: value.shape for model in models for key, value in model.items() if isinstance(value, StoredTensor)}
 
 
-def open_ranks(folder: Path) -> Checkpoint:
+def open_ranks(folder: AnyPath) -> Checkpoint:
     some_path = find_rank_file(folder)
     if some_path is None:
         raise damaged(folder, f"it has no mp_rank_*/{MODEL_FILE}")
@@ -101,7 +101,7 @@ def _chunks(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _add_weights(
-    model: StoredModel, chunk: Mapping[str, Any], first_layer: int, tp_rank: int, path: Path
+    model: StoredModel, chunk: Mapping[str, Any], first_layer: int, tp_rank: int, path: AnyPath
 ) -> list[RankParameter]:
     parameters = [model.parse(key, path, first_layer) for key in chunk]
     for parameter, (key, tensor) in zip(parameters, chunk.items()):
@@ -109,7 +109,9 @@ def _add_weights(
     return [RankParameter(each, model.sharding.shard(each, tp_rank)) for each in model.naming.registered(parameters)]
 
 
-def _add_optimizer(model: StoredModel, saved: Any, held: list[list[RankParameter]], pp_rank: int, path: Path) -> None:
+def _add_optimizer(
+    model: StoredModel, saved: Any, held: list[list[RankParameter]], pp_rank: int, path: AnyPath
+) -> None:
     if path.name == _MODEL_FILE_OF_2022:
         if any(path.parent.parent.glob("mp_rank_*/optim.pt")):
             raise UnreadableStateError("its optim.pt files are shards of the distributed optimizer of 2022")

@@ -1,7 +1,6 @@
 """Stating a model in the arguments of one of Megatron's dialects, and refusing what they cannot state."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron import arguments
@@ -10,6 +9,7 @@ from anyshard.checkpoint.megatron.names import Naming, flatten
 from anyshard.checkpoint.megatron.shards import Sharding
 from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 _GATE_NAMES = {activation: name for name, activation in GATES.items()}
 
@@ -129,7 +129,7 @@ def _epfllm(a: Architecture) -> Args:
     }
 
 
-def unstated_fields(args: Args, dialect: str, naming: Naming, sharding: Sharding, format: str, source: Path) -> Args:
+def unstated_fields(args: Args, dialect: str, naming: Naming, sharding: Sharding, format: str, source: AnyPath) -> Args:
     """Read the model back as a reader would. Return the harmless differences as JSON, and refuse any other."""
     a = naming.architecture
     outer = naming.stage(range(0), first=True, last=True, copy_embedding=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
@@ -14,11 +13,12 @@ from anyshard.checkpoint.megatron.write_dist import write_dist
 from anyshard.checkpoint.megatron.write_ranks import write_ranks
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.convert import ConvertConfig
+from anyshard.store.paths import AnyPath
 
 
 def write_megatron(
     source: Checkpoint,
-    destination: Path,
+    destination: AnyPath,
     config: ConvertConfig,
     dtype: torch.dtype | None = None,
     progress: Callable[[int], None] | None = None,

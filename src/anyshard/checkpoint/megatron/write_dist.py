@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron.archive_writer import write_archives
@@ -20,11 +19,12 @@ from anyshard.checkpoint.megatron.optimizer_writer import (
     step_tensor,
 )
 from anyshard.checkpoint.megatron.read_dist import BACKEND_FILE, COMMON_FILE
+from anyshard.store.paths import AnyPath
 
 _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch"}
 
 
-def write_dist(export: Export, folder: Path) -> None:
+def write_dist(export: Export, folder: AnyPath) -> None:
     common = export.header() | scheduler_entry(export)
     common["content_metadata"] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     entries = list(_model_entries(export, "", None))

@@ -1,7 +1,6 @@
 """Writing a file per rank: Megatron-LM's legacy format, Megatron-Core's `torch`, and epfLLM's."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +17,10 @@ from anyshard.checkpoint.megatron.optimizer_writer import (
     scheduler_entry,
 )
 from anyshard.checkpoint.megatron.read_ranks import DISTRIBUTED_OPTIMIZER_FILE, MODEL_FILE, rank_folder
+from anyshard.store.paths import AnyPath
 
 
-def write_ranks(export: Export, folder: Path) -> None:
+def write_ranks(export: Export, folder: AnyPath) -> None:
     for pp_rank in range(export.pp):
         for tp_rank in range(export.tp):
             (rank := folder / rank_folder(tp_rank, pp_rank, export.pp)).mkdir()

@@ -1,31 +1,39 @@
 """A run's folder of checkpoints: which there are, and which is the newest."""
 
 import re
-from pathlib import Path
 
 from anyshard.checkpoint.native.manifest import MANIFEST
 from anyshard.retry import retried
+from anyshard.store.paths import AnyPath
 
 TRACKER = "latest_checkpointed_iteration.txt"
+UNFINISHED = ".unfinished"
+ATTEMPT = "attempt-"
+"""How the name begins of the folder in which a checkpoint from a store has its files."""
 _ITERATION = re.compile(r"iter_([0-9]{7,18})")
 
 
-def iteration_folder(root: Path, iteration: int) -> Path:
+def iteration_folder(root: AnyPath, iteration: int) -> AnyPath:
     return root / f"iter_{iteration:07d}"
 
 
-def is_native(folder: Path) -> bool:
+def is_native(folder: AnyPath) -> bool:
     """Whether this is one iteration's folder in anyshard's format, whole or not."""
-    return (folder / MANIFEST).is_file() or any(folder.glob("weights-[0-9]*.safetensors"))
+    patterns = ("weights-[0-9]*.safetensors", ATTEMPT + "[0-9a-f]" * 12)
+    return (folder / MANIFEST).is_file() or any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def iterations_in(root: Path) -> list[int]:
+def iterations_in(root: AnyPath) -> list[int]:
     """Return the iterations that have a folder, in any format, newest first."""
-    names = (_ITERATION.fullmatch(path.name) for path in root.glob("iter_*") if path.is_dir())
-    return sorted((int(name[1]) for name in names if name), reverse=True)
+    entries = list(root.glob("iter_*"))
+    folders = {path.name for path in entries if path.is_dir()}
+    # A store's save has its folder from the start, and beside it a mark until it is done.
+    marked = [path.with_suffix("") for path in entries if path.suffix == UNFINISHED and path.name not in folders]
+    folders -= {folder.name for folder in marked if not (folder / MANIFEST).is_file()}
+    return sorted((int(name[1]) for name in map(_ITERATION.fullmatch, folders) if name), reverse=True)
 
 
-def tracked_iteration(root: Path) -> int | None:
+def tracked_iteration(root: AnyPath) -> int | None:
     def read() -> bytes:
         with (root / TRACKER).open("rb") as file:
             return file.read(32)

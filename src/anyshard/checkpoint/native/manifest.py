@@ -4,29 +4,31 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.tensorfile import checksum
 from anyshard.config.records import check_version
 from anyshard.errors import DamagedCheckpointError
 from anyshard.retry import retried
+from anyshard.store.files import writing
+from anyshard.store.paths import AnyPath
+from anyshard.store.url import Url
 
 MANIFEST = "manifest.json"
-VERSION = 2
+VERSION = 3
 """The newest. A checkpoint is written in the earliest version that can hold it."""
 MAX_MANIFEST_BYTES = 1 << 30
 _HEAD = re.compile(rb'\{"format": "anyshard", "checksum": "([0-9a-f]{16})", ')
 _FILE_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
 
-def write_manifest(folder: Path, content: Mapping[str, Any]) -> None:
+def write_manifest(folder: AnyPath, content: Mapping[str, Any]) -> None:
     # The checksum covers the exact bytes that follow it.
     rest = json.dumps({"version": 1, **content}).encode()[1:]
     write_synced(folder / MANIFEST, b'{"format": "anyshard", "checksum": "%s", %s' % (checksum(rest).encode(), rest))
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: AnyPath) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         if retried(path, path.stat).st_size > MAX_MANIFEST_BYTES:
@@ -45,14 +47,22 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return content
 
 
-def file_in(folder: Path, name: str) -> Path:
+def file_in(folder: AnyPath, name: str) -> AnyPath:
     """Return a file that a manifest names, which must lie inside the checkpoint's folder."""
     if not _FILE_NAME.fullmatch(name):
         raise DamagedCheckpointError(f"{folder / MANIFEST} names {name!r:.100}, which is not a file in its folder.")
     return folder / name
 
 
-def write_synced(path: Path, content: bytes) -> None:
+def file_record(head: bytes, size: int) -> dict[str, Any]:
+    return {"size": size, "head_size": len(head), "head_checksum": checksum(head)}
+
+
+def write_synced(path: AnyPath, content: bytes) -> None:
+    if isinstance(path, Url):
+        with writing(path) as upload:
+            upload.write(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(content)

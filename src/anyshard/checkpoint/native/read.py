@@ -2,123 +2,201 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.native.manifest import MANIFEST, file_in, read_manifest
-from anyshard.checkpoint.stored import Base, Checkpoint, Piece, by_name
-from anyshard.checkpoint.tensorfile import DTYPES, Entry, checksum, read_box, read_range
+from anyshard.checkpoint.native.index import BOX_FIELDS, Json, page_reader
+from anyshard.checkpoint.native.manifest import MANIFEST, MAX_MANIFEST_BYTES, file_in, read_manifest
+from anyshard.checkpoint.stored import Base, Checkpoint, Piece, by_name, copy_from_pieces
+from anyshard.checkpoint.tensorfile import DTYPES, MAX_HEADER_BYTES, Entry, checksum, read_box, read_range
 from anyshard.config.architecture import Architecture
 from anyshard.config.progress import Progress
 from anyshard.config.records import LaterFormatError, read_record
 from anyshard.errors import DamagedCheckpointError, InputError
-from anyshard.layout.boxes import Box
+from anyshard.layout.boxes import Box, share
 from anyshard.layout.grid import Layout
 from anyshard.retry import retried
+from anyshard.store.paths import AnyPath, path_of
+from anyshard.store.threads import for_each
+from anyshard.store.url import Url
 
 FORMAT = "anyshard"
 _VERIFY_ELEMENTS = 1 << 24
 
 
-def open_native(folder: Path) -> Checkpoint:
-    """Open one iteration's folder. Every file's size is checked now, and its bytes as they are read."""
+def open_native(folder: AnyPath) -> Checkpoint:
+    """Open one iteration's folder. Only the manifest and the assets are read; other bytes are checked as they are."""
     manifest = read_manifest(folder)
-    try:
-        for name, record in manifest["files"].items():
-            _check_size(file_in(folder, name), record["size"])
+    with _understood(folder):
+        files = _Files(folder, manifest)
+        companions = {role: _companion(file_in(files.root, role)) for role in manifest.get("companions", ())}
+
+        def check_files(rank: int, ranks: int) -> None:
+            files.check(files.check_size, rank, ranks)
+            for companion in companions.values():
+                companion.check_files(rank, ranks)
+
         architecture, progress = manifest["architecture"], manifest["progress"]
         return Checkpoint(
             format=FORMAT,
             path=folder,
             architecture=None if architecture is None else Architecture.from_json(architecture),
-            pieces=by_name(_pieces(folder, manifest["files"])),
+            pieces=by_name(files.pieces()),
             progress=None if progress is None else Progress.from_json(progress),
             layout=read_record(Layout, manifest["layout"]),
             compute_dtype=manifest["compute_dtype"] and DTYPES[manifest["compute_dtype"]],
             assets={
-                name: _read_head(folder, f"assets/{name}", manifest["files"][f"assets/{name}"])
+                name: files.read_head(f"assets/{name}", manifest["files"][f"assets/{name}"])
                 for name in manifest["assets"]
             },
             settings=dict(manifest["settings"]),
             base=_base(folder, manifest["base"]) if "base" in manifest else None,
-            companions={role: _companion(folder, role) for role in manifest.get("companions", ())},
+            companions=companions,
+            check_files=check_files,
         )
+
+
+def verify_checkpoint(checkpoint: Checkpoint, rank: int = 0, ranks: int = 1) -> None:
+    """Read every byte, or one rank's share of them; raise DamagedCheckpointError at the first that is wrong."""
+    if checkpoint.format == FORMAT:
+        files = _Files(checkpoint.path, read_manifest(checkpoint.path))
+        files.check(files.check_size, rank, ranks)
+        files.check(files.read_head, rank, ranks)
+
+    def read(piece: Piece) -> None:
+        for start in range(0, piece.box.numel, _VERIFY_ELEMENTS):
+            for part in piece.box.cut_flat(start, min(piece.box.numel, start + _VERIFY_ELEMENTS)):
+                piece.copy_to(part, torch.empty(part.size, dtype=piece.dtype))
+
+    for_each(checkpoint.path, read, [piece for held in checkpoint.pieces.values() for piece in held][rank::ranks])
+    for companion in checkpoint.companions.values():
+        verify_checkpoint(companion, rank, ranks)
+
+
+class _Files:
+    """What a manifest lists, in itself or in its index."""
+
+    def __init__(self, folder: AnyPath, manifest: Json) -> None:
+        self._folder, self._records = folder, manifest["files"]
+        self.root = file_in(folder, manifest["folder"]) if "folder" in manifest else folder
+        self._index = manifest.get("index", {"files": [], "tensors": {}})
+        self._read_page = page_reader(self.root)
+
+    def pieces(self) -> Iterator[Piece]:
+        for file, record in self._records.items():
+            path = file_in(self.root, file)
+            for fields in record.get("boxes", ()):
+                yield _piece(path, str(fields["name"]), record["size"], *(fields[key] for key in BOX_FIELDS))
+        for name, tensor in self._index["tensors"].items():
+            yield self._indexed(name, tensor)
+
+    def check(self, check: Callable[[str, Json], object], rank: int, ranks: int) -> None:
+        """Call `check` with the name and the record of each file in a rank's share."""
+        with _understood(self._folder):
+            own, first = list(self._records.items())[rank::ranks], 0
+            span = share(sum(count for _, count in self._index["files"]), ranks, rank)
+            for place, count in self._index["files"]:
+                if (start := max(span.start, first)) < min(span.stop, first + count):
+                    own += self._page(place)[start - first : span.stop - first]
+                first += count
+            for_each(self.root, lambda file: check(*file), own)
+
+    def check_size(self, name: str, record: Json) -> None:
+        path = file_in(self.root, name)
+        try:
+            size = retried(path, path.stat).st_size
+        except OSError:
+            raise DamagedCheckpointError(f"{path} is missing.") from None
+        if size != record["size"]:
+            raise DamagedCheckpointError(f"{path} has {size} bytes but was written with {record['size']}.")
+
+    def read_head(self, name: str, record: Json) -> bytes:
+        """Return and verify the bytes before a file's tensors: a safetensors header, or all of an asset."""
+        path = file_in(self.root, name)
+        if record["head_size"] > MAX_HEADER_BYTES:
+            # Before taking that much memory.
+            self.check_size(name, record)
+        content = bytes(read_range(path, 0, min(record["head_size"], record["size"])))
+        if checksum(content) != record["head_checksum"]:
+            raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
+        return content
+
+    def _page(self, place: list[Any]) -> list[Any]:
+        name, start, length, _ = place
+        if not 0 <= start <= start + length <= min(self._records[name]["size"], start + MAX_MANIFEST_BYTES):
+            raise ValueError(f"a page does not fit in {name}")
+        return self._read_page(*place)
+
+    def _indexed(self, name: str, tensor: Json) -> Piece:
+        """Return a whole tensor as one piece, which looks its boxes up when it is read."""
+        pages = [(place, _box(offset, size)) for place, offset, size in tensor["pages"]]
+        axes = range(len(pages[0][1].size))
+        whole = Box.whole([max(bounds.offset[axis] + bounds.size[axis] for _, bounds in pages) for axis in axes])
+
+        def copy_to(part: Box, out: Tensor) -> None:
+            with _understood(self._folder):
+                rows = [row for place, bounds in pages if bounds.intersect(part) for row in self._page(place)]
+                if part.size:
+                    # Making a piece of each row would take longer than reading the tensor.
+                    span = part.along(0)
+                    rows = [row for row in rows if span.start - row[1][0] < row[0][0] < span.stop]
+                pieces = [_piece(file_in(self.root, row[-1]), name, math.inf, *row[:-1]) for row in rows]
+            copy_from_pieces(self._folder, name, pieces, part, out)
+
+        return Piece(name, whole, DTYPES[tensor["dtype"]], copy_to)
+
+
+@contextmanager
+def _understood(folder: AnyPath) -> Iterator[None]:
+    try:
+        yield
     except LaterFormatError as error:
         # The checksum is right, so this is no damage, and an earlier checkpoint must not take its place.
         raise InputError(f"{folder} is from a later release: {error}. Upgrade anyshard to read it.") from None
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DamagedCheckpointError(f"{folder / MANIFEST} is malformed ({type(error).__name__}: {error}).") from None
 
 
-def verify_checkpoint(checkpoint: Checkpoint) -> None:
-    """Read every byte of an opened checkpoint; raise DamagedCheckpointError at the first that is wrong."""
-    if checkpoint.format == FORMAT:
-        for name, record in read_manifest(checkpoint.path)["files"].items():
-            _read_head(checkpoint.path, name, record)
-    for pieces in checkpoint.pieces.values():
-        for piece in pieces:
-            for start in range(0, piece.box.numel, _VERIFY_ELEMENTS):
-                for part in piece.box.cut_flat(start, min(piece.box.numel, start + _VERIFY_ELEMENTS)):
-                    piece.copy_to(part, torch.empty(part.size, dtype=piece.dtype))
-    for companion in checkpoint.companions.values():
-        verify_checkpoint(companion)
-
-
-def _base(folder: Path, record: dict[str, Any]) -> Base:
+def _base(folder: AnyPath, record: Json) -> Base:
     tensors = {
         str(name): (tuple(map(int, shape)), tuple(map(str, checksums)))
         for name, (shape, checksums) in record["tensors"].items()
     }
     if not all(shape and min(shape) > 0 for shape, _ in tensors.values()):
         raise ValueError("a tensor of the base has no elements")
-    moved = Path(os.path.normpath(folder.resolve() / record["relative_path"]))
-    return Base(Path(record["path"]), record["hub_name"] and str(record["hub_name"]), tensors, moved)
+    moved = folder.resolve() / record["relative_path"]
+    moved = moved if isinstance(moved, Url) else Path(os.path.normpath(moved))
+    return Base(path_of(record["path"]), record["hub_name"] and str(record["hub_name"]), tensors, moved)
 
 
-def _companion(folder: Path, role: str) -> Checkpoint:
-    if "companions" in read_manifest(path := file_in(folder, role)):
-        raise ValueError(f"{role} has companions of its own")
-    return open_native(path)
+def _companion(folder: AnyPath) -> Checkpoint:
+    if "companions" in read_manifest(folder):
+        raise ValueError(f"{folder.name} has companions of its own")
+    return open_native(folder)
 
 
-def _check_size(path: Path, expected: int) -> None:
-    if not retried(path, path.is_file):
-        raise DamagedCheckpointError(f"{path} is missing.")
-    if (size := retried(path, path.stat).st_size) != expected:
-        raise DamagedCheckpointError(f"{path} has {size} bytes but was written with {expected}.")
+def _box(offset: Any, size: Any) -> Box:
+    box = Box(tuple(map(int, offset)), tuple(map(int, size)))
+    if min((0, *box.offset, *box.size)) < 0 or len(box.offset) != len(box.size):
+        raise ValueError(f"{box} is no box")
+    return box
 
 
-def _read_head(folder: Path, name: str, record: dict[str, Any]) -> bytes:
-    """Return and verify the bytes before a file's tensors: a safetensors header, or all of any other file."""
-    path = file_in(folder, name)
-    content = bytes(read_range(path, 0, min(record["head_size"], record["size"])))
-    if checksum(content) != record["head_checksum"]:
-        raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
-    return content
+def _piece(
+    path: AnyPath, name: str, file_size: float, offset: Any, size: Any, dtype: str, start: int, checksums: str
+) -> Piece:
+    box = _box(offset, size)
+    entry = Entry(box.size, DTYPES[dtype], int(start))
+    if not 0 <= entry.start <= file_size - entry.nbytes:
+        raise ValueError(f"a box of {name} does not fit in {path.name}")
 
-
-def _pieces(folder: Path, files: dict[str, Any]) -> Iterator[Piece]:
-    for name, record in files.items():
-        for fields in record.get("boxes", ()):
-            box = Box(tuple(map(int, fields["offset"])), tuple(map(int, fields["size"])))
-            entry = Entry(box.size, DTYPES[fields["dtype"]], int(fields["start"]))
-            end = entry.start + math.prod(box.size) * entry.dtype.itemsize
-            if (
-                min((entry.start, *box.offset, *box.size)) < 0
-                or end > record["size"]
-                or len(box.offset) != len(box.size)
-            ):
-                raise ValueError(f"a box of {fields['name']} does not fit in {name}")
-            yield _piece(file_in(folder, name), str(fields["name"]), box, entry, str(fields["checksums"]))
-
-
-def _piece(path: Path, name: str, box: Box, entry: Entry, checksums: str) -> Piece:
     def copy_to(part: Box, out: Tensor) -> None:
         inside = Box(tuple(a - b for a, b in zip(part.offset, box.offset)), part.size)
-        read_box(path, entry, inside, out, checksums)
+        read_box(path, entry, inside, out, str(checksums))
 
     return Piece(name, box, entry.dtype, copy_to)

@@ -2,30 +2,32 @@
 
 import dataclasses
 import math
-import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.base import LINK
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.native.folder import TRACKER, iteration_folder
-from anyshard.checkpoint.native.manifest import file_in, write_manifest, write_synced
+from anyshard.checkpoint.native.index import Json, describe_files
+from anyshard.checkpoint.native.manifest import file_in, file_record, write_manifest, write_synced
 from anyshard.checkpoint.stored import Checkpoint
-from anyshard.checkpoint.tensorfile import DTYPE_NAMES, TensorFileWriter, block_checksums, checksum
+from anyshard.checkpoint.tensorfile import DTYPE_NAMES, TensorFileWriter, block_checksums
+from anyshard.comm.group import Group
 from anyshard.config.records import version_needed, write_record
 from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import weight_name
+from anyshard.store.paths import AnyPath, relative_path
 
 Declared = tuple[str, Box, torch.dtype]
 _PART_ELEMENTS = 1 << 26
 
 
 def write_boxes(
-    folder: Path, rank: int, boxes: Sequence[Declared], fetch: Callable[[int], Tensor]
+    folder: AnyPath, rank: int, boxes: Sequence[Declared], fetch: Callable[[int], Tensor]
 ) -> dict[str, dict[str, Any]]:
     """Write one rank's boxes, each fetched by its index when its turn comes, and return the files' records."""
     records = {}
@@ -42,32 +44,38 @@ def write_boxes(
         ) as writer:
             described = [
                 {
-                    "name": boxes[index][0],
-                    **dataclasses.asdict(boxes[index][1]),
-                    "dtype": DTYPE_NAMES[boxes[index][2]],
-                    "start": writer.entries[key].start,
-                    "checksums": block_checksums(writer.write(key, fetch(index))),
+                    "name": boxes[keys[key]][0],
+                    **dataclasses.asdict(boxes[keys[key]][1]),
+                    "dtype": DTYPE_NAMES[entry.dtype],
+                    "start": entry.start,
+                    "checksums": block_checksums(writer.write(key, fetch(keys[key]))),
                 }
-                for key, index in keys.items()
+                for key, entry in writer.entries.items()
             ]
-        records[file] = _record(writer.header, writer.size) | {"boxes": described}
+        records[file] = file_record(writer.header, writer.size) | {"boxes": described}
     return records
 
 
-def write_description(folder: Path, about: Checkpoint, records: Iterable[dict[str, dict[str, Any]]]) -> None:
-    """Write the assets and, last, the manifest. `about` gives everything but the tensors."""
-    files = {name: record for of_rank in records for name, record in of_rank.items()}
+def write_description(folder: AnyPath, about: Checkpoint, listed: Json, manifest_in: AnyPath | None = None) -> None:
+    """Write the assets and, last, the manifest: beside the files, or in the folder above them.
+
+    `about` gives everything but the tensors, and `listed` is what `describe_files` gave.
+    """
+    files, manifest_in = dict(listed["files"]), manifest_in or folder
     for name, content in about.assets.items():
         write_synced(file_in(folder, f"assets/{name}"), content)
-        files[f"assets/{name}"] = _record(content, len(content))
-    optional: dict[str, Any] = {"companions": list(about.companions)} if about.companions else {}
+        files[f"assets/{name}"] = file_record(content, len(content))
+    optional: dict[str, Any] = {"index": listed["index"]} if "index" in listed else {}
+    optional |= {"folder": folder.name} if manifest_in != folder else {}
+    version = max(3 if optional else 1, version_needed(about.architecture, about.progress, about.layout))
+    optional |= {"companions": list(about.companions)} if about.companions else {}
     if base := about.base:
-        places = {"path": str(base.path), "relative_path": os.path.relpath(base.path, folder.resolve())}
+        places = {"path": str(base.path), "relative_path": relative_path(base.path, manifest_in.resolve()) or LINK}
         optional["base"] = places | {"hub_name": base.hub_name, "tensors": dict(base.tensors)}
     write_manifest(
-        folder,
+        manifest_in,
         {
-            "version": version_needed(about.architecture, about.progress, about.layout),
+            "version": version,
             **optional,
             "architecture": about.architecture and about.architecture.to_json(),
             "progress": about.progress and about.progress.to_json(),
@@ -82,7 +90,7 @@ def write_description(folder: Path, about: Checkpoint, records: Iterable[dict[st
 
 def write_checkpoint(
     source: Checkpoint,
-    destination: Path,
+    destination: AnyPath,
     dtype: torch.dtype | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> None:
@@ -93,14 +101,14 @@ def write_checkpoint(
     iteration = source.progress.iteration if source.progress else 0
     with new_folder(destination) as root:
         folder = iteration_folder(root, iteration)
-        _write_copy(dataclasses.replace(source, base=None), folder, dtype, progress)
         for role, companion in source.companions.items():
             _write_copy(companion, file_in(folder, role), dtype, progress)
+        _write_copy(dataclasses.replace(source, base=None), folder, dtype, progress)
         write_synced(root / TRACKER, str(iteration).encode())
 
 
 def _write_copy(
-    source: Checkpoint, folder: Path, dtype: torch.dtype | None, progress: Callable[[int], None] | None
+    source: Checkpoint, folder: AnyPath, dtype: torch.dtype | None, progress: Callable[[int], None] | None
 ) -> None:
     boxes: list[Declared] = []
     for name in source.pieces:
@@ -117,10 +125,7 @@ def _write_copy(
             progress(tensor.nbytes)
         return tensor
 
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     about = dataclasses.replace(source, layout=Layout(), compute_dtype=None if dtype else source.compute_dtype)
-    write_description(folder, about, [write_boxes(folder, 0, boxes, fetch)])
-
-
-def _record(head: bytes, size: int) -> dict[str, Any]:
-    return {"size": size, "head_size": len(head), "head_checksum": checksum(head)}
+    records, alone = write_boxes(folder, 0, boxes, fetch), Group()
+    write_description(folder, about, describe_files(folder, records, alone, alone.together))

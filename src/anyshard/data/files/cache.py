@@ -18,6 +18,10 @@ from anyshard.data.files.mapped import map_array
 from anyshard.errors import InputError
 from anyshard.locks import try_lock
 from anyshard.retry import retried
+from anyshard.store.client import Info
+from anyshard.store.files import copy
+from anyshard.store.paths import AnyPath, path_of
+from anyshard.store.url import Url
 from anyshard.terminal import say
 
 VERSION = 3
@@ -45,7 +49,12 @@ class Cache:
     @classmethod
     def at(cls, path: str | None = None) -> "Cache":
         user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "anyshard"
-        return cls(Path(path or os.environ.get("ANYSHARD_CACHE") or user).expanduser())
+        root = path_of(path or os.environ.get("ANYSHARD_CACHE") or user)
+        if isinstance(root, Url):
+            raise InputError(
+                f"the cache {root} is mapped into memory, so it cannot be in a store; name a local folder."
+            )
+        return cls(root)
 
     def folder(self, kind: str, key: Any, build: Callable[[Path], None], whole: Callable[[Path], bool]) -> Path:
         """Return the folder for `key`, which `build` fills if it is absent or not `whole`."""
@@ -99,8 +108,27 @@ class Cache:
 
         return load(self.folder(kind, key, build, lambda folder: bool(load(folder))))
 
-    def file_digest(self, path: Path) -> str:
-        """Return the hash of a file's content. That of a large file is remembered until the file is touched."""
+    def local(self, path: AnyPath) -> Path:
+        """Return a file that can be mapped: the file itself, or else a copy of the object."""
+        if not isinstance(path, Url):
+            return path
+        url = path.pinned()
+
+        def whole(folder: Path) -> bool:
+            return (folder / url.name).is_file() and (folder / url.name).stat().st_size == url.stat().st_size
+
+        def build(folder: Path) -> None:
+            copy(url, folder / url.name)
+            if url.resolve().stat() != url.stat():
+                raise InputError(f"{url} changed while it was being read; start again once it is complete.")
+
+        return self.folder("object", self.file_digest(url), build, whole) / url.name
+
+    def file_digest(self, path: AnyPath) -> str:
+        """Return the hash of a file's content. That of a large file is remembered until the file is touched.
+
+        A store tells when an object has changed, so none is read for this.
+        """
 
         def compute() -> str:
             state = xxhash.xxh3_128()
@@ -111,6 +139,8 @@ class Cache:
 
         try:
             stat = path.stat()
+            if isinstance(stat, Info):
+                return digest(str(path), stat.st_size, stat.version) if stat.version else compute()
             if stat.st_size < _LARGE_FILE:
                 return retried(path, compute)
             stamp = [str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
+from anyshard.store.paths import AnyPath
+from anyshard.store.url import Url
+
 _JSON = "arrow.json"
 
 
-def read_batches(path: Path, kind: str) -> Iterator[Any]:
-    with pyarrow.OSFile(str(path)) as file:
+def read_batches(path: AnyPath, kind: str) -> Iterator[Any]:
+    with path.open("rb") if isinstance(path, Url) else pyarrow.OSFile(str(path)) as file:
         if kind == "parquet":
             yield from pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
             return

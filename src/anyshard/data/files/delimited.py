@@ -4,7 +4,6 @@ import csv
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Set
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from anyshard.config.data import ReadConfig
@@ -12,6 +11,7 @@ from anyshard.data.files.ledger import Ledger
 from anyshard.data.files.opening import open_text
 from anyshard.data.files.record import Record, Rejects, folded
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 _HEADER_LINES, _LONGEST_HEADER = 50, 1 << 17
 
@@ -32,7 +32,7 @@ class _Table(NamedTuple):
 
 
 def read_delimited(
-    path: Path, file: TextIO, keys: Set[str], config: ReadConfig, rejects: Rejects, ledger: Ledger
+    path: AnyPath, file: TextIO, keys: Set[str], config: ReadConfig, rejects: Rejects, ledger: Ledger
 ) -> Iterator[Record]:
     limit = config.max_record_bytes
     csv.field_size_limit(max(csv.field_size_limit(), min(limit + 2, (1 << 31) - 1)))
@@ -83,7 +83,7 @@ def _is_blank(cells: list[str]) -> bool:
     return not "".join(cells).strip(" \t\x1a")
 
 
-def _is_quoted(path: Path, table: _Table, config: ReadConfig, ledger: Ledger) -> bool:
+def _is_quoted(path: AnyPath, table: _Table, config: ReadConfig, ledger: Ledger) -> bool:
     """Many tab-separated files use no quoting, and a cell may just begin with a quote. Try both ways on all rows."""
     misfits, rows = {True: 0, False: 0}, {True: 0, False: 0}
     for quoted in (True, False):
@@ -109,12 +109,12 @@ def _header(line: str, delimiter: str) -> list[str]:
         return [""]
 
 
-def _delimiters_for(path: Path) -> str:
+def _delimiters_for(path: AnyPath) -> str:
     """The likeliest comes first: it is taken where the header has one column, and so shows none."""
     return "\t,;|" if {".tsv", ".tab"} & {suffix.lower() for suffix in path.suffixes} else ",\t;|"
 
 
-def _find_header(path: Path, head: list[str], keys: Set[str]) -> tuple[int, str]:
+def _find_header(path: AnyPath, head: list[str], keys: Set[str]) -> tuple[int, str]:
     """Return the first line that names a key and is as wide as the line that names the most, and its delimiter."""
     filled = [number for number, line in enumerate(head) if line.strip() and len(line) <= _LONGEST_HEADER]
     if not filled:

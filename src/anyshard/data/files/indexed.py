@@ -2,15 +2,20 @@
 
 import dataclasses
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from anyshard.data.files.cache import digest
+from anyshard.data.files.cache import Cache, digest
 from anyshard.data.files.mapped import FileArray, Stamp, changed, map_file, stamp_of
+from anyshard.data.files.remote import ObjectArray
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath, path_of
+from anyshard.store.url import Url
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
@@ -20,12 +25,13 @@ _OLD_HEADER = struct.Struct("<8s6Q")
 _BLOCKS, _BLOCK_LENGTH = 64, 1 << 15
 
 
-def spread(array: np.ndarray | FileArray) -> list[np.ndarray]:
+def spread(array: np.ndarray | FileArray | ObjectArray) -> list[np.ndarray]:
     """Return all of a short array, or evenly spaced blocks of a long one, its two ends included."""
-    if len(array) <= _BLOCKS * _BLOCK_LENGTH:
-        return [array[:]]
-    step = (len(array) - _BLOCK_LENGTH) / (_BLOCKS - 1)
-    return [array[start : start + _BLOCK_LENGTH] for start in (round(block * step) for block in range(_BLOCKS))]
+    parts = [slice(None)]
+    if len(array) > _BLOCKS * _BLOCK_LENGTH:
+        step = (len(array) - _BLOCK_LENGTH) / (_BLOCKS - 1)
+        parts = [slice(start, start + _BLOCK_LENGTH) for start in (round(block * step) for block in range(_BLOCKS))]
+    return array.remembered(parts) if isinstance(array, ObjectArray) else [array[part] for part in parts]
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Corpus:
     """Sequences of tokens, back to back. A document is a run of sequences."""
 
     name: str
-    tokens: np.ndarray | FileArray
+    tokens: np.ndarray | FileArray | ObjectArray
     lengths: np.ndarray
     """[sequences], in tokens."""
     offsets: np.ndarray
@@ -97,9 +103,13 @@ def check_ids(tokens: np.ndarray, vocab_size: int | None, name: str) -> None:
         )
 
 
-def open_indexed(prefix: str | Path) -> Corpus:
-    index_path, data_path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
-    index, data = _map(index_path), _map(data_path)
+def open_indexed(prefix: str | Path, cache_path: str | None = None) -> Corpus:
+    """Of a dataset in a store, the index is copied to the cache, and the tokens stay where they are."""
+    index_path, data_path, cache = path_of(f"{prefix}.idx"), path_of(f"{prefix}.bin"), Cache.at(cache_path)
+    with _needed(index_path):
+        index = map_file(cache.local(index_path))
+    with _needed(data_path):
+        data = ObjectArray(data_path, cache) if isinstance(data_path, Url) else map_file(data_path)
     magic = index[: len(MAGIC)].tobytes()
     if magic == MAGIC:
         corpus = _read_mmap(index_path, index, data)
@@ -119,23 +129,27 @@ def open_indexed(prefix: str | Path) -> Corpus:
     return corpus
 
 
-def open_users_files(prefix: str | Path) -> Corpus:
+def open_users_files(prefix: str | Path, cache_path: str | None = None) -> Corpus:
     """Open a dataset that others may change while it is in use."""
-    mapped, paths = open_indexed(prefix), [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+    mapped = open_indexed(prefix, cache_path)
+    if isinstance(mapped.tokens, ObjectArray):
+        return mapped
+    paths = [Path(mapped.name), Path(mapped.name).with_suffix(".idx")]
     tokens = FileArray(paths[0], mapped.tokens.dtype, len(mapped.tokens))
     corpus = dataclasses.replace(mapped, tokens=tokens, stamps={path: stamp_of(path) for path in paths})
     _ = corpus.fingerprint  # Taken now, to compare with later.
     return corpus
 
 
-def _map(path: Path) -> np.ndarray:
+@contextmanager
+def _needed(path: AnyPath) -> Iterator[None]:
     try:
-        return map_file(path)
+        yield
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); a dataset needs its .bin and .idx.") from None
 
 
-def _arrays(path: Path, index: np.ndarray, start: int, *shapes: tuple[str, int]) -> list[np.ndarray]:
+def _arrays(path: AnyPath, index: np.ndarray, start: int, *shapes: tuple[str, int]) -> list[np.ndarray]:
     arrays = []
     for dtype, count in shapes:
         end = start + count * np.dtype(dtype).itemsize
@@ -146,13 +160,13 @@ def _arrays(path: Path, index: np.ndarray, start: int, *shapes: tuple[str, int])
     return arrays
 
 
-def _dtype(path: Path, version: int, code: int) -> np.dtype:
+def _dtype(path: AnyPath, version: int, code: int) -> np.dtype:
     if version != 1 or code not in DTYPES:
         raise InputError(f"{path} has version {version} and dtype code {code}; only version 1, codes 1 to 8, exist.")
     return np.dtype(DTYPES[code])
 
 
-def _read_mmap(path: Path, index: np.ndarray, data: np.ndarray) -> Corpus:
+def _read_mmap(path: AnyPath, index: np.ndarray, data: np.ndarray | ObjectArray) -> Corpus:
     _, version, code, count, bounds = HEADER.unpack(_arrays(path, index, 0, ("u1", HEADER.size))[0].tobytes())
     dtype = _dtype(path, version, code)
     lengths, offsets, boundaries = _arrays(path, index, HEADER.size, ("<i4", count), ("<i8", count), ("<i8", bounds))
@@ -161,7 +175,7 @@ def _read_mmap(path: Path, index: np.ndarray, data: np.ndarray) -> Corpus:
     return _corpus(path, data, dtype, lengths, offsets, boundaries, dtype.itemsize)
 
 
-def _read_lazy(path: Path, index: np.ndarray, data: np.ndarray) -> Corpus:
+def _read_lazy(path: AnyPath, index: np.ndarray, data: np.ndarray | ObjectArray) -> Corpus:
     header = _arrays(path, index, 0, ("u1", _OLD_HEADER.size))[0].tobytes()
     _, version, code, width, count, sizes, bounds = _OLD_HEADER.unpack(header)
     dtype = np.dtype("<f8") if (code, width) == (7, 8) else _dtype(path, version, code)
@@ -173,8 +187,8 @@ def _read_lazy(path: Path, index: np.ndarray, data: np.ndarray) -> Corpus:
 
 
 def _corpus(
-    index_path: Path,
-    data: np.ndarray,
+    index_path: AnyPath,
+    data: np.ndarray | ObjectArray,
     dtype: np.dtype,
     lengths: np.ndarray,
     offsets: np.ndarray,

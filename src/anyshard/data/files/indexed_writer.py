@@ -2,10 +2,9 @@
 
 import array
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -14,6 +13,9 @@ from numpy.typing import DTypeLike
 
 from anyshard.data.files.indexed import DTYPES, HEADER, MAGIC, Corpus
 from anyshard.errors import InputError
+from anyshard.store.client import Upload
+from anyshard.store.paths import AnyPath, path_of
+from anyshard.store.url import Url
 
 _LONGEST_SEQUENCE = (1 << 31) - 1
 _CHUNK = 1 << 16
@@ -28,24 +30,18 @@ class IndexedWriter:
 
     def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
         self.prefix, self.dtype = str(prefix), np.dtype(dtype)
+        self._paths = path_of(f"{prefix}.bin"), path_of(f"{prefix}.idx")
         self.sequences = self.documents = self.tokens = 0
         self._open_length = 0
         self._lengths, self._boundaries = array.array("i"), array.array("q", [0])
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._data, self._index = (self._create(stack, suffix) for suffix in ("bin", "idx"))
-            folder = Path(self.prefix).parent
+            self._data, self._index = (stack.enter_context(closing(_create(path))) for path in self._paths)
+            folder = None if isinstance(self._paths[0], Url) else self._paths[0].parent
             self._spills = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2)]
             self._cleanup = stack.pop_all()
         return self
-
-    def _create(self, stack: ExitStack, suffix: str) -> IO[bytes]:
-        path = Path(f"{self.prefix}.{suffix}.{os.urandom(4).hex()}.partial")
-        file = path.open("wb", buffering=1 << 20)
-        stack.callback(path.unlink, missing_ok=True)
-        stack.callback(_close_quietly, file)
-        return file
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
@@ -97,26 +93,49 @@ class IndexedWriter:
         lengths, boundaries = self._spills
         code = next(code for code, dtype in DTYPES.items() if np.dtype(dtype) == self.dtype)
         self._index.write(HEADER.pack(MAGIC, 1, code, self.sequences, self.documents + 1))
-        lengths.seek(0)
-        shutil.copyfileobj(lengths, self._index)
+        self._copy_to_index(lengths)
         lengths.seek(0)
         offset = 0
         while block := lengths.read(4 * _CHUNK):
             sizes = np.frombuffer(block, "<i4").astype("<i8") * self.dtype.itemsize
             self._index.write((offset + sizes.cumsum() - sizes).tobytes())
             offset += int(sizes.sum())
-        boundaries.seek(0)
-        shutil.copyfileobj(boundaries, self._index)
+        self._copy_to_index(boundaries)
         for file in (self._data, self._index):
-            file.flush()
-            os.fsync(file.fileno())
+            if isinstance(file, _PartialFile):
+                file.sync()
         # An old index must never be seen beside the new tokens.
-        Path(f"{self.prefix}.idx").unlink(missing_ok=True)
-        os.replace(self._data.name, f"{self.prefix}.bin")
-        os.replace(self._index.name, f"{self.prefix}.idx")
+        self._paths[1].unlink(missing_ok=True)
+        self._data.finish()
+        self._index.finish()
+
+    def _copy_to_index(self, spill: IO[bytes]) -> None:
+        spill.seek(0)
+        while block := spill.read(_CHUNK):
+            self._index.write(block)
 
 
-def _close_quietly(file: IO[bytes]) -> None:
-    # On a full disk, closing fails again and would hide the first error.
-    with suppress(OSError):
-        file.close()
+def _create(path: AnyPath) -> Upload:
+    return path.upload() if isinstance(path, Url) else _PartialFile(path)
+
+
+class _PartialFile:
+    """As an `Upload`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._partial = path, Path(f"{path}.{os.urandom(4).hex()}.partial")
+        self._file = self._partial.open("wb", buffering=1 << 20)
+        self.write = self._file.write
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def finish(self) -> None:
+        os.replace(self._partial, self._path)
+
+    def close(self) -> None:
+        # On a full disk, closing fails again and would hide the first error.
+        with suppress(OSError):
+            self._file.close()
+        self._partial.unlink(missing_ok=True)

@@ -10,6 +10,8 @@ from pathlib import Path
 from anyshard.data.files.ledger import Ledger, listed
 from anyshard.data.files.opening import FORMATS, format_of
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath, lies_in, path_of
+from anyshard.store.url import Url
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|metadata)(\.|\Z)", re.IGNORECASE)
 _NOTICE = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
@@ -18,7 +20,7 @@ _HIDDEN, _NOT_DATA = "hidden", "not data"
 _NO_FORMAT, _UNDERSCORE, _DANGLING = "of no known format", "named with a leading _", "links to nothing"
 
 
-def find_files(name: str, ledger: Ledger | None = None, resumed: bool = False) -> list[Path]:
+def find_files(name: str, ledger: Ledger | None = None, resumed: bool = False) -> list[AnyPath]:
     """Return the files of a file, a folder, a glob or a Hugging Face dataset, in a fixed order."""
     ledger = ledger or Ledger()
     files = _named_by(name, ledger)
@@ -34,13 +36,14 @@ def find_files(name: str, ledger: Ledger | None = None, resumed: bool = False) -
 
 
 def is_hub_name(name: str) -> bool:
-    path = Path(name).expanduser()
+    if isinstance(path := path_of(name), Url):
+        return False
     local = path.parent.exists() or format_of(path) or path.suffix == ".bin"
     return bool(_HUB_NAME.fullmatch(name)) and (name.startswith("hf:") or not local)
 
 
-def _named_by(name: str, ledger: Ledger) -> list[Path]:
-    path = Path(name).expanduser()
+def _named_by(name: str, ledger: Ledger) -> list[AnyPath]:
+    path = path_of(name)
     if path.is_dir():
         return _files_in(path, ledger)
     if path.exists():
@@ -49,14 +52,20 @@ def _named_by(name: str, ledger: Ledger) -> list[Path]:
         return _matches(name, ledger)
     if (hub := _HUB_NAME.fullmatch(name)) and is_hub_name(name):
         return _hub_files(hub[1].removeprefix("hf:"), hub[2], hub[3] or "train")
-    made = sorted(glob.glob(f"{glob.escape(str(path))}*.idx"))
-    hint = f"did you mean {made[0].removesuffix('.idx')}?" if made else "check the path."
+    made = _glob(f"{glob.escape(str(path))}*.idx")
+    hint = f"did you mean {made[0].with_suffix('')}?" if made else "check the path."
     raise InputError(f"{name} does not exist, as a file, a folder or a .bin/.idx pair; {hint}")
 
 
-def _matches(pattern: str, ledger: Ledger) -> list[Path]:
+def _glob(pattern: str) -> list[AnyPath]:
+    if isinstance(url := path_of(pattern), Url):
+        return sorted(Url(url.origin).glob(url.key), key=str)
+    return list(map(Path, sorted(glob.glob(os.path.expanduser(pattern.removeprefix("file://")), recursive=True))))
+
+
+def _matches(pattern: str, ledger: Ledger) -> list[AnyPath]:
     files = []
-    for match in map(Path, sorted(glob.glob(os.path.expanduser(pattern), recursive=True))):
+    for match in _glob(pattern):
         if not match.exists():
             ledger.skip(match, _DANGLING)
         elif not match.is_dir():
@@ -72,7 +81,7 @@ def _matches(pattern: str, ledger: Ledger) -> list[Path]:
     return files
 
 
-def _files_in(folder: Path, ledger: Ledger) -> list[Path]:
+def _files_in(folder: AnyPath, ledger: Ledger) -> list[AnyPath]:
     if (folder / "dataset_dict.json").is_file():
         if not (folder / "train").is_dir():
             raise InputError(f"{folder} holds several splits and none is train; name one, as {folder}/SPLIT.")
@@ -89,7 +98,7 @@ def _files_in(folder: Path, ledger: Ledger) -> list[Path]:
     raise InputError(f"{folder} holds no data files ({', '.join(FORMATS)}); for other names give a glob.")
 
 
-def _walk(folder: Path, ledger: Ledger, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk(folder: AnyPath, ledger: Ledger, above: tuple[AnyPath, ...]) -> Iterator[AnyPath]:
     """above: the real paths of the folders that lead here."""
     above = (*above, folder.resolve())
     try:
@@ -105,23 +114,23 @@ def _walk(folder: Path, ledger: Ledger, above: tuple[Path, ...]) -> Iterator[Pat
             yield path
 
 
-def _why_skipped(path: Path, above: tuple[Path, ...]) -> str | None:
+def _why_skipped(path: AnyPath, above: tuple[AnyPath, ...]) -> str | None:
     if path.name.startswith("."):
         return _HIDDEN
     if path.name.startswith("_"):
         # Spark and its like keep their own files so.
         return _UNDERSCORE if path.is_dir() or format_of(path) else _NOT_DATA
-    if not os.path.exists(path):
+    if isinstance(path, Path) and not os.path.exists(path):
         return _DANGLING
     if path.is_dir():
-        inside = path.is_symlink() and (path.resolve().is_relative_to(above[0]) or path.resolve() in above)
+        inside = path.is_symlink() and (lies_in(path, above[0]) or path.resolve() in above)
         return "a link to a folder that is read anyway" if inside else None
     if _ABOUT_THE_DATA.match(path.name) or (_NOTICE.match(path.name) and format_of(path) in ("text", None)):
         return _NOT_DATA
     return None if format_of(path) and path.is_file() else _NO_FORMAT
 
 
-def _saved_dataset(folder: Path) -> list[Path]:
+def _saved_dataset(folder: AnyPath) -> list[AnyPath]:
     try:
         names = [Path(entry["filename"]) for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
     except (ValueError, LookupError, TypeError):
@@ -131,7 +140,7 @@ def _saved_dataset(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _hub_files(name: str, subset: str | None, split: str) -> list[Path]:
+def _hub_files(name: str, subset: str | None, split: str) -> list[AnyPath]:
     try:
         import datasets
     except ImportError:

@@ -10,11 +10,11 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, TextIO
 
 from anyshard.errors import InputError
 from anyshard.retry import retried
+from anyshard.store.paths import AnyPath
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -51,7 +51,7 @@ Advance = Callable[[int], None]
 """Told of each number of bytes read from the disk."""
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: AnyPath) -> str | None:
     """Return the format that a file's name gives, if any."""
     name = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
     return FORMATS.get(name.suffix.lower())
@@ -60,7 +60,7 @@ def format_of(path: Path) -> str | None:
 class _Stored(io.RawIOBase):
     """A file's bytes, counted as they are read. After a passing error it is opened again where it stood."""
 
-    def __init__(self, path: Path, advance: Advance) -> None:
+    def __init__(self, path: AnyPath, advance: Advance) -> None:
         self._path, self._advance, self._place = path, advance, 0
         self._file: Any = None
 
@@ -91,7 +91,7 @@ class _Stored(io.RawIOBase):
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[tuple[TextIO, str]]:
+def open_text(path: AnyPath, encoding: str | None, advance: Advance) -> Iterator[tuple[TextIO, str]]:
     """Yield the text, with every line ending as a newline, and its first characters.
 
     Bytes that the encoding lacks become lone surrogates, so that the reader can name their line.

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 from anyshard.config.data import ReadConfig
@@ -13,6 +12,7 @@ from anyshard.data.files.ledger import Ledger
 from anyshard.data.files.opening import Advance, format_of, open_text
 from anyshard.data.files.record import SURROGATE, BadRecordError, Record, Rejects, checked_text, folded, unescaped
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 PIECE = 1 << 15
 _CONTEXT = 64
@@ -34,12 +34,12 @@ class Reader:
         limit = config.max_record_bytes
         self._too_large = f"the record is over the size limit of {limit:,} bytes; raise --max-record-bytes"
 
-    def read(self, files: Iterable[Path]) -> Iterator[Record]:
+    def read(self, files: Iterable[AnyPath]) -> Iterator[Record]:
         for record in self._records(files):
             record.ignored = self._ignored
             yield record
 
-    def _records(self, files: Iterable[Path]) -> Iterator[Record]:
+    def _records(self, files: Iterable[AnyPath]) -> Iterator[Record]:
         for path in files:
             kind = format_of(path)
             if kind in ("parquet", "arrow"):
@@ -48,7 +48,7 @@ class Reader:
             with open_text(path, self._config.data_encoding, self._advance) as (file, start):
                 yield from self._by_format(path, file, kind, start.lstrip("\ufeff \t\r\n"))
 
-    def _by_format(self, path: Path, file: TextIO, kind: str | None, start: str) -> Iterator[Record]:
+    def _by_format(self, path: AnyPath, file: TextIO, kind: str | None, start: str) -> Iterator[Record]:
         if kind == "csv":
             return read_delimited(path, file, self._keys, self._config, self.rejects, self.ledger)
         if kind is None:
@@ -64,7 +64,7 @@ class Reader:
         limit = self._config.max_record_bytes
         return 4 * len(text) > limit and len(text.encode(errors="replace")) > limit
 
-    def _json_lines(self, path: Path, file: TextIO) -> Iterator[Record]:
+    def _json_lines(self, path: AnyPath, file: TextIO) -> Iterator[Record]:
         limit = self._config.max_record_bytes + 1
         for number, line in enumerate(iter(lambda: file.readline(limit), ""), 1):
             if self._is_large(line.rstrip("\n")):
@@ -79,7 +79,7 @@ class Reader:
                 else:
                     yield from self._objects(path, number, value, len(line))
 
-    def _objects(self, path: Path, line: int, value: Any, size: int) -> Iterator[Record]:
+    def _objects(self, path: AnyPath, line: int, value: Any, size: int) -> Iterator[Record]:
         if isinstance(value, str):
             value = {self._text_key: value}
         if not isinstance(value, dict):
@@ -96,7 +96,7 @@ class Reader:
                 return
         yield Record(path, line, value, size)
 
-    def _json_values(self, path: Path, file: TextIO) -> Iterator[Record]:
+    def _json_values(self, path: AnyPath, file: TextIO) -> Iterator[Record]:
         """Read an array, or objects that span lines, one value at a time."""
         decode = json.JSONDecoder().raw_decode
         text, place, line, depth, ended = "", 0, 1, 0, False
@@ -128,7 +128,7 @@ class Reader:
                 yield from self._objects(path, line, value, end - place)
             line, place = line + text.count("\n", place, end), end
 
-    def _text(self, path: Path, file: TextIO) -> Iterator[Record]:
+    def _text(self, path: AnyPath, file: TextIO) -> Iterator[Record]:
         """Yield each document, a long one in pieces."""
         given = self._config.document_separator
         # The text comes with every line ending as a newline.
@@ -159,7 +159,7 @@ class Reader:
         if separator and not divided:
             self.ledger.warnings.append(f"--document-separator {given!r} is not in {path}, so that is one document.")
 
-    def _columns(self, path: Path, kind: str) -> Iterator[Record]:
+    def _columns(self, path: AnyPath, kind: str) -> Iterator[Record]:
         import pyarrow
 
         from anyshard.data.files.columnar import read_batches, rows_of

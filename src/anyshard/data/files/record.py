@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 TURN = "turn."
@@ -40,7 +40,7 @@ def checked_text(text: str) -> str:
 
 @dataclass(slots=True)
 class Record:
-    path: Path
+    path: AnyPath
     line: int
     values: Mapping[str, Any]
     size: int

@@ -11,6 +11,7 @@ from pathlib import Path
 from anyshard.config.data import SETS, DataConfig
 from anyshard.config.fields import dashed
 from anyshard.errors import InputError
+from anyshard.store.paths import path_of
 
 MOCK = "mock data"
 
@@ -103,7 +104,7 @@ def _own_groups(config: DataConfig, name: str) -> Groups:
     texts = getattr(config, flag)
     if file := getattr(config, f"{flag}_path"):
         try:
-            texts = re.findall(r'"([^"]*)"', Path(file).read_text("utf-8-sig"))
+            texts = re.findall(r'"([^"]*)"', path_of(file).read_text("utf-8-sig"))
         except (OSError, ValueError) as error:
             raise InputError(f"{dashed(flag)}-path {file} cannot be read ({error}).") from None
         if not texts:

@@ -1,8 +1,7 @@
 """Opening whatever a path names: raw files, an indexed dataset, or one of the forks' pairs of datasets."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -16,6 +15,7 @@ from anyshard.data.text.shapes import RecordKind
 from anyshard.data.text.tokenized import Resumed, open_tokenized
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError
+from anyshard.store.paths import path_of
 
 _ASSISTANT = 2
 
@@ -88,10 +88,10 @@ class Source:
 
 def indexed_prefix(name: str) -> str | None:
     """Return the prefix, if `name` is that of an indexed dataset or one of its two files."""
-    path = str(Path(name).expanduser())
-    if Path(f"{path}.idx").is_file() or (Path(f"{path}.bin").is_file() and not Path(path).exists()):
+    path = str(path_of(name))
+    if path_of(f"{path}.idx").is_file() or (path_of(f"{path}.bin").is_file() and not path_of(path).exists()):
         return path
-    return path[:-4] if path.endswith((".bin", ".idx")) and Path(path).is_file() else None
+    return path[:-4] if path.endswith((".bin", ".idx")) and path_of(path).is_file() else None
 
 
 def open_source(
@@ -102,16 +102,16 @@ def open_source(
     vocab_size: int | None,
     resumed: Resumed = None,
 ) -> Source:
-    path = str(Path(name).expanduser())
-    prefix = indexed_prefix(name)
+    path = str(path_of(name))
+    prefix, indexed = indexed_prefix(name), partial(open_users_files, cache_path=config.data_cache_path)
     if config.data_type == "instruction" or (not prefix and indexed_prefix(f"{path}-text")):
-        source = Source(
-            name, "examples", open_users_files(f"{path}-text"), "text-role", open_users_files(f"{path}-role")
-        )
+        source = Source(name, "examples", indexed(f"{path}-text"), "text-role", indexed(f"{path}-role"))
     elif prefix:
-        source = Source(name, "documents", open_users_files(prefix))
-    elif not Path(path).is_file() and any(indexed_prefix(f"{path}_{side}_document") for side in ("inputs", "targets")):
-        inputs, targets = (open_users_files(f"{path}_{side}_document") for side in ("inputs", "targets"))
+        source = Source(name, "documents", indexed(prefix))
+    elif not path_of(path).is_file() and any(
+        indexed_prefix(f"{path}_{side}_document") for side in ("inputs", "targets")
+    ):
+        inputs, targets = (indexed(f"{path}_{side}_document") for side in ("inputs", "targets"))
         source = Source(name, "examples", inputs, "inputs-targets", targets)
     else:
         raw = open_tokenized(name, config, tokenizer, encoder, resumed)
@@ -133,7 +133,7 @@ def own_flags(name: str, config: DataConfig, tokenizer: Tokenizer | None) -> tup
 
 def check_exists(name: str) -> None:
     """Refuse a path that names nothing. This reads no file, and asks no hub."""
-    path = Path(name).expanduser()
+    path = path_of(name)
     forms = ("", "-text", "-role", "_inputs_document", "_targets_document")
     if not (path.exists() or is_hub_name(name) or any(indexed_prefix(f"{path}{form}") for form in forms)):
         find_files(name, resumed=True)

@@ -26,6 +26,7 @@ from anyshard.data.text.shapes import Drafter, RecordKind, draft_ids, kind_of, k
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.data.text.vocabularies import NullVocabulary
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 Resumed = Literal["released", "yes"] | None
 """Whether the run is being resumed, and so is never stopped by a doubt. released: it began under older readers."""
@@ -45,7 +46,7 @@ class Tokenized:
 
 
 @contextmanager
-def reading_progress(title: str, files: list[Path], least_bytes: int = 0) -> Iterator[Advance]:
+def reading_progress(title: str, files: list[AnyPath], least_bytes: int = 0) -> Iterator[Advance]:
     """Show a bar over the files' bytes, if stderr is a terminal."""
     total = sum(file.stat().st_size for file in files if file.is_file())
     if not sys.stderr.isatty() or total < least_bytes:
@@ -88,14 +89,14 @@ def open_tokenized(
 
 class _Job(NamedTuple):
     name: str
-    files: list[Path]
+    files: list[AnyPath]
     config: DataConfig
     tokenizer: Tokenizer | None
     encoder: bool
     strict: bool
 
 
-def _without_prose(files: list[Path], config: DataConfig, encoder: bool, ledger: Ledger) -> list[Path]:
+def _without_prose(files: list[AnyPath], config: DataConfig, encoder: bool, ledger: Ledger) -> list[AnyPath]:
     """A text file beside pairs or chats is a note about them, and must not decide what they are."""
     prose = [file for file in files if format_of(file) == "text"]
     others = [file for file in files if format_of(file) != "text"]
@@ -112,15 +113,16 @@ def _without_prose(files: list[Path], config: DataConfig, encoder: bool, ledger:
 
 
 def _cached(job: _Job, cache: Cache) -> tuple[dict[str, Any], Corpus]:
-    def content() -> list[Any]:
-        return [[format_of(file), cache.file_digest(file)] for file in job.files]
-
-    hashed, opened = content(), list[tuple[dict[str, Any], Corpus]]()
+    hashed = [(format_of(file), cache.file_digest(file)) for file in job.files]
+    opened = list[tuple[dict[str, Any], Corpus]]()
     flags = [getattr(job.config, flag) for flag in (*SOURCE_FLAGS, "objective", "num_labels", "label_names")]
 
     def whole(folder: Path) -> bool:
         try:
-            about, corpus = json.loads((folder / "about.json").read_bytes()), open_indexed(folder / "tokens")
+            about, corpus = (
+                json.loads((folder / "about.json").read_bytes()),
+                open_indexed(folder / "tokens", str(cache.root)),
+            )
         except (InputError, OSError, ValueError):
             return False
         opened.append((about, corpus))
@@ -129,9 +131,11 @@ def _cached(job: _Job, cache: Cache) -> tuple[dict[str, Any], Corpus]:
     def build(folder: Path) -> None:
         with reading_progress(f"Tokenizing {job.name}", job.files, _QUIET_BYTES) as advance:
             about = _tokenize(job, advance, folder / "tokens")
-        if moved := [file for file, before, now in zip(job.files, hashed, content()) if before != now]:
+        if moved := [
+            file for file, (_, before) in zip(job.files, hashed) if before != cache.file_digest(file.resolve())
+        ]:
             raise InputError(f"{moved[0]} changed while it was being read; start again once it is complete.")
-        about["fingerprint"] = open_indexed(folder / "tokens").fingerprint
+        about["fingerprint"] = open_indexed(folder / "tokens", str(cache.root)).fingerprint
         (folder / "about.json").write_text(json.dumps(about))
         opened.clear()
 

@@ -4,7 +4,6 @@ import copy
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from anyshard.config.data import TokenizerConfig
@@ -15,6 +14,7 @@ from anyshard.data.text.chat.template import CHATML, ChatTemplate, Conversation,
 from anyshard.data.text.tokenizer_files import GENERIC_CLASS, OWN_KEY, OWN_VERSION, Loaded, json_file
 from anyshard.data.text.vocabularies import FastVocabulary, NullVocabulary, UnreadableTextError, Vocabulary
 from anyshard.errors import InputError
+from anyshard.store.paths import path_of
 
 _KEPT_SETTINGS = ("model_max_length", "model_input_names", "padding_side", "clean_up_tokenization_spaces")
 
@@ -251,9 +251,9 @@ def _templates_in(files: Mapping[str, bytes]) -> dict[str, str]:
 def _read_template(name: str) -> dict[str, str]:
     if name == "chatml":
         return {"default": CHATML}
-    if Path(name).is_file():
+    if path_of(name).is_file():
         try:
-            return {"default": Path(name).read_text("utf-8-sig")}
+            return {"default": path_of(name).read_text("utf-8-sig")}
         except (OSError, ValueError) as error:
             raise InputError(f"--chat-template {name} cannot be read as UTF-8 text ({error}).") from None
     if name.endswith((".jinja", ".j2", ".txt")):

@@ -16,7 +16,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from anyshard.config.data import TokenizerConfig
 from anyshard.data.files.cache import Cache, digest
 from anyshard.data.text.vocabularies import FastVocabulary, NullVocabulary, SentencePieceVocabulary, Vocabulary
-from anyshard.errors import InputError
+from anyshard.errors import AnyshardError, InputError
+from anyshard.store.paths import path_of
+from anyshard.store.url import Url
 
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 TOKENIZER_FILES = (
@@ -58,11 +60,13 @@ def json_file(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
 
 def fetch(name: str, flag: str) -> dict[str, bytes]:
     """Return the tokenizer's files from a folder, from beside a tokenizer.json, or from the Hugging Face Hub."""
-    path, wanted = Path(name).expanduser(), (*TOKENIZER_FILES, "config.json")
+    path, wanted = path_of(name), (*TOKENIZER_FILES, "config.json")
     if path.is_file():
         beside = fetch(str(path.parent), flag) if path.name == "tokenizer.json" else {}
         return {**beside, "tokenizer.json": path.read_bytes()}
     if not path.is_dir():
+        if isinstance(path, Url):
+            raise InputError(f"{flag} {name} does not exist; check the path.")
         try:
             repository, _, revision = name.partition("@")
             path = download_small(repository, list(wanted), revision or None)
@@ -197,15 +201,19 @@ def from_flags(config: TokenizerConfig) -> Loaded | None:
     if name == "GPT2BPETokenizer" and not (config.vocab_file and config.merge_file):
         raise InputError("GPT2BPETokenizer needs both --vocab-file and --merge-file.")
     for file in filter(None, (path, config.merge_file)):
-        if not Path(file).is_file():
+        if not path_of(file).is_file():
             raise InputError(f"the tokenizer file {file} does not exist; check the path.")
+
+    def local(file: str | None) -> str:
+        return str(Cache.at().local(path_of(str(file))))
+
     try:
         if name == "GPT2BPETokenizer":
-            return _gpt2(str(config.vocab_file), str(config.merge_file))
+            return _gpt2(local(config.vocab_file), local(config.merge_file))
         if name.startswith("Bert"):
-            return _wordpiece(path, lowercase=name == "BertWordPieceLowerCase")
-        return _tiktoken(path, config) if name == "TikTokenizer" else _sentencepiece(path, name, config)
-    except InputError:
+            return _wordpiece(local(path), lowercase=name == "BertWordPieceLowerCase")
+        return _tiktoken(local(path), config) if name == "TikTokenizer" else _sentencepiece(local(path), name, config)
+    except AnyshardError:
         raise
     except Exception as error:
         raise InputError(f"{path} cannot be read as a {name} ({error}); check --tokenizer-type.") from None

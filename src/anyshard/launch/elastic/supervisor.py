@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyshard.checkpoint.native.save import FolderLock
+from anyshard.checkpoint.native.save import lock_folder
 from anyshard.comm.group import Group
 from anyshard.config.environment import Seat, seat_from_environment
 from anyshard.config.launch import LaunchConfig
@@ -30,6 +30,7 @@ from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.run.plan import Planner, RunPlan
 from anyshard.signals import STOP_SIGNALS, on_main_thread
+from anyshard.store.paths import path_of
 from anyshard.terminal import say
 from anyshard.training.supervision import SUPERVISOR, Supervisor
 
@@ -164,7 +165,7 @@ class _Elastic(Supervisor):
         deadline = time.monotonic() + min(_LOCK_LEASE_SECONDS, 30 * config.parallel.distributed_timeout_minutes)
         while flags.save and self._briefing.host_was_lost and time.monotonic() < deadline:
             with contextlib.suppress(InputError):
-                FolderLock(Path(flags.save)).close()
+                lock_folder(path_of(flags.save)).close()
                 return
             time.sleep(0.2)
 

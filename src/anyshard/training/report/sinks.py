@@ -16,6 +16,7 @@ from anyshard.config.run import LogConfig
 from anyshard.errors import InputError
 from anyshard.layout.grid import AXES
 from anyshard.run.plan import RunPlan
+from anyshard.store.paths import path_of
 
 _TAGS = {
     "loss": "lm loss",
@@ -92,7 +93,9 @@ class TensorBoard:
 class WeightsAndBiases:
     def __init__(self, plan: RunPlan) -> None:
         self._log, save = plan.config.log, plan.config.checkpoint.save
-        stable_id = save and f"{zlib.crc32(json.dumps([str(Path(save).resolve()), plan.progress.seed]).encode()):08x}"
+        stable_id = (
+            save and f"{zlib.crc32(json.dumps([str(path_of(save).resolve()), plan.progress.seed]).encode()):08x}"
+        )
         wandb = require("wandb", "--wandb-project", "wandb")
         try:
             self._run = wandb.init(

@@ -1,8 +1,7 @@
 """The few lines that describe a run at its start."""
 
-from pathlib import Path
-
 from anyshard.run.plan import RunPlan
+from anyshard.store.paths import lies_in
 
 
 def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
@@ -11,7 +10,7 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
     start = "new weights"
     if stored and stored.pieces:
         given = plan.config.checkpoint.load or plan.config.checkpoint.pretrained_checkpoint
-        loaded = given and stored.path.resolve().is_relative_to(Path(given).resolve())
+        loaded = given and lies_in(stored.path, given)
         name = plan.config.model.hf_model if stored.format == "hf" and not loaded else None
         start = f"weights of {name or stored.path}"
         if plan.origin.progress and plan.trains:
