@@ -118,7 +118,7 @@ def test_a_manifest_cannot_point_outside_its_folder(tmp_path, name):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda manifest: manifest.update(version=3),
+        lambda manifest: manifest.update(version=4),
         lambda manifest: manifest["architecture"].update(experts=8),
         lambda manifest: manifest["architecture"].update(activation="a new one"),
         lambda manifest: manifest["layout"].update(new_axis=2),

@@ -21,7 +21,7 @@ from anyshard.data.text.tokenized import reading_progress
 from anyshard.data.text.tokenizer import Tokenizer, load_tokenizer
 from anyshard.data.text.tokenizer_files import fetch
 from anyshard.errors import InputError
-from anyshard.store.paths import path_of
+from anyshard.store.paths import entries_in, path_of
 from anyshard.terminal import say
 
 
@@ -99,9 +99,7 @@ def _format(config: PreprocessConfig, tokenizer: Tokenizer) -> DocumentFormat:
 def _indexed_in(name: str) -> list[str]:
     if prefix := indexed_prefix(name):
         return [prefix]
-    indexes = (
-        [str(path)[:-4] for path in sorted(path_of(name).glob("*.idx"), key=str)] if path_of(name).is_dir() else []
-    )
+    indexes = [str(path)[:-4] for path in entries_in(path_of(name), "*.idx")] if path_of(name).is_dir() else []
     return [] if indexes and any(format_of(path) for path in path_of(name).iterdir()) else indexes
 
 

@@ -45,7 +45,8 @@ def _findings(config: TrainConfig, world: World) -> Iterator[Finding]:
         check_exports(plan := plan_run(config, origin.checked(world.rank, world.size), hardware))
         return plan
 
-    world.host.together(lambda: (check_paths(config.data), check_export_folders(config)))
+    world.host.together(lambda: check_paths(config.data))
+    world.host.together(lambda: check_export_folders(config))
     origins = agreed_origins(config, world.host, warnings.append)
     plan = first_usable(origins, lambda origin: world.host.together(lambda: planned(origin)), warnings.append)
     plan = with_kernels(plan, world.device, world.host)

@@ -14,7 +14,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.errors import AnyshardError, InputError, StoreError
 from anyshard.run.plan import RunPlan
 from anyshard.store.files import move, remove, same_content
-from anyshard.store.paths import AnyPath, lies_in, path_of
+from anyshard.store.paths import AnyPath, entries_in, lies_in, path_of
 from anyshard.store.url import Url
 
 EXPORTS = ("export_hf", "export_peft")
@@ -77,7 +77,7 @@ def deliver(folder: AnyPath, write: Callable[[AnyPath], None]) -> None:
         return
     write(spare)
     # A folder passes for a model once it has its config, so that moves last.
-    files = sorted(spare.iterdir(), key=lambda file: file.name.endswith("config.json"))
+    files = sorted(entries_in(spare), key=lambda file: file.name.endswith("config.json"))
     try:
         differing = [f for f in files if (folder / f.name).exists() and not _same(f, folder / f.name)]
         weights = [file for file in files if file.suffix == ".safetensors"]

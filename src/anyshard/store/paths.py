@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -32,6 +33,12 @@ def path_of(name: str | AnyPath) -> AnyPath:
     if url["protocol"] == "s3" and not url["host"]:
         raise InputError(f"{text} names no bucket; write s3://BUCKET/FOLDER.")
     return Url(f"{url['protocol']}://{url['host']}") / url["key"]
+
+
+def entries_in(folder: AnyPath, pattern: str | None = None) -> list[AnyPath]:
+    """Return all that lies in a folder, or what matches a glob, in one order for disks and stores."""
+    entries: Iterable[AnyPath] = folder.glob(pattern) if pattern else folder.iterdir()
+    return sorted(entries, key=lambda entry: entry.parts)
 
 
 def relative_path(path: AnyPath, start: AnyPath) -> str | None:

@@ -125,7 +125,7 @@ class _UploadInParts:
     def __init__(self, client: S3Client, key: str) -> None:
         self._client, self._key = client, key
         self._buffer, self._size = bytearray(), 0
-        self._upload: dict[str, str] = {}
+        self._upload: dict[str, Any] = {}
         self._parts: list[dict[str, Any]] = []
         self._in_flight: deque[Future[dict[str, Any]]] = deque()
         self._threads = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "anyshard-upload")

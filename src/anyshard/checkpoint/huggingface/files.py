@@ -7,7 +7,7 @@ from typing import Any
 
 from anyshard.data.text.tokenizer_files import download_small
 from anyshard.errors import DamagedCheckpointError, InputError
-from anyshard.store.paths import AnyPath, path_of
+from anyshard.store.paths import AnyPath, entries_in, path_of
 
 CONFIG = "config.json"
 SAFETENSORS = "model.safetensors"
@@ -43,7 +43,7 @@ def read_json(path: AnyPath) -> dict[str, Any]:
 
 
 def read_assets(folder: AnyPath) -> dict[str, bytes]:
-    paths: list[AnyPath] = [path for pattern in _ASSETS for path in sorted(folder.glob(pattern), key=str)]
+    paths = [path for pattern in _ASSETS for path in entries_in(folder, pattern)]
     try:
         return {"/".join(path.parts[len(folder.parts) :]): path.read_bytes() for path in paths}
     except OSError as error:
@@ -97,7 +97,7 @@ def _has_weights(folder: AnyPath) -> bool:
 def _from_hub(repository: str, revision: str | None, weights: bool) -> AnyPath:
     import huggingface_hub
 
-    def download(*patterns: str) -> AnyPath:
+    def download(*patterns: str) -> Path:
         return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
 
     def usable(folder: AnyPath) -> bool:

@@ -1,6 +1,7 @@
 """Finding a Megatron checkpoint of any format, and opening it."""
 
 import re
+from collections.abc import Callable
 
 from anyshard.checkpoint.megatron.archive import Archive, damaged, reading
 from anyshard.checkpoint.megatron.chunks import INDEX_FILE, read_index
@@ -31,8 +32,8 @@ def open_megatron(path: AnyPath, iteration: int | None = None) -> Checkpoint:
             f"{folder} is a plain torch.distributed.checkpoint, as Megatron's --ckpt-format torch_dcp and fsdp_dtensor "
             "write, which anyshard does not read; save it from Megatron again with --ckpt-format torch_dist."
         )
-    opener = {"dist": open_dist, "deepspeed": open_deepspeed}.get(_format_of(folder) or "", open_ranks)
-    checkpoint = opener(folder)
+    openers: dict[str | None, Callable[..., Checkpoint]] = {"dist": open_dist, "deepspeed": open_deepspeed}
+    checkpoint = openers.get(_format_of(folder), open_ranks)(folder)
     found = checkpoint.progress.iteration if checkpoint.progress else 0
     if folder == path and iteration not in (None, found):
         raise InputError(

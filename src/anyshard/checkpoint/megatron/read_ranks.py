@@ -17,7 +17,7 @@ from anyshard.checkpoint.megatron.optimizer import (
 )
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import DamagedCheckpointError
-from anyshard.store.paths import AnyPath
+from anyshard.store.paths import AnyPath, entries_in
 
 MODEL_FILE = "model_optim_rng.pt"
 DISTRIBUTED_OPTIMIZER_FILE = "distrib_optim.pt"
@@ -31,7 +31,7 @@ def rank_folder(tp_rank: int, pp_rank: int, pp: int) -> str:
 
 
 def find_rank_file(folder: AnyPath) -> AnyPath | None:
-    found = (path for name in (MODEL_FILE, _MODEL_FILE_OF_2022) for path in sorted(folder.glob(f"mp_rank_*/{name}")))
+    found = (path for name in (MODEL_FILE, _MODEL_FILE_OF_2022) for path in entries_in(folder, f"mp_rank_*/{name}"))
     return next(found, None)
 
 

@@ -4,7 +4,7 @@ import re
 
 from anyshard.checkpoint.native.manifest import MANIFEST
 from anyshard.retry import retried
-from anyshard.store.paths import AnyPath
+from anyshard.store.paths import AnyPath, entries_in
 
 TRACKER = "latest_checkpointed_iteration.txt"
 UNFINISHED = ".unfinished"
@@ -25,7 +25,7 @@ def is_native(folder: AnyPath) -> bool:
 
 def iterations_in(root: AnyPath) -> list[int]:
     """Return the iterations that have a folder, in any format, newest first."""
-    entries = list(root.glob("iter_*"))
+    entries = entries_in(root, "iter_*")
     folders = {path.name for path in entries if path.is_dir()}
     # A store's save has its folder from the start, and beside it a mark until it is done.
     marked = [path.with_suffix("") for path in entries if path.suffix == UNFINISHED and path.name not in folders]

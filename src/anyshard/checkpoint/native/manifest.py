@@ -31,7 +31,7 @@ def write_manifest(folder: AnyPath, content: Mapping[str, Any]) -> None:
 def read_manifest(folder: AnyPath) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
-        if retried(path, path.stat).st_size > MAX_MANIFEST_BYTES:
+        if retried(path, lambda: path.stat().st_size) > MAX_MANIFEST_BYTES:
             raise DamagedCheckpointError(f"{path} is over {MAX_MANIFEST_BYTES} bytes, which no manifest is.")
         text = retried(path, path.read_bytes)
     except OSError as error:

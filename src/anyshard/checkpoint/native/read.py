@@ -109,7 +109,7 @@ class _Files:
     def check_size(self, name: str, record: Json) -> None:
         path = file_in(self.root, name)
         try:
-            size = retried(path, path.stat).st_size
+            size = retried(path, lambda: path.stat().st_size)
         except OSError:
             raise DamagedCheckpointError(f"{path} is missing.") from None
         if size != record["size"]:

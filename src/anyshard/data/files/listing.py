@@ -10,7 +10,7 @@ from pathlib import Path
 from anyshard.data.files.ledger import Ledger, listed
 from anyshard.data.files.opening import FORMATS, format_of
 from anyshard.errors import InputError
-from anyshard.store.paths import AnyPath, lies_in, path_of
+from anyshard.store.paths import AnyPath, entries_in, lies_in, path_of
 from anyshard.store.url import Url
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|metadata)(\.|\Z)", re.IGNORECASE)
@@ -85,7 +85,7 @@ def _files_in(folder: AnyPath, ledger: Ledger) -> list[AnyPath]:
     if (folder / "dataset_dict.json").is_file():
         if not (folder / "train").is_dir():
             raise InputError(f"{folder} holds several splits and none is train; name one, as {folder}/SPLIT.")
-        for split in sorted(folder.glob("*/")):
+        for split in entries_in(folder, "*/"):
             if split.name != "train":
                 ledger.skip(split, "another split than train")
         return _files_in(folder / "train", ledger)
@@ -102,7 +102,7 @@ def _walk(folder: AnyPath, ledger: Ledger, above: tuple[AnyPath, ...]) -> Iterat
     """above: the real paths of the folders that lead here."""
     above = (*above, folder.resolve())
     try:
-        entries = sorted(folder.iterdir())
+        entries = entries_in(folder)
     except OSError as error:
         raise InputError(f"{folder} cannot be read ({error.strerror}).") from None
     for path in entries:
@@ -137,7 +137,7 @@ def _saved_dataset(folder: AnyPath) -> list[AnyPath]:
         raise InputError(f"{folder}/state.json does not list the dataset's files; save it again.") from None
     if outside := [name for name in names if name.is_absolute() or ".." in name.parts]:
         raise InputError(f"{folder}/state.json names {outside[0]}, which is outside its folder; save it again.")
-    return [folder / name for name in names]
+    return [folder / str(name) for name in names]
 
 
 def _hub_files(name: str, subset: str | None, split: str) -> list[AnyPath]:
