@@ -1,17 +1,18 @@
 """The layers of Megatron-DeepSpeed's pipeline: each has a numbered slot, and a file per tensor-parallel rank."""
 
 from collections.abc import Mapping
-from pathlib import Path
+
+from anyshard.store.paths import AnyPath
 
 EMBEDDING_SLOT = 1
 _TIED_EMBEDDING = "tied_modules.embed."
 
 
-def layer_path(folder: Path, slot: int, tp_rank: int) -> Path:
+def layer_path(folder: AnyPath, slot: int, tp_rank: int) -> AnyPath:
     return folder / f"layer_{slot:02d}-model_{tp_rank:02d}-model_states.pt"
 
 
-def slot_prefixes(folder: Path, layers: int, tied: bool, dialect: str) -> dict[int, str]:
+def slot_prefixes(folder: AnyPath, layers: int, tied: bool, dialect: str) -> dict[int, str]:
     """Return, for each slot that has weights, what Megatron-LM puts before the keys in its file."""
 
     def has_file(slot: int) -> bool:

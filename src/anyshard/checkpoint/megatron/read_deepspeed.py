@@ -6,7 +6,6 @@ DeepSpeed's pipeline, only in the ZeRO files at stage 3, and else in the state f
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint.megatron import arguments
@@ -21,12 +20,13 @@ from anyshard.checkpoint.megatron.shards import Shard
 from anyshard.checkpoint.megatron.zero import JOINED_MASTERS, ZeroFiles
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import InputError
+from anyshard.store.paths import AnyPath
 
 _EMBEDDING = "language_model.embedding.word_embeddings.weight"
 _STAGE_3 = "zero_pp_rank_0_"
 
 
-def open_deepspeed(folder: Path) -> Checkpoint:
+def open_deepspeed(folder: AnyPath) -> Checkpoint:
     stage_3 = any(folder.glob("zero_pp_rank_*_model_states.pt"))
     paths = partial(_state_path, folder, stage_3)
     leader = Archive(paths(0)).load()
@@ -55,7 +55,7 @@ def open_deepspeed(folder: Path) -> Checkpoint:
         return model.checkpoint("megatron-deepspeed", folder)
 
 
-def zero_paths(checkpoint: Checkpoint) -> list[Path]:
+def zero_paths(checkpoint: Checkpoint) -> list[AnyPath]:
     """Return the ZeRO files that a checkpoint should have; none if it has not a single one."""
     files = ZeroFiles(checkpoint.path)
     try:
@@ -64,11 +64,11 @@ def zero_paths(checkpoint: Checkpoint) -> list[Path]:
         return []
 
 
-def _state_path(folder: Path, stage_3: bool, mp_rank: int) -> Path:
+def _state_path(folder: AnyPath, stage_3: bool, mp_rank: int) -> AnyPath:
     return folder / f"{_STAGE_3 if stage_3 else ''}mp_rank_{mp_rank:02d}_model_states.pt"
 
 
-def _check_form(folder: Path, saved: Mapping[str, Any]) -> None:
+def _check_form(folder: AnyPath, saved: Mapping[str, Any]) -> None:
     if (folder / "zero/optimizer_state.pt").exists():
         raise InputError(
             f"{folder} is one of DeepSpeed's universal checkpoints, which anyshard does not read; "
@@ -81,7 +81,7 @@ def _check_form(folder: Path, saved: Mapping[str, Any]) -> None:
         )
 
 
-def _stored_model(path: Path, saved: Mapping[str, Any], stage_3: bool) -> StoredModel:
+def _stored_model(path: AnyPath, saved: Mapping[str, Any], stage_3: bool) -> StoredModel:
     tp = arguments.parallel_sizes(arguments.read_args(saved, path)[0])[0]
     if stage_3:
         shapes = parameter_shapes(saved)
@@ -99,7 +99,7 @@ def _module(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _add_layers(
-    model: StoredModel, folder: Path, prefixes: Mapping[int, str], tp_rank: int
+    model: StoredModel, folder: AnyPath, prefixes: Mapping[int, str], tp_rank: int
 ) -> Iterator[list[RankParameter]]:
     """Yield the parameters of the embedding, of each block, of the final norm and of an untied head."""
     for slot, prefix in prefixes.items():
@@ -110,7 +110,7 @@ def _add_layers(
         yield held
 
 
-def _add_weights(model: StoredModel, tensors: Mapping[str, Any], tp_rank: int, path: Path) -> list[RankParameter]:
+def _add_weights(model: StoredModel, tensors: Mapping[str, Any], tp_rank: int, path: AnyPath) -> list[RankParameter]:
     held = []
     for key, tensor in tensors.items():
         parameter = model.parse(key, path)

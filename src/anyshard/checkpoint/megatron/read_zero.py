@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from anyshard.checkpoint.megatron.archive import Archive, StoredTensor, damaged, reading
@@ -15,12 +14,13 @@ from anyshard.checkpoint.megatron.shards import Shard
 from anyshard.checkpoint.megatron.zero import Partition, ZeroFiles, flat_parameters, partition_of
 from anyshard.errors import InputError, UnreadableFileError
 from anyshard.layout.boxes import Shape
+from anyshard.store.paths import AnyPath
 
 
 class StateFile(NamedTuple):
     """A model-parallel rank's `*_model_states.pt`."""
 
-    path: Path
+    path: AnyPath
     saved: Mapping[str, Any]
     tp_rank: int
     mp_rank: int

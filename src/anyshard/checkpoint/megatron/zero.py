@@ -7,7 +7,6 @@ Stage 3 cuts each parameter, and a replica joins its parts.
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from anyshard.checkpoint.megatron.archive import Archive, StoredTensor, damaged, reading
@@ -18,6 +17,7 @@ from anyshard.checkpoint.megatron.optimizer import count_steps
 from anyshard.checkpoint.megatron.run_state import number
 from anyshard.checkpoint.megatron.shards import Shard
 from anyshard.errors import DamagedCheckpointError
+from anyshard.store.paths import AnyPath
 
 JOINED_MASTERS = "single_partition_of_fp32_groups"
 _DEALT_MASTERS = "fp32_flat_groups"
@@ -30,7 +30,7 @@ _MAX_REPLICAS = 1 << 17
 class Partition(NamedTuple):
     """What one replica saved."""
 
-    path: Path
+    path: AnyPath
     saved: Mapping[str, Any]
     """The state dict of DeepSpeed's optimizer."""
     masters: list[Any]
@@ -62,7 +62,7 @@ class Partition(NamedTuple):
         return found
 
 
-def partition_of(path: Path, saved: Mapping[str, Any]) -> Partition:
+def partition_of(path: AnyPath, saved: Mapping[str, Any]) -> Partition:
     masters = first(saved, _DEALT_MASTERS, JOINED_MASTERS)
     if masters is None:
         raise UnreadableStateError(f"{path} has the ZeRO layout of a DeepSpeed from before 2021")
@@ -84,16 +84,16 @@ def partition_of(path: Path, saved: Mapping[str, Any]) -> Partition:
 class ZeroFiles:
     """The ZeRO files of one save."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self.folder = folder
         self.names = sorted(path.name for path in folder.glob("*_optim_states.pt") if _FILE.fullmatch(path.name))
         self.prefix = "bf16_" if self.names and self.names[0].startswith("bf16_") else ""
         self._first: Partition | None = None
 
-    def path(self, replica: int, mp_rank: int) -> Path:
+    def path(self, replica: int, mp_rank: int) -> AnyPath:
         return self.folder / f"{self.prefix}zero_pp_rank_{replica}_mp_rank_{mp_rank:02d}_optim_states.pt"
 
-    def paths(self, mp_ranks: int) -> Iterator[Path]:
+    def paths(self, mp_ranks: int) -> Iterator[AnyPath]:
         """Yield every file that there should be."""
         with reading(self.path(0, 0)):
             replicas = self._load(self.path(0, 0)).replicas
@@ -106,7 +106,7 @@ class ZeroFiles:
             replicas = leader.replicas
         return [leader, *(self._load(self.path(replica, mp_rank)) for replica in range(1, replicas))]
 
-    def _load(self, path: Path) -> Partition:
+    def _load(self, path: AnyPath) -> Partition:
         saved = Archive(path).load()
         with reading(path):
             partition = partition_of(path, saved["optimizer_state_dict"])
