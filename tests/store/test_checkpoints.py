@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import json
+import tarfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -81,7 +83,27 @@ def test_any_other_file_system_of_fsspec_works_too(tmp_path):
     assert main(["checkpoint", "diff", str(root / "run"), str(root / "hf")]) == 0
 
 
-@pytest.mark.parametrize(("before", "iteration"), [(None, 1), (1, 2), (1, 1)], ids=["first", "next", "again"])
+@pytest.mark.parametrize("iteration", [2, 1], ids=["next", "again"])
+def test_between_any_two_writes_of_a_save_a_reader_finds_the_old_or_the_new(bucket, proxy, iteration):
+    save(bucket, 1, 1)
+    seen, one_at_a_time = [], threading.Lock()
+
+    def look(request):
+        if request.changes:
+            with one_at_a_time:
+                seen.append("unreadable")
+                seen[-1] = value_in(bucket)
+
+    proxy.fault = look
+    save(bucket, iteration, 2, keep_last=1)
+    assert [value for value, _ in itertools.groupby(seen)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("before", "iteration"),
+    [(None, 1), pytest.param(1, 2, marks=pytest.mark.slow), pytest.param(1, 1, marks=pytest.mark.slow)],
+    ids=["first", "next", "again"],
+)
 def test_a_save_that_is_cut_off_at_any_write_leaves_the_old_or_the_new(bucket, proxy, impatient, before, iteration):
     outcomes = []
     for allowed in itertools.count():
@@ -90,8 +112,9 @@ def test_a_save_that_is_cut_off_at_any_write_leaves_the_old_or_the_new(bucket, p
             save(root, before, 1)
 
         def dying(request, allowed=allowed, writes=writes, dead=dead):
-            dead += ["fail"] if request.changes and next(writes) == allowed else []
-            return dead and dead[0]
+            if request.changes and next(writes) == allowed:
+                dead.append(request)
+            return "fail" if dead else None
 
         proxy.fault = dying
         with contextlib.suppress(TrainingError):
@@ -115,7 +138,8 @@ def test_a_damaged_checkpoint_is_passed_over_and_then_kept_aside(bucket, capfd):
     file.write_bytes(file.read_bytes()[:-1])
     anyshard.train(flags)
     assert f"{file} has" in capfd.readouterr().err
-    assert (bucket / "run/iter_0000004.damaged" / file.parent.name / file.name).is_file() and not file.exists()
+    assert (bucket / "run/iter_0000004.damaged" / file.parent.name / file.name).is_file()
+    assert not file.resolve().exists()
     assert_identical(stored(bucket / "run"), run(SMALL).tensors())
 
 
@@ -137,6 +161,22 @@ def test_a_job_that_was_replaced_while_it_wrote_commits_nothing(bucket, proxy, m
     with pytest.raises(TrainingError, match="taken over by another job"):
         anyshard.train(SMALL | {"save": bucket / "run"})
     assert not holds_checkpoint(bucket / "run")
+
+
+def test_a_late_file_of_a_dead_job_takes_the_place_of_no_checkpoint_that_is_to_be_kept(bucket):
+    save(bucket, 1, 1)
+    (bucket / "iter_0000002/attempt-0123456789ab/weights-00000.safetensors").write_bytes(b"late")
+    save(bucket, 3, 3, keep_last=2)
+    assert [folder.name for folder in bucket.glob("iter_*")] == ["iter_0000001", "iter_0000003"]
+
+
+def test_deepspeeds_zero_files_are_read_in_a_store(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSHARD_CACHE", str(tmp_path / "cache"))
+    with tarfile.open(Path(__file__).parents[1] / "checkpoint/deepspeed/stage2-aligned.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    copy(tmp_path / "ckpt", bucket)
+    assert open_checkpoint(bucket).has_optimizer
+    assert_identical(stored(bucket), stored(tmp_path / "ckpt"))
 
 
 def test_only_the_blocks_of_a_box_are_fetched(bucket, proxy):
@@ -191,9 +231,9 @@ def test_an_export_that_the_store_refuses_costs_no_step(bucket, proxy, tmp_path,
     def break_the_store(trainer, record):
         proxy.fault = lambda request: "fail"
 
-    with anyshard.Trainer(SMALL | {"export_hf": bucket / "hf"}, [break_the_store]) as trainer:
-        with pytest.raises(AnyshardError, match="the store has failed"):
-            trainer.train()
+    trainer = anyshard.Trainer(SMALL | {"export_hf": bucket / "hf"}, [break_the_store])
+    with trainer, pytest.raises(AnyshardError, match="the store has failed"):
+        trainer.train()
     assert_identical(stored(tmp_path / "hf-checkpoint"), run(SMALL).tensors())
 
 
@@ -205,22 +245,8 @@ def test_adapters_train_on_a_model_in_a_store_and_every_command_reads_them(bucke
         data = ["--mock-data", "--seq-length", "8"]
         flags = {"hf_model": root / "base", "save": root / "run", "export_peft": root / "peft", "lora_rank": 2}
         assert main(["train", *data, *as_argv(flags | {"train_iters": 1, "lr": 0.1, "quiet": True})]) == 0
-        assert (
-            main(
-                [
-                    "generate",
-                    "--load",
-                    str(root / "run"),
-                    "--prompt",
-                    "a",
-                    "--temperature",
-                    "0",
-                    "--max-new-tokens",
-                    "3",
-                ]
-            )
-            == 0
-        )
+        greedy = ["--prompt", "a", "--temperature", "0", "--max-new-tokens", "3"]
+        assert main(["generate", "--load", str(root / "run"), *greedy]) == 0
         return capsys.readouterr().out
 
     assert fine_tune(bucket) == fine_tune(tmp_path)

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -15,6 +16,7 @@ from anyshard.store import client, lease, s3
 from anyshard.store.files import blocks_of, writing
 from anyshard.store.lease import Lease
 from anyshard.store.paths import lies_in, path_of
+from tests.support.jobs import wait_until
 from tests.support.runs import AWKWARD, as_argv
 
 LARGE = random.Random(0).randbytes(11 << 20)
@@ -32,12 +34,15 @@ def test_an_object_of_several_parts_survives_a_fault_in_every_request(bucket, pr
     assert len([request for request in seen if "partNumber" in request.query]) == 3
 
 
-def test_an_upload_that_is_not_finished_leaves_nothing(bucket, monkeypatch):
+def test_an_upload_that_is_not_finished_leaves_nothing_and_stops_trying(bucket, proxy, monkeypatch):
     monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 10**9)
+    proxy.fault = lambda request: "fail" if "partNumber" in request.query else None
     with pytest.raises(KeyError), writing(bucket / "large") as file:
         file.write(LARGE)
         raise KeyError
     assert not bucket.files() and not bucket.client.call("", "list_multipart_uploads").get("Uploads")
+    wait_until(lambda: not any("anyshard-upload" in thread.name for thread in threading.enumerate()), "its threads")
 
 
 def test_a_stalled_request_is_made_again_and_a_stalled_server_is_given_up(bucket, proxy, monkeypatch):

@@ -117,13 +117,17 @@ class Client:
     def make_parent(self, key: str) -> None:
         self.fs.makedirs(self.place(key.rpartition("/")[0]), exist_ok=True)
 
-    def request(self, key: str, verb: str, call: Callable[..., T], size: int = 0, patience: float | None = None) -> T:
-        """Return `call(timeout=...)`. The message of a failure says that `key` cannot be `verb`."""
+    def request(
+        self, key: str, verb: str, call: Callable[..., T], size: int = 0, dropped: threading.Event | None = None
+    ) -> T:
+        """Return `call(timeout=...)`. The message of a failure says that `key` cannot be `verb`.
+
+        Once `dropped` is set, nobody waits for the result, and there is no further try.
+        """
         what = f"{self.origin}/{key}".rstrip("/") + f" cannot be {verb}"
         started, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
         timeout = shortest = TIMEOUT_SECONDS + size / 2**20
-        if patience is None:
-            patience = PATIENCE_SECONDS if self._answered else FIRST_PATIENCE_SECONDS
+        patience = PATIENCE_SECONDS if self._answered else FIRST_PATIENCE_SECONDS
         while True:
             try:
                 with self._slots:
@@ -139,7 +143,7 @@ class Client:
                 if isinstance(error, TimeoutError):
                     cause, timeout = f"no answer in {timeout:.0f} s", 2 * timeout
             waited = time.monotonic() - started
-            if waited >= patience:
+            if waited >= patience or (dropped and dropped.is_set()):
                 raise StoreError(f"{what}: the store has failed for {waited:.0f} s ({cause}); check {self.address}.")
             if waited > _QUIET_SECONDS and self._answered and self._warned_at < started:
                 self._warned_at = time.monotonic()

@@ -1,6 +1,7 @@
 """What is particular to S3: its errors, and uploads in parts that travel side by side."""
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -85,12 +86,12 @@ class S3Client(Client):
         """s3fs would make the bucket, and so hide a mistake in its name."""
 
     def call(
-        self, key: str, method: str, verb: str = "written", patience: float | None = None, **arguments: Any
+        self, key: str, method: str, verb: str = "written", dropped: threading.Event | None = None, **arguments: Any
     ) -> dict[str, Any]:
         def call(**limit: float) -> dict[str, Any]:
             return dict(self.fs.call_s3(method, Bucket=self.place(""), **arguments, **limit))
 
-        return self.request(key, verb, call, len(arguments.get("Body", b"")), patience)
+        return self.request(key, verb, call, len(arguments.get("Body", b"")), dropped)
 
     def lasting(self, error: Exception, what: str) -> Exception | None:
         answer = error if isinstance(error, botocore.exceptions.ClientError) else error.__cause__
@@ -129,6 +130,7 @@ class _UploadInParts:
         self._parts: list[dict[str, Any]] = []
         self._in_flight: deque[Future[dict[str, Any]]] = deque()
         self._threads = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "anyshard-upload")
+        self._closed = threading.Event()
 
     def write(self, content: bytes | memoryview) -> None:
         rest = memoryview(content).cast("B") if len(content) else memoryview(b"")
@@ -156,10 +158,12 @@ class _UploadInParts:
         self._upload = {}
 
     def close(self) -> None:
+        # A part that went on trying would keep the process from ending.
+        self._closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._upload:
             with contextlib.suppress(AnyshardError, FileNotFoundError):
-                self._client.call(self._key, "abort_multipart_upload", patience=0, **self._upload)
+                self._client.call(self._key, "abort_multipart_upload", dropped=self._closed, **self._upload)
 
     def _part_bytes(self) -> int:
         sent = len(self._parts) + len(self._in_flight)
@@ -175,7 +179,8 @@ class _UploadInParts:
         self._buffer.clear()
 
     def _send_part(self, number: int, content: bytes) -> dict[str, Any]:
-        answer = self._client.call(self._key, "upload_part", PartNumber=number, Body=content, **self._upload)
+        part = {"PartNumber": number, "Body": content, **self._upload}
+        answer = self._client.call(self._key, "upload_part", dropped=self._closed, **part)
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
     def _wait(self, left: int) -> None:

@@ -5,6 +5,7 @@ import re
 from anyshard.checkpoint.native.manifest import MANIFEST
 from anyshard.retry import retried
 from anyshard.store.paths import AnyPath, entries_in
+from anyshard.store.url import Url
 
 TRACKER = "latest_checkpointed_iteration.txt"
 UNFINISHED = ".unfinished"
@@ -30,7 +31,17 @@ def iterations_in(root: AnyPath) -> list[int]:
     # A store's save has its folder from the start, and beside it a mark until it is done.
     marked = [path.with_suffix("") for path in entries if path.suffix == UNFINISHED and path.name not in folders]
     folders -= {folder.name for folder in marked if not (folder / MANIFEST).is_file()}
-    return sorted((int(name[1]) for name in map(_ITERATION.fullmatch, folders) if name), reverse=True)
+    found = sorted((int(name[1]) for name in map(_ITERATION.fullmatch, folders) if name), reverse=True)
+    if not (found and isinstance(root, Url)):
+        return found
+    # A job that was killed or replaced can still deliver a file after its successor has removed the mark.
+    tracked = tracked_iteration(root) or -1
+    return [number for number in found if number <= tracked or not is_uncommitted(iteration_folder(root, number))]
+
+
+def is_uncommitted(folder: AnyPath) -> bool:
+    """Whether a store's save has left files in this folder, but no manifest."""
+    return not (folder / MANIFEST).is_file() and any(folder.glob(f"{ATTEMPT}*"))
 
 
 def tracked_iteration(root: AnyPath) -> int | None:

@@ -1,5 +1,6 @@
 """Saving from many ranks at once: all or nothing, and never at the cost of an earlier checkpoint."""
 
+import itertools
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.native.aside import set_aside
-from anyshard.checkpoint.native.folder import is_native, iteration_folder, iterations_in
+from anyshard.checkpoint.native.folder import is_native, is_uncommitted, iteration_folder, iterations_in
 from anyshard.checkpoint.native.in_store import FolderLease, StoreCommit, remove_from_store
 from anyshard.checkpoint.native.index import Json, describe_files
 from anyshard.checkpoint.native.on_disk import DiskCommit, FolderLock, remove_from_disk
@@ -125,13 +126,15 @@ class Saver:
             return
         try:
             older = [iteration for iteration in iterations_in(self.root) if iteration <= progress.iteration]
-        except StoreError as error:
+            whole = (iteration for iteration in older if not is_uncommitted(iteration_folder(self.root, iteration)))
+            kept = list(itertools.islice(whole, self._keep_last))
+        except (OSError, StoreError) as error:
             warn(f"--keep-last cannot remove anything: {error}")
             return
-        for iteration in older[self._keep_last :]:
+        for iteration in older:
             old = iteration_folder(self.root, iteration)
             try:
-                if iteration != progress.best_iteration and is_native(old):
+                if iteration not in (*kept, progress.best_iteration) and is_native(old):
                     remove_from_store(old) if isinstance(old, Url) else remove_from_disk(old)
             except OSError as error:
                 warn(f"--keep-last cannot remove {old} ({error.strerror}).")
