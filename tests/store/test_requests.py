@@ -13,7 +13,7 @@ import pytest
 from anyshard.cli.main import main
 from anyshard.errors import InputError, StoreError, TrainingError
 from anyshard.store import client, lease, s3
-from anyshard.store.files import blocks_of, writing
+from anyshard.store.files import blocks_of, remove, writing
 from anyshard.store.lease import Lease
 from anyshard.store.paths import lies_in, path_of
 from tests.support.jobs import wait_until
@@ -43,6 +43,13 @@ def test_an_upload_that_is_not_finished_leaves_nothing_and_stops_trying(bucket, 
         raise KeyError
     assert not bucket.files() and not bucket.client.call("", "list_multipart_uploads").get("Uploads")
     wait_until(lambda: not any("anyshard-upload" in thread.name for thread in threading.enumerate()), "its threads")
+
+
+def test_a_removed_folder_leaves_no_empty_ones_to_be_listed(bucket):
+    for key in ("old/", "old/attempt/", "old/attempt/file", "older/file"):
+        bucket.client.call(key, "put_object", Key=key, Body=b"")
+    remove([bucket / "old"])
+    assert [entry["Key"] for entry in bucket.client.call("", "list_objects_v2")["Contents"]] == ["older/file"]
 
 
 def test_a_stalled_request_is_made_again_and_a_stalled_server_is_given_up(bucket, proxy, monkeypatch):

@@ -92,14 +92,16 @@ class RunConfig(Section):
 class CheckpointConfig(Section):
     """Checkpoints"""
 
-    save: str | None = flag(None, "Folder for checkpoints. A checkpoint of this run in it is resumed.", form="path")
+    save: str | None = flag(
+        None, "Folder or URL for checkpoints. A checkpoint of this run in it is resumed.", form="path"
+    )
     save_interval: int | None = flag(None, "Save at each multiple of this step, besides the end.", low=1)
     async_save: bool = flag(False, "Write in the background while training goes on.")
     keep_last: int | None = flag(None, "Keep only this many of the newest checkpoints. Default: all.", low=1)
     keep_best: bool = flag(False, "Save at each best validation loss, and keep that checkpoint.")
     no_save_optim: bool = flag(False, "Leave the optimizer's state out.")
     no_save_rng: bool = flag(False, "Leave the dropout seed out.")
-    load: str | None = flag(None, "A checkpoint in any format that anyshard reads.", form="path")
+    load: str | None = flag(None, "A checkpoint in any format that anyshard reads, by folder or URL.", form="path")
     ckpt_step: CheckpointStep | None = step_flag("Load this iteration, not the newest.")
     pretrained_checkpoint: str | None = flag(None, "Fine-tune from here when --load holds no checkpoint.", form="path")
     exit_on_missing_checkpoint: bool = flag(False, "Refuse to start fresh.")

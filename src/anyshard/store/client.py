@@ -108,6 +108,9 @@ class Client:
             with contextlib.suppress(FileNotFoundError):
                 self.request(key, "deleted", partial(self.fs.rm_file, self.place(key)))
 
+    def prune(self, key: str) -> None:
+        """Remove the empty folders at and below `key`, which a store that is built on a file system still lists."""
+
     def abandon_uploads(self, key: str) -> None:
         """Free what uploads below a folder have sent, if their writers were killed."""
 

@@ -66,9 +66,9 @@ def move(source: AnyPath, target: AnyPath) -> None:
 def remove(entries: Iterable[AnyPath]) -> None:
     """Remove files, and folders with all that they hold. One that is absent is no error."""
     for entry in entries:
-        if isinstance(entry, Url):
-            files = entry.files().values() if entry.is_dir() else [entry]
-            entry.client.delete([file.key for file in files])
+        if isinstance(entry, Url) and entry.is_dir():
+            entry.client.delete([file.key for file in entry.files().values()])
+            entry.client.prune(entry.key)
         elif entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)
         else:

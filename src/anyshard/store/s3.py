@@ -69,6 +69,14 @@ class S3Client(Client):
                 key, code = errors[0].get("Key"), errors[0].get("Code")
                 raise StoreRefusedError(f"{self.origin}/{key} cannot be deleted ({code}); check the bucket's policy.")
 
+    def prune(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for name, info in self.entries(key).items():
+                if info.is_dir:
+                    self.prune(f"{key}/{name}")
+        with contextlib.suppress(StoreRefusedError):
+            self.delete([f"{key}/"])
+
     def upload(self, key: str) -> Upload:
         return _UploadInParts(self, key)
 

@@ -59,6 +59,7 @@ def sweep(folder: Url) -> None:
             _keep_only(folder, kept)
         else:
             remove(folder.glob(f"{ATTEMPT}*"))
+            folder.client.prune(folder.key)
     folder.client.abandon_uploads(folder.key)
     _mark_of(folder).unlink(missing_ok=True)
 
