@@ -121,7 +121,9 @@ class ReadConfig(Section):
 class DataConfig(ReadConfig):
     """Data"""
 
-    data_path: tuple[str, ...] = flag((), "Raw files or Megatron datasets, each optionally after its weight.")
+    data_path: tuple[str, ...] = flag(
+        (), "Raw files or Megatron datasets, by path or URL, each optionally after its weight."
+    )
     split: str | None = flag(None, "Shares for training, validation and test, such as 98,2,0.")
     train_data_path: tuple[str, ...] = flag((), "Like --data-path, but used whole for training.")
     valid_data_path: tuple[str, ...] = flag((), "Like --data-path, but used whole for validation.")

@@ -66,10 +66,10 @@ def move(source: AnyPath, target: AnyPath) -> None:
 def remove(entries: Iterable[AnyPath]) -> None:
     """Remove files, and folders with all that they hold. One that is absent is no error."""
     for entry in entries:
-        if isinstance(entry, Url) and entry.is_dir():
+        if not entry.is_dir():
+            entry.unlink(missing_ok=True)
+        elif isinstance(entry, Url):
             entry.client.delete([file.key for file in entry.files().values()])
             entry.client.prune(entry.key)
-        elif entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
         else:
-            entry.unlink(missing_ok=True)
+            shutil.rmtree(entry, ignore_errors=True)
