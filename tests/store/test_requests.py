@@ -103,6 +103,7 @@ def test_missing_credentials_or_s3fs_are_named(proxy, monkeypatch, capsys):
         ({"save": "s3:/bucket/run"}, "lacks a slash"),
         ({"save": "s3:///run"}, "names no bucket"),
         ({"save": "nothing://bucket/run"}, "check the URL"),
+        ({"profile_file": "s3://bucket/profile.json"}, "takes no URL"),
         ({"metrics_file": "s3://bucket/steps"}, "takes no URL"),
         ({"data_cache_path": "s3://bucket/cache", "mock_data": False, "data_path": __file__}, "name a local folder"),
     ],
@@ -111,6 +112,12 @@ def test_a_url_that_cannot_work_never_becomes_a_local_folder(proxy, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     assert main(["train", *as_argv(AWKWARD | flags)]) == 2
     assert message in capsys.readouterr().err and not os.listdir()
+
+
+def test_a_config_is_read_from_a_store_and_a_file_is_no_folder_to_save_in(bucket, capsys):
+    (bucket / "run.yaml").write_text(json.dumps(AWKWARD | {"save": str(bucket / "run.yaml")}))
+    assert main(["train", "--config", str(bucket / "run.yaml")]) == 2
+    assert "run.yaml is a file; name a folder" in capsys.readouterr().err and list(bucket.files()) == ["run.yaml"]
 
 
 def test_a_path_lies_only_in_folders_of_its_own_store(tmp_path):

@@ -13,11 +13,12 @@ from os import PathLike
 from typing import Any, Literal, TypeVar
 
 from anyshard.errors import InputError
+from anyshard.store.paths import is_url
 from anyshard.store.url import Url
 
 T = TypeVar("T")
-Form = Literal["path", "json"]
-"""What a text flag holds, where that changes how it is read."""
+Form = Literal["path", "local", "json"]
+"""What a text flag holds, where that changes how it is read. `local` is a path that cannot be a URL."""
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -101,8 +102,10 @@ class Setting:
         if kind is str:
             if isinstance(value, bool) or not isinstance(value, str | int | float | PathLike | Url):
                 raise self._error(value, "give one piece of text")
+            if self.form == "local" and is_url(str(value)):
+                raise self._error(str(value), "it takes no URL, so give a local path")
             # A shell expands ~ at the start of a word, but not in a file or after --flag=.
-            return os.path.expanduser(str(value)) if self.form == "path" else str(value)
+            return os.path.expanduser(str(value)) if self.form else str(value)
         return value if value in self.words else self._coerce_number(kind, value)
 
     def _coerce_object(self, value: Any) -> str:

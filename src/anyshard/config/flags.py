@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -10,6 +9,7 @@ import yaml
 from anyshard.config.advice import advice_for
 from anyshard.config.fields import Setting, build, dashed, settings_of
 from anyshard.errors import InputError
+from anyshard.store.paths import path_of
 from anyshard.terminal import warn
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def repeated_flags(config: type, argv: Sequence[str]) -> list[str]:
 
 def read_yaml(path: str) -> dict[str, Any]:
     try:
-        with Path(path).open("rb") as file:
+        with path_of(path).open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"--config {path} is over {MAX_CONFIG_BYTES} bytes; it should hold only flags.")

@@ -27,7 +27,7 @@ class LaunchConfig(Section):
     """Elastic jobs"""
 
     machine_list: str | None = flag(
-        None, "A file with one line per host: HOST [SLOTS]. Edit it to change the job.", form="path"
+        None, "A file with one line per host: HOST [SLOTS]. Edit it to change the job.", form="local"
     )
     gpus_per_node: int | None = flag(
         None, "Slots of a host whose line gives none. Default: its GPUs, or 1.", low=1, high=MAX_SLOTS
@@ -53,10 +53,10 @@ class LaunchConfig(Section):
     join: bool = flag(False, "Join another launcher's store. Implied if --rdzv-endpoint names another machine.")
     started_for: str | None = flag(None, "Set on the agents that ssh starts, which end with that job.")
     code_dir: str | None = flag(
-        None, "The folder in which the command runs, on every host. Default: this one.", form="path"
+        None, "The folder in which the command runs, on every host. Default: this one.", form="local"
     )
     env_file: str | None = flag(
-        None, "NAME=VALUE lines to add to the workers' environment, on every host.", form="path"
+        None, "NAME=VALUE lines to add to the workers' environment, on every host.", form="local"
     )
     nstages: int | None = flag(None, "Varuna's name for the command's --pp.", low=1)
     chunk_size: int | None = flag(None, "Varuna's name for the command's --micro-batch-size.", low=1)

@@ -12,7 +12,7 @@ class PlannerConfig(Section):
     """Planner"""
 
     auto_layout: bool = flag(False, "Let the planner choose the layout, in place of all the layout flags.")
-    profile_file: str | None = flag(None, "Measurements from `anyshard profile`. Default: estimates.", form="path")
+    profile_file: str | None = flag(None, "Measurements from `anyshard profile`. Default: estimates.", form="local")
     memory_gib: float | None = flag(
         None, "What the planner may use per device. Default: 90% of it.", low=1e-6, high=1e9
     )
@@ -22,7 +22,7 @@ class PlannerConfig(Section):
 class ProfileOptions(Section):
     """Profile (and all the flags of `anyshard train`)"""
 
-    output: str | None = flag(None, "The JSON file to write.", form="path")
+    output: str | None = flag(None, "The JSON file to write.", form="local")
     seconds_per_measurement: float = flag(0.3, "Repeat each timing for about this long.", low=0, high=3600)
 
 
@@ -34,7 +34,7 @@ class PlanOptions(Section):
     json: bool = flag(False, "Print every plan as JSON.")
     top: int = flag(10, "Rows in the table.", low=1)
     timeline: str | None = flag(
-        None, "Draw the best plan's step into this image, such as step.png or step.svg.", form="path"
+        None, "Draw the best plan's step into this image, such as step.png or step.svg.", form="local"
     )
     machine: Literal["v100", "a100", "h100", "h200", "b200"] | None = flag(
         None, "Plan for hosts of 8 such GPUs, with no profile. --peak-tflops and --gpus-per-node change it."

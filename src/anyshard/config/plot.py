@@ -11,7 +11,7 @@ from anyshard.errors import InputError
 class PlotConfig(Section):
     """Plot"""
 
-    output: str = flag("metrics.png", "The picture to write: .png, .svg or .pdf.", form="path")
+    output: str = flag("metrics.png", "The picture to write: .png, .svg or .pdf.", form="local")
     x: Literal["iteration", "samples", "tokens", "seconds"] = flag("iteration", "What runs along the horizontal axis.")
     smooth: int | None = flag(None, "Steps in the running mean; 1 for none. Default: a hundredth of the run.", low=1)
     labels: tuple[str, ...] = flag((), "A name for each file. Default: from their paths.")

@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from anyshard.config.fields import Section, dashed, flag
+from anyshard.config.fields import Section, flag
 from anyshard.config.progress import MAX_BATCH_DIMENSION
 from anyshard.errors import InputError
-from anyshard.store.paths import is_url
 
 DEFAULT_GLOBAL_BATCH_SIZE = 8
 CheckpointStep = int | str
@@ -52,15 +51,13 @@ class RunConfig(Section):
     iterations_to_skip: tuple[int, ...] = flag((), "Steps whose data is passed over without an update.", low=1)
     exit_interval: int | None = flag(None, "Save and stop at a multiple of this step.", low=1)
     exit_duration_in_mins: float | None = flag(None, "Save and stop after this time.", low=0)
-    kill_switch_path: str | None = flag(None, "Save and stop when this file exists.", form="path")
+    kill_switch_path: str | None = flag(None, "Save and stop when this file exists.", form="local")
     dry_run: bool = flag(False, "Check the flags, print the settings, layout and memory estimate, and stop.")
     dialect: Literal["nvidia", "epfllm", "bigscience", "varuna"] | None = flag(
         None, "Whose meaning a flag has where Megatron's forks differ. Default: inferred."
     )
 
     def check(self) -> None:
-        if is_url(self.kill_switch_path or ""):
-            raise InputError("--kill-switch-path is looked for at every step, so it takes no URL; give a local path.")
         self.at_most_one("train_iters", "train_samples", "epochs")
         if self.rampup_batch_size and len(self.rampup_batch_size) != 3:
             raise InputError("--rampup-batch-size takes three numbers: START INCREMENT SAMPLES.")
@@ -135,14 +132,14 @@ class LogConfig(Section):
     """Reports"""
 
     log_interval: int = flag(10, "Steps between log lines, when stderr is no terminal.", low=1)
-    metrics_file: str | None = flag(None, "Append one JSON line per step, validation and event.", form="path")
+    metrics_file: str | None = flag(None, "Append one JSON line per step, validation and event.", form="local")
     tensorboard_dir: str | None = flag(None, "Write TensorBoard events here.", form="path")
     tensorboard_log_interval: int = flag(1, "Steps between TensorBoard points.", low=1)
     wandb_project: str | None = flag(None, "Log to this Weights & Biases project.")
     wandb_exp_name: str | None = flag(None, "The run's name there.")
     wandb_entity: str | None = flag(None, "The team there.")
     wandb_id: str | None = flag(None, "The run's id there. Default: one that survives resumes.")
-    wandb_save_dir: str | None = flag(None, "Folder for its local files.", form="path")
+    wandb_save_dir: str | None = flag(None, "Folder for its local files.", form="local")
     log_throughput: bool = flag(False, "Add tokens/s and TFLOP/s per device to the log line, as on GPUs.")
     log_params_norm: bool = flag(False, "Report the norm of the weights.")
     log_num_zeros_in_grad: bool = flag(False, "Report how many gradient elements are zero.")
@@ -154,12 +151,9 @@ class LogConfig(Section):
     profile: bool = flag(False, "Write a Chrome trace per rank, and print where a step's time went.")
     profile_step_start: int = flag(10, "Profile after this step.", low=0)
     profile_step_end: int = flag(12, "Profile up to this step.", low=1)
-    profile_dir: str = flag("anyshard-traces", "Folder for the traces.", form="path")
+    profile_dir: str = flag("anyshard-traces", "Folder for the traces.", form="local")
     quiet: bool = flag(False, "Print only warnings and errors.")
 
     def check(self) -> None:
-        for name in ("metrics_file", "profile_dir", "wandb_save_dir"):
-            if is_url(getattr(self, name) or ""):
-                raise InputError(f"{dashed(name)} is {getattr(self, name)}, but it takes no URL; give a local path.")
         if self.profile and self.profile_step_end <= self.profile_step_start:
             raise InputError("--profile-step-end must be above --profile-step-start.")

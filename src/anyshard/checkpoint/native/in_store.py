@@ -22,6 +22,9 @@ class FolderLease(Lease):
     """As `FolderLock`."""
 
     def __init__(self, root: Url) -> None:
+        # Some servers would replace the object with a folder.
+        if root.is_file():
+            raise InputError(f"--save {root} is a file; name a folder.")
         super().__init__(root / RUN_LEASE, f"--save {root}")
         try:
             for mark in root.glob(f"iter_*{UNFINISHED}"):
