@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test lint test-slow test-gpu drills drill-hosts drill-slurm demo bench bench-gpu
+.PHONY: test lint test-slow test-gpu drills drill-hosts drill-slurm drill-s3 demo bench bench-gpu
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -41,6 +41,16 @@ drill-hosts: $(VENV)/.dev
 
 drill-slurm: $(VENV)/.dev $(VENV)/slurm/.unpacked
 	$(BIN)/python -m drills.slurm $(VENV)/slurm
+
+# Give WEED=PATH to use a SeaweedFS that is already installed.
+WEED ?= $(VENV)/seaweedfs/bin/weed
+
+drill-s3: $(VENV)/.dev $(WEED)
+	$(BIN)/python -m drills.s3 $(WEED)
+
+$(VENV)/seaweedfs/bin/weed: | $(VENV)/.dev
+	@command -v micromamba || { echo "Install micromamba, or name SeaweedFS's program with WEED=PATH." >&2; exit 2; }
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/seaweedfs --channel conda-forge seaweedfs=4.18
 
 # Unpacked and not installed, since installing would start the daemons on this machine.
 $(VENV)/slurm/.unpacked:
