@@ -6,6 +6,7 @@ The index is the real one of a run at ZeRO stage 3. The tensors are zeros in spa
 import argparse
 import dataclasses
 import functools
+import gc
 import itertools
 import multiprocessing
 import re
@@ -66,6 +67,8 @@ def saved_boxes(unit: list[TensorSpec], layout: Layout) -> Iterator[tuple[int, s
 
 
 def write(root: Path, layout: Layout) -> None:
+    # It would spend most of the time walking through millions of rows.
+    gc.disable()
     (folder := iteration_folder(root, 1)).mkdir()
     sizes, written, count = defaultdict(int), [], 0
     units = itertools.groupby(model_tensors(LLAMA_405B).values(), lambda spec: re.match(r"\w+\.\d*", spec.name)[0])

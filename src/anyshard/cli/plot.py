@@ -9,6 +9,7 @@ from anyshard.curves.history import read_history
 from anyshard.errors import AnyshardError, InputError
 from anyshard.planner.display import check_can_draw
 from anyshard.planner.profile import check_writable
+from anyshard.store.paths import is_url
 from anyshard.terminal import say, warn
 
 USAGE = Usage("plot METRICS_FILE... [FLAGS]", (PlotConfig,))
@@ -21,6 +22,8 @@ def run(argv: list[str]) -> int:
     config, paths = from_values(PlotConfig, dict(flags)), [Path(file) for file in files]
     if not paths:
         raise InputError("plot needs one or more metrics files, before its flags.")
+    if url := next(filter(is_url, files), None):
+        raise InputError(f"{url} is a URL, but plot reads local files; download it.")
     labels = config.labels or _labels(paths)
     if not len(paths) == len(labels) == len(set(labels)):
         raise InputError(f"{len(paths)} files need {len(paths)} different names; give those with --labels.")
