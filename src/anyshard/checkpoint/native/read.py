@@ -134,13 +134,14 @@ class _Files:
 
     def _indexed(self, name: str, tensor: Json) -> Piece:
         """Return a whole tensor as one piece, which looks its boxes up when it is read."""
-        pages = [(place, _box(offset, size)) for place, offset, size in tensor["pages"]]
-        axes = range(len(pages[0][1].size))
-        whole = Box.whole([max(bounds.offset[axis] + bounds.size[axis] for _, bounds in pages) for axis in axes])
+        pages = tensor["pages"]
+        axes = range(len(pages[0][1]))
+        whole = _box([0] * len(axes), [max(offset[axis] + size[axis] for _, offset, size in pages) for axis in axes])
 
         def copy_to(part: Box, out: Tensor) -> None:
             with _understood(self._folder):
-                rows = [row for place, bounds in pages if bounds.intersect(part) for row in self._page(place)]
+                places = [place for place, offset, size in pages if _box(offset, size).intersect(part)]
+                rows = [row for place in places for row in self._page(place)]
                 if part.size:
                     # Making a piece of each row would take longer than reading the tensor.
                     span = part.along(0)
