@@ -170,6 +170,17 @@ def test_a_late_file_of_a_dead_job_takes_the_place_of_no_checkpoint_that_is_to_b
     assert [folder.name for folder in bucket.glob("iter_*")] == ["iter_0000001", "iter_0000003"]
 
 
+def test_a_save_leaves_no_upload_open(bucket, proxy):
+    def begin_another(request):
+        if request.changes and "weights-" in request.path:
+            proxy.fault = lambda request: None
+            bucket.client.call("", "create_multipart_upload", Key=request.path.split("/", 2)[2])
+
+    proxy.fault = begin_another
+    save(bucket, 1, 1)
+    assert not bucket.client.call("", "list_multipart_uploads").get("Uploads")
+
+
 def test_deepspeeds_zero_files_are_read_in_a_store(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYSHARD_CACHE", str(tmp_path / "cache"))
     with tarfile.open(Path(__file__).parents[1] / "checkpoint/deepspeed/stage2-aligned.tar.xz") as archive:

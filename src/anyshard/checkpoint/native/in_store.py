@@ -44,6 +44,8 @@ class StoreCommit:
         (self.manifest_in.parent / TRACKER).write_text(str(iteration))
         try:
             _keep_only(self.manifest_in, self.draft.name)
+            # An upload whose first answer was lost has been begun twice.
+            self.draft.client.abandon_uploads(self.manifest_in.key)
             _mark_of(self.manifest_in).unlink(missing_ok=True)
         except StoreError as error:
             warn(f"{self.manifest_in} is saved, but not tidied: {error}")
