@@ -245,7 +245,7 @@ def save_deepspeed(source, folder, stages):
 @pytest.mark.parametrize("positions", ["alibi", "learned"])
 @pytest.mark.parametrize("stages", [[[1, 3, 4, 5, 6, 8]], [[1], [3, 4, 5], [6, 8]], [[1, 3], [4, 5, 6, 8], []]])
 def test_deepspeed_stages_are_found_from_the_optimizers_groups(tmp_path, stages, positions):
-    source = random_checkpoint(replace(BLOOM, positions=positions))
+    source = random_checkpoint(replace(BLOOM, positions=positions, norm_before_positions=positions == "learned"))
     save_deepspeed(source, tmp_path, stages)
     back = open_megatron(tmp_path)
     assert (back.format, back.architecture, back.progress) == (
