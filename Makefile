@@ -5,7 +5,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: test lint test-slow test-gpu drills drill-hosts drill-slurm drill-s3 demo bench bench-gpu
 
+# Tests start many interpreters, which would each compile the source again where bytecode is not written.
 test: lint
+	$(BIN)/python -m compileall -q src drills tests/support
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev

@@ -31,7 +31,7 @@ def launched_kernels():
     return {name for name in names if re.search(rf"\b{name}\[|_launch\(kernels\.{name},", source)}
 
 
-@pytest.mark.parametrize("card", ["80", "90", "100"])
+@pytest.mark.parametrize("card", ["90", *(pytest.param(card, marks=pytest.mark.slow) for card in ("80", "100"))])
 def test_every_triton_kernel_compiles_and_fits_the_card(card, tmp_path):
     records = compile_kernels(card, cache=tmp_path)
     assert {record["kernel"] for record in records} == launched_kernels()

@@ -34,11 +34,11 @@ def family_flags(family, folder):
     return SHORT | data | {"hf_model": path}
 
 
-# One model of each family runs always, and its other variants with the slow tests.
-VARIANTS = {"llama3", "llama-biased", "neox-serial", "falcon-7b", "falcon-11b", "falcon-serial"}
+# These differ the most. The other models run with the slow tests.
+ALWAYS = {"mistral", "pythia", "bloom", "bert"}
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f in VARIANTS)) for f in MODELS])
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in ALWAYS)) for f in MODELS])
 def test_each_family_with_dropout_at_tp_2(family, folder):
     flags = family_flags(family, folder)
     split = {"tp": 2, "sequence_parallel": list(MODELS).index(family) % 2 == 0}
@@ -62,7 +62,13 @@ def test_other_features(flags):
     ours.tensors()
 
 
-@pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True, "initial_loss_scale": 2.0**18, "hysteresis": 1}])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param({"bf16": True}, marks=pytest.mark.slow),
+        {"fp16": True, "initial_loss_scale": 2.0**18, "hysteresis": 1},
+    ],
+)
 def test_16_bits_with_replicas_that_share_the_optimizer(precision):
     flags = AWKWARD | SMALL | precision | {"train_iters": 4, "use_distributed_optimizer": True}
     ours, expected = run_all(2, [flags | TRITON, flags | REFERENCE])

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard
+from anyshard.comm import group
 from anyshard.comm.attempt import fresh_part
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import InputError, TrainingError
@@ -60,6 +61,8 @@ def sleeps_for_ever():
 
 
 def train_until_a_rank_stalls(stall):
+    group._SECONDS_TO_SHARE = 2
+
     def callback(trainer, record):
         if dist.get_rank() == 1 and record["iteration"] == 2:
             os.kill(os.getpid(), signal.SIGSTOP) if stall == "freezes" else sleeps_for_ever()

@@ -84,7 +84,9 @@ def test_the_comparison_can_fail_since_dropout_and_the_seed_matter():
             assert_same_steps(run(MODELS["short"] | change).steps, alone("short").steps)
 
 
-@pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True, "initial_loss_scale": 1024}])
+@pytest.mark.parametrize(
+    "precision", [{"bf16": True}, pytest.param({"fp16": True, "initial_loss_scale": 1024}, marks=pytest.mark.slow)]
+)
 def test_half_precision_follows_the_float32_curve(precision):
     layout = {"tp": 2, "pp": 2} | SP
     for got in [run(AWKWARD | precision), *run_all(4, [AWKWARD | precision | flags for flags in (layout, SHARDED)])]:
