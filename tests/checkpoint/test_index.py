@@ -1,6 +1,5 @@
 """The paged index, which a checkpoint of many ranks has. Here the pages are tiny, so that a small one has many."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -14,13 +13,13 @@ import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.native import index, read
 from anyshard.checkpoint.native.folder import iteration_folder
-from anyshard.checkpoint.native.manifest import write_manifest
 from anyshard.checkpoint.native.read import verify_checkpoint
 from anyshard.checkpoint.native.write import write_boxes, write_description
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.group import Group
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box, share
+from tests.support.damage import alter_manifest, assert_a_flipped_bit_is_found
 from tests.support.runs import AWKWARD, assert_identical, assert_same_steps, join_boxes, run
 
 SMALL = AWKWARD | {"num_layers": 2, "train_iters": 4}
@@ -103,15 +102,7 @@ def scratch(paged, tmp_path_factory):
 
 @given(st.data())
 def test_any_flipped_bit_of_the_index_is_found(scratch, data):
-    file = data.draw(st.sampled_from(sorted(scratch.glob("index-*"))))
-    content = bytearray(original := file.read_bytes())
-    content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    file.write_bytes(content)
-    try:
-        with pytest.raises(DamagedCheckpointError, match=file.name):
-            verify_checkpoint(open_checkpoint(scratch))
-    finally:
-        file.write_bytes(original)
+    assert_a_flipped_bit_is_found(scratch, scratch.glob("index-*"), data)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +116,6 @@ def test_any_flipped_bit_of_the_index_is_found(scratch, data):
 )
 def test_a_wrong_list_of_pages_is_refused(paged, tmp_path, change, message):
     folder = shutil.copytree(paged, tmp_path / paged.name)
-    manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["format"], manifest["checksum"]
-    change(manifest["index"]["tensors"]["w"]["pages"])
-    write_manifest(folder, manifest)
+    alter_manifest(folder, lambda manifest: change(manifest["index"]["tensors"]["w"]["pages"]), paged)
     with pytest.raises(DamagedCheckpointError, match=message):
         open_checkpoint(folder).read("w")

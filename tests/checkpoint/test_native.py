@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 from anyshard.checkpoint import tensorfile
 from anyshard.checkpoint.formats import open_checkpoint
-from anyshard.checkpoint.native.manifest import read_manifest, write_manifest
+from anyshard.checkpoint.native.manifest import read_manifest
 from anyshard.checkpoint.native.read import verify_checkpoint
 from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import Checkpoint, by_name, piece_in_memory
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box
+from tests.support.damage import alter_manifest, assert_a_flipped_bit_is_found
 from tests.support.runs import run
 
 SAMPLE = Path(__file__).parent / "samples" / "version-1"
@@ -87,24 +88,11 @@ def scratch(tmp_path_factory):
 
 @given(st.data())
 def test_any_flipped_bit_of_any_file_is_found(scratch, data):
-    file = data.draw(st.sampled_from(sorted(path for path in scratch.rglob("*") if path.is_file())))
-    content = bytearray(original := file.read_bytes())
-    content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    file.write_bytes(content)
-    try:
-        with pytest.raises(DamagedCheckpointError, match=file.name):
-            verify_checkpoint(open_checkpoint(scratch))
-    finally:
-        file.write_bytes(original)
+    assert_a_flipped_bit_is_found(scratch, (path for path in scratch.rglob("*") if path.is_file()), data)
 
 
 def rewritten(folder, change, original=SAMPLE / "iter_0000002"):
-    """Alter the manifest and give it a right checksum, as a faulty writer would."""
-    manifest = json.loads((original / "manifest.json").read_text())
-    del manifest["format"], manifest["checksum"]
-    change(manifest)
-    write_manifest(folder, manifest)
-    return folder
+    return alter_manifest(folder, change, original)
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/hostname", "assets/../../outside"])
