@@ -15,7 +15,7 @@ from anyshard.checkpoint.huggingface.heads import read_heads
 from anyshard.checkpoint.stored import Checkpoint, Piece, by_name, piece_in_memory
 from anyshard.checkpoint.tensorfile import TensorFile
 from anyshard.config.architecture import Architecture
-from anyshard.data.files.cache import Cache
+from anyshard.data.files.cache import local_file
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box, Shape
 from anyshard.store.paths import AnyPath
@@ -87,7 +87,7 @@ def _tensors_in(path: AnyPath) -> Iterator[tuple[str, _Stored]]:
         for name, entry in file.entries.items():
             yield name, _Stored(path, entry.shape, entry.dtype, functools.partial(file.copy_to, name))
         return
-    local = Cache.at().local(path)
+    local = local_file(path)
     try:
         with local.open("rb") as start:
             # Files from before PyTorch 1.6 are no zip archives, and cannot be mapped.

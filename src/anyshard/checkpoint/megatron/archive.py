@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.megatron.unpickle import Global, PickleError, unpickle
-from anyshard.data.files.cache import Cache
+from anyshard.data.files.cache import local_file
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Shape
 from anyshard.retry import is_lasting, retried, unreadable
@@ -100,7 +100,7 @@ class StoredTensor:
         storage, width = self.storage, self.dtype.itemsize
 
         def map_pages() -> tuple[mmap.mmap, int]:
-            with Cache.at().local(storage.path).open("rb", buffering=0) as file:
+            with local_file(storage.path).open("rb", buffering=0) as file:
                 start = _data_start(file, storage.position) if storage.header else storage.position
                 start += self.offset * width
                 skip = start % mmap.ALLOCATIONGRANULARITY
@@ -200,7 +200,7 @@ class Archive:
             return storage and storages.setdefault(key, storage)
 
         with (
-            Cache.at().local(self.path).open("rb") as file,
+            local_file(self.path).open("rb") as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
         ):
             magic, position = unpickle(data)

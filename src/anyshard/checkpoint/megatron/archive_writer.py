@@ -9,9 +9,9 @@ import zipfile
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch import Tensor
 from anyshard.checkpoint.megatron.archive import STORAGE_CLASSES
 from anyshard.layout.boxes import Shape
 from anyshard.store.client import Upload
+from anyshard.store.files import writing
 from anyshard.store.paths import AnyPath
 from anyshard.store.url import Url
 
@@ -111,7 +112,7 @@ class _Sink:
 class _Stream:
     """As `_Sink`, into a store. It cannot seek, so zipfile puts each checksum after its data, as `torch.save` does."""
 
-    def __init__(self, upload: Upload) -> None:
+    def __init__(self, upload: Upload | IO[bytes]) -> None:
         self.upload, self.start, self.position, self.end = upload, 0, 0, 0
 
     def tell(self) -> int:
@@ -140,9 +141,8 @@ def write_archives(values: Iterable[Any], path: AnyPath) -> list[int]:
 @contextmanager
 def _opened(path: AnyPath) -> Iterator[_Sink | _Stream]:
     if isinstance(path, Url):
-        with closing(path.upload()) as upload:
+        with writing(path) as upload:
             yield _Stream(upload)
-            upload.finish()
         return
     with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
         yield (sink := _Sink(file.fileno(), thread))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive import BUILDERS, Archive, StoredTensor, damaged, dtype_named, reading
 from anyshard.checkpoint.megatron.unpickle import attributes, unpickle
-from anyshard.data.files.cache import Cache
+from anyshard.data.files.cache import local_file
 from anyshard.layout.boxes import Box, Shape
 from anyshard.store.paths import AnyPath
 
@@ -61,7 +61,7 @@ class Index:
 def read_index(folder: AnyPath) -> Index:
     path = folder / INDEX_FILE
     with reading(path):
-        with Cache.at().local(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with local_file(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             metadata = attributes(unpickle(data, builders=BUILDERS, max_opcodes=_MAX_OPCODES)[0])
         archives = dict(_locate(folder, *entry) for entry in metadata["storage_data"].items())
         _check_lengths(list(archives.values()))

@@ -101,7 +101,7 @@ class Saver:
             assert about.progress is not None
             for role, model in about.companions.items():
                 write_description(commit.draft / role, model, listed[role])
-            if isinstance(folder, Url) and self._lease:
+            if self._lease:
                 self._lease.renew()
             write_description(commit.draft, about, listed[""], commit.manifest_in)
             commit.finish(about.progress.iteration, aside)

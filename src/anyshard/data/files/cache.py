@@ -196,3 +196,8 @@ def _renamed(partial: Path, folder: Path) -> bool:
             raise
         return False
     return True
+
+
+def local_file(path: AnyPath) -> Path:
+    """As `Cache.local` of the default cache, which a file on a disk has no need to look up."""
+    return Cache.at().local(path) if isinstance(path, Url) else path

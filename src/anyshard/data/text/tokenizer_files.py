@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from anyshard.config.data import TokenizerConfig
-from anyshard.data.files.cache import Cache, digest
+from anyshard.data.files.cache import Cache, digest, local_file
 from anyshard.data.text.vocabularies import FastVocabulary, NullVocabulary, SentencePieceVocabulary, Vocabulary
 from anyshard.errors import AnyshardError, InputError
 from anyshard.store.paths import path_of
@@ -205,7 +205,7 @@ def from_flags(config: TokenizerConfig) -> Loaded | None:
             raise InputError(f"the tokenizer file {file} does not exist; check the path.")
 
     def local(file: str | None) -> str:
-        return str(Cache.at().local(path_of(str(file))))
+        return str(local_file(path_of(str(file))))
 
     try:
         if name == "GPT2BPETokenizer":
