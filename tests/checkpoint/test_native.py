@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from anyshard.checkpoint import tensorfile
 from anyshard.checkpoint.formats import open_checkpoint
-from anyshard.checkpoint.native.manifest import read_manifest
+from anyshard.checkpoint.native.manifest import VERSION, read_manifest
 from anyshard.checkpoint.native.read import verify_checkpoint
 from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import Checkpoint, by_name, piece_in_memory
@@ -109,8 +109,8 @@ def test_a_manifest_cannot_point_outside_its_folder(tmp_path, name):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda manifest: manifest.update(version=4),
-        lambda manifest: manifest["architecture"].update(experts=8),
+        lambda manifest: manifest.update(version=VERSION + 1),
+        lambda manifest: manifest["architecture"].update(hyperconnections=8),
         lambda manifest: manifest["architecture"].update(activation="a new one"),
         lambda manifest: manifest["layout"].update(new_axis=2),
         lambda manifest: manifest["progress"]["schedule"].update(new_phase=1),

@@ -2,11 +2,12 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from anyshard.config.fields import defaults_tagged, tagged
+from anyshard.config.layers import Balancing, Delta, Experts, Latent
 from anyshard.config.records import fits, later_field, read_record, write_record
 from anyshard.errors import InputError
 
@@ -56,12 +57,20 @@ class BlockSpec:
     feed_forward: SublayerSpec = SublayerSpec("mlp")
 
 
+def pattern_of(mixers: Sequence[str], feed_forwards: Sequence[str]) -> tuple[BlockSpec, ...]:
+    """Return the shortest `block_pattern` with these kinds of sublayer, given for every layer."""
+    blocks = [BlockSpec(SublayerSpec(a), SublayerSpec(b)) for a, b in zip(mixers, feed_forwards, strict=True)]
+    period = next(size for size in range(1, len(blocks) + 1) if blocks[size:] == blocks[:-size])
+    return () if blocks[:period] == [BlockSpec()] else tuple(blocks[:period])
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The settings of the one transformer. The defaults describe GPT-2.
 
     Tags: `stored` settings only say how files hold the model, and `free` ones cost no time or memory. `dropout` and
     `heads` leave the hidden states of an evaluation alone. `rope` needs rotary positions, and `context` stretches them.
+    `training` settings only add to the gradient.
     """
 
     num_layers: int
@@ -130,6 +139,46 @@ class Architecture:
     norm_before_positions: bool = later_field(False, version=2)
     """The embedding's norm sees the words alone, as in BigScience's fork. BERT's sees their sum with the positions."""
 
+    experts: Experts | None = later_field(None, version=4)
+    """Of the sublayers that `block_pattern` calls "experts", as the next two are of "latent" and "delta"."""
+    latent: Latent | None = later_field(None, version=4)
+    delta: Delta | None = later_field(None, version=4)
+    balancing: Balancing = later_field(Balancing(), version=4, tags=("training",))
+    prediction_depths: int = later_field(0, version=4)
+    """Multi-token prediction: further blocks after the final norm, each predicting one token further ahead."""
+    prediction_loss: float = later_field(0.0, version=4, tags=("training",))
+    """The coefficient of their mean cross-entropy."""
+
+    score_scale: float | None = later_field(None, version=4, tags=("free",))
+    """Multiplies attention scores in place of 1 / sqrt(head_dim)."""
+    score_cap: float | None = later_field(None, version=4)
+    """A soft cap c turns each attention score x into c tanh(x / c)."""
+    sinks: Literal["learned", "zero"] | None = later_field(None, version=4)
+    """A logit for each head that joins only the denominator of the softmax."""
+    attention_gate: bool = later_field(False, version=4)
+    """The heads' output is multiplied by the sigmoid of one more projection."""
+    qk_norm_whole: bool = later_field(False, version=4)
+    """`qk_norm` spans all heads of a projection."""
+    clip_qkv: float | None = later_field(None, version=4)
+    """Clamps queries, keys and values, after their norms."""
+
+    unrotated_layers: tuple[int, ...] = later_field((), version=4, tags=("rope",))
+    window_rope_base: float | None = later_field(None, version=4, tags=("rope", "free"))
+    """If given, layers with a window rotate by this base, and without `rope_scaling`."""
+    input_norms: bool = later_field(True, version=4)
+    output_norms: bool = later_field(False, version=4)
+    """Whether each branch of a block has a norm on its input, and on its output."""
+    embedding_scale: float = later_field(1.0, version=4, tags=("free",))
+    branch_scale: float = later_field(1.0, version=4, tags=("free",))
+    logit_scale: float = later_field(1.0, version=4, tags=("free",))
+    """These three multiply the embedded tokens, each branch's output and the logits."""
+    logit_cap: float | None = later_field(None, version=4)
+    """A soft cap on the logits, after their scale."""
+    activation_clamp: float | None = later_field(None, version=4)
+    """In a gated MLP, the gate is clamped from above and the other half both ways."""
+    glu_offset: float = later_field(0.0, version=4)
+    """Is then added to that other half."""
+
     def __post_init__(self) -> None:
         for each in dataclasses.fields(self):
             value, is_size = getattr(self, each.name), each.default is dataclasses.MISSING
@@ -144,6 +193,10 @@ class Architecture:
                 f"{self.num_heads} attention heads cannot share {self.num_kv_heads} key-value heads; "
                 "set --num-query-groups to a divisor of --num-attention-heads."
             )
+        kinds = {spec.name for block in self.block_pattern for spec in (block.mixer, block.feed_forward)}
+        for name in ("experts", "latent", "delta"):
+            if (name in kinds) != (getattr(self, name) is not None):
+                raise InputError(f"the model's layers and its settings disagree on whether it has {name} sublayers.")
         if self.positions == "rope" and (self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim):
             raise InputError(
                 f"rotary positions would turn {self.rotary_dim} of a head's {self.head_dim} channels; "
@@ -152,18 +205,26 @@ class Architecture:
 
     @property
     def rotary_dim(self) -> int:
-        return int(self.head_dim * self.rotary_fraction)
+        return self.latent.rotated_dim if self.latent else int(self.head_dim * self.rotary_fraction)
+
+    @property
+    def expert_layers(self) -> list[int]:
+        """The extra prediction depths count on from the last layer."""
+        layers = range(self.num_layers + self.prediction_depths)
+        return [layer for layer in layers if self.block_spec(layer).feed_forward.name == "experts"]
 
     @property
     def ties_head(self) -> bool:
         return self.lm_head and self.tied
 
     def block_spec(self, layer: int) -> BlockSpec:
+        """An extra prediction depth has the last layer's kind."""
+        layer = min(layer, self.num_layers - 1)
         return self.block_pattern[layer % len(self.block_pattern)] if self.block_pattern else BlockSpec()
 
     def idle_fields(self, other: "Architecture") -> set[str]:
         """Return the fields in which the two may differ and still give the same logits."""
-        names = set(defaults_tagged(self, "stored", "dropout"))
+        names = set(defaults_tagged(self, "stored", "dropout", "training"))
         if self.positions != "rope" or other.positions != "rope":
             names.update(defaults_tagged(self, "rope"))
         if not self.lm_head:

@@ -16,9 +16,9 @@ class LaterFormatError(ValueError):
     """A record has a field or a choice that this release does not know."""
 
 
-def later_field(default: T, version: int) -> T:
+def later_field(default: T, version: int, tags: tuple[str, ...] = ()) -> T:
     """Declare a field that came with that version of the formats. At its default it is not stored."""
-    return dataclasses.field(default=default, metadata={"version": version})
+    return dataclasses.field(default=default, metadata={"version": version, "tags": tags})
 
 
 def write_record(record: Any) -> Any:

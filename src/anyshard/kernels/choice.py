@@ -25,6 +25,7 @@ from anyshard.kernels.eager.products import CpuProducts, can_pack, packed
 from anyshard.kernels.interface import TITLES, AttentionRoute, Kernels, suits_everything
 from anyshard.kernels.mask import AttentionMask
 from anyshard.kernels.reference import REFERENCE
+from anyshard.kernels.reference_experts import LoopedProducts
 
 TRITON, EAGER, EMULATED = "Triton", "PyTorch", "emulation"
 _CUDNN_WINS_ON = (9, 10)
@@ -119,6 +120,8 @@ class _Chooser:
             logit_blocks=logit_blocks.CACHED if on_cpu else logit_blocks.COPIED,
             adamw=adamw.adamw,
             attention_routes=(AttentionRoute(EAGER, suits_everything, attention.attention),),
+            grouped=LoopedProducts(CpuProducts() if on_cpu else REFERENCE.products),
+            shuffling=REFERENCE.shuffling,
             pack=packed if on_cpu and can_pack(self._demands.dtype) else None,
             names=names,
         )

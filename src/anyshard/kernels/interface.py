@@ -1,5 +1,6 @@
 """What each operation takes and returns. `reference.py` says what it computes."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -52,6 +53,46 @@ class Products(Protocol):
         """Add gradient.T @ x to out: [n, k], float32. gradient: [m, n], x: [m, k]."""
 
 
+class Groups(NamedTuple):
+    """How rows, sorted by expert, fall to the experts. A group may be empty, and so may all."""
+
+    bounds: Tensor
+    """[experts + 1], int32, on the rows' device: from 0 to the number of rows."""
+    sizes: list[int] | None = None
+    """The groups' rows, if the host knows them without waiting for the device."""
+
+    def spans(self) -> list[slice]:
+        bounds = self.bounds.tolist() if self.sizes is None else [0, *itertools.accumulate(self.sizes)]
+        return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+class GroupedProducts(Protocol):
+    def multiply(self, a: Tensor, b: Tensor, groups: Groups) -> Tensor:
+        """a: [m, k], b: [experts, n, k], perhaps a transposed view -> each group's a @ b[expert].T: [m, n]."""
+
+    def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, groups: Groups, overwrite: bool) -> None:
+        """Add each group's gradient.T @ x to out: [experts, n, k], float32. Overwriting zeroes an empty group's."""
+
+
+class Shuffle(NamedTuple):
+    """Which row each of the tokens' choices has, once they are sorted by expert."""
+
+    choices: Tensor
+    """[rows], int64: each row's token times k, plus which of its k choices it is."""
+    rows: Tensor
+    """[tokens, k], int64: the reverse; -1 for a choice that has no row on this rank."""
+
+
+class Shuffling(Protocol):
+    """Both are differentiable, and add in the order of a token's choices, so that runs repeat."""
+
+    def permute(self, x: Tensor, shuffle: Shuffle) -> Tensor:
+        """[tokens, h] -> [rows, h]."""
+
+    def combine(self, y: Tensor, weights: Tensor, shuffle: Shuffle) -> Tensor:
+        """y: [rows, h], weights: [tokens, k], float32 -> each token's weighted sum: [tokens, h], of y's type."""
+
+
 class Softmax(Protocol):
     """A block of the vocabulary, for a chunk of n tokens."""
 
@@ -96,6 +137,8 @@ class Kernels:
     """Flat master weights, their gradient, the two moments, and any 16-bit weights to write. May spoil the gradient."""
     attention_routes: tuple[AttentionRoute, ...]
     """In order of preference. The last suits everything."""
+    grouped: GroupedProducts
+    shuffling: Shuffling
     fp8: Fp8 | None = None
     pack: Callable[[Tensor], Tensor] | None = None
     """Returns an opaque copy of a matrix that `multiply` takes as `b`, and reads faster for a few rows."""

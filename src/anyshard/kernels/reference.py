@@ -21,6 +21,7 @@ from anyshard.kernels.interface import (
 )
 from anyshard.kernels.logit_blocks import COPIED
 from anyshard.kernels.mask import AttentionMask, evenly_shared
+from anyshard.kernels.reference_experts import LoopedProducts, Shuffling
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -162,4 +163,6 @@ REFERENCE = Kernels(
     logit_blocks=COPIED,
     adamw=adamw,
     attention_routes=(AttentionRoute("reference", suits_everything, attention),),
+    grouped=LoopedProducts(Products()),
+    shuffling=Shuffling(),
 )

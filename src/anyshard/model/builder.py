@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from anyshard.comm.collectives import TensorParallel
 from anyshard.comm.mesh import Mesh
@@ -44,6 +44,10 @@ class StageBuilder:
             self._params[names[0]] = Param(nn.Parameter(torch.empty(0, device=mesh.device), specs[0].trainable), slots)
         self.units[-1].params.append(self._params[names[0]])
         return self._params[names[0]]
+
+    def activate(self, product: Tensor, bias: Tensor | None) -> Tensor:
+        """Apply the activation of the model's MLPs, as `Kernels.activate` does."""
+        return self.kernels.activate(product, bias, self.architecture.activation, self.architecture.gated)
 
     def optional(self, *names: str) -> Param | None:
         return self.param(*names) if names[0] in self.specs else None

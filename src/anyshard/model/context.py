@@ -58,7 +58,7 @@ class ForwardContext:
         if not self.batch.filler:
             self.terms.add((layer, id(self.whole)), name, total)
 
-    def add_loss(self, layer: nn.Module, name: str, total: Tensor, x: Tensor) -> Tensor:
-        """As `add_metric`, but it is minimised. Returns the activation `x`, which the layer must go on with."""
+    def add_loss(self, layer: nn.Module, name: str, total: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
+        """As `add_metric`, but `weight` times it is minimised. Returns `x`, which the layer must go on with."""
         self.add_metric(layer, name, total)
-        return self.terms.attach(x, total, 0.0 if self.batch.filler else 1.0)
+        return self.terms.attach(x, total, 0.0 if self.batch.filler else weight)

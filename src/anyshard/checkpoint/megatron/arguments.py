@@ -17,7 +17,7 @@ Args = dict[str, Any]
 
 RECORD = "anyshard"
 """The argument in which an export keeps, as JSON, what Megatron has no argument for."""
-RECORD_VERSION = 2
+RECORD_VERSION = 4
 GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "identity"}
 _POSITIONS = {
     1: "rope",

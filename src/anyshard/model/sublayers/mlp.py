@@ -36,25 +36,23 @@ class Mlp(Sublayer):
     def __init__(self, builder: StageBuilder, layer: int) -> None:
         super().__init__(builder, layer)
         prefix = f"layers.{layer}."
-        self._activation, self._gated = builder.architecture.activation, builder.architecture.gated
-        self.up = Linear(builder, [prefix + "gate", prefix + "up"] if self._gated else [prefix + "up"], layer)
+        gated = builder.architecture.gated
+        self.up = Linear(builder, [prefix + "gate", prefix + "up"] if gated else [prefix + "up"], layer)
         self.down = Linear(builder, [prefix + "down"], layer)
-        self._activate, self._selective = builder.kernels.activate, builder.config.recompute == "selective"
+        self._activate, self._selective = builder.activate, builder.config.recompute == "selective"
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, h] -> [own tokens, h]."""
         # The activation adds the bias, so that its backward pass can sum the bias's gradient on the way.
         product, bias = self.up.product(x, None, context), self.up.bias
         version = product._version if self._selective else 0
-        activated = self._activate(product, bias, self._activation, self._gated)
+        activated = self._activate(product, bias)
         result = self.down(activated, context)
         if not self._selective:
             return result
         # A kernel that wrote to the product has added the bias to it.
         bias = bias if product._version == version else None
-        return freed_until_backward(
-            result, [activated], lambda kept: [self._activate(kept, bias, self._activation, self._gated)], product
-        )
+        return freed_until_backward(result, [activated], lambda kept: [self._activate(kept, bias)], product)
 
 
 def _channels(a: Architecture) -> Dim:
