@@ -208,6 +208,11 @@ class Architecture:
         return self.latent.rotated_dim if self.latent else int(self.head_dim * self.rotary_fraction)
 
     @property
+    def depth_layers(self) -> range:
+        """The numbers of the extra prediction depths, as layers."""
+        return range(self.num_layers, self.num_layers + self.prediction_depths)
+
+    @property
     def expert_layers(self) -> list[int]:
         """The extra prediction depths count on from the last layer."""
         layers = range(self.num_layers + self.prediction_depths)
@@ -234,7 +239,7 @@ class Architecture:
         return names
 
     def window(self, layer: int) -> int | None:
-        return None if layer in self.full_attention_layers else self.sliding_window
+        return None if min(layer, self.num_layers - 1) in self.full_attention_layers else self.sliding_window
 
     def to_json(self) -> dict[str, Any]:
         return write_record(self)

@@ -57,8 +57,21 @@ def output_tensors(a: Architecture) -> list[TensorSpec]:
     return specs
 
 
+def depth_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
+    """Return an extra prediction depth: a block and what surrounds it. The first also looks the tokens up for all."""
+    prefix, width = f"layers.{layer}.", a.hidden_size
+    specs = [_embedding(a, EMBEDDING), *_token_rows(a, EMBEDDING)] if layer == a.num_layers else []
+    for name in ("embedding_norm", "hidden_norm", "final_norm"):
+        specs += norm_tensors(a, prefix + name, width)
+    # Whole on every rank, it needs no collective, and sequence parallelism shares out its work.
+    dims = Dim(width), Dim(2 * width)
+    specs.append(TensorSpec(prefix + "merge.weight", dims, "matrix", "projection", partial="sequence_parallel"))
+    return _frozen_under_lora(a, specs) + layer_tensors(a, layer)
+
+
 def model_tensors(a: Architecture) -> dict[str, TensorSpec]:
     by_place = {INPUT: input_tensors(a)} | {layer: layer_tensors(a, layer) for layer in range(a.num_layers)}
+    by_place |= {layer: depth_tensors(a, layer) for layer in a.depth_layers}
     specs: dict[str, TensorSpec] = {}
     for place, own in (by_place | {OUTPUT: output_tensors(a)}).items():
         for spec in own:
