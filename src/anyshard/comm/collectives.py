@@ -82,3 +82,12 @@ def summed(group: Group, partial: Tensor) -> Tensor:
     if group.size == 1:
         return partial
     return _Edge.apply(partial, lambda x: group.all_reduce(x.clone()), lambda gradient: gradient)
+
+
+def summed_for_all(group: Group, partial: Tensor) -> Tensor:
+    """Sum the ranks' partial results, for work of which each rank does a part, so that the gradient is a sum too."""
+
+    def total(x: Tensor) -> Tensor:
+        return group.all_reduce(x.clone(memory_format=torch.contiguous_format))
+
+    return _Edge.apply(partial, total, total)

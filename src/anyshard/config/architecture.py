@@ -197,11 +197,25 @@ class Architecture:
         for name in ("experts", "latent", "delta"):
             if (name in kinds) != (getattr(self, name) is not None):
                 raise InputError(f"the model's layers and its settings disagree on whether it has {name} sublayers.")
+        self._check_attention()
         if self.positions == "rope" and (self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim):
             raise InputError(
                 f"rotary positions would turn {self.rotary_dim} of a head's {self.head_dim} channels; "
                 "choose --kv-channels and --rotary-percent so that the number is even."
             )
+
+    def _check_attention(self) -> None:
+        for name in ("score_scale", "score_cap", "clip_qkv"):
+            if (value := getattr(self, name)) is not None and not (fits(float, value) and value > 0):
+                raise InputError(f"the model's {name} is {value!r:.80}, which no model can have; it must be above 0.")
+        if self.latent:
+            for name in ("qk_norm", "attention_gate", "clip_qkv"):
+                if getattr(self, name):
+                    raise InputError(f"latent attention cannot have {name}; drop one of the two.")
+            if self.num_kv_heads != self.num_heads:
+                raise InputError("latent attention has a key and a value for every head; drop --group-query-attention.")
+            if self.latent.rotated_dim > self.head_dim:
+                raise InputError(f"a head of {self.head_dim} channels cannot have {self.latent.rotated_dim} rotated.")
 
     @property
     def rotary_dim(self) -> int:

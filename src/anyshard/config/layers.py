@@ -88,6 +88,13 @@ class Latent:
     interleaved: bool = True
     """The rotated channels pair with their neighbours, in the logical tensors as in the files."""
 
+    def __post_init__(self) -> None:
+        sizes = (self.key_value_rank, self.rotated_dim, self.value_dim, self.query_rank or 1)
+        if not all(type(size) is int and 1 <= size <= 2**31 for size in sizes):
+            raise InputError(f"no model can have {self!r:.200}; its sizes must be whole numbers from 1.")
+        if self.rotated_dim % 2:
+            raise InputError(f"{self.rotated_dim} channels cannot rotate in pairs; make --qk-pos-emb-head-dim even.")
+
 
 @dataclass(frozen=True)
 class Delta:

@@ -1,6 +1,6 @@
 """The key-value cache, and attention that reads it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from anyshard.data.microbatch import MicroBatch
+from anyshard.inference.attend import attend, attend_to_latents
 from anyshard.inference.batching import Copy, DecodeStep
-from anyshard.kernels.eager.attention import dense_attention
 from anyshard.kernels.mask import evenly_shared
 from anyshard.model.context import HeadLayout
 
@@ -20,18 +20,20 @@ _MOST_QUERIES_WITH_BIAS = 256
 
 
 class KeyValueCache:
-    """For each layer [2, slots, kv heads, positions, d], grown as the rows do."""
+    """For each layer [2, slots, kv heads, positions, d], grown as the rows do. Latents are [1, slots, 1, ...]."""
 
     def __init__(self, slots: int, most_positions: int) -> None:
         self._slots, self._most = slots, most_positions
         self._layers: dict[int, Tensor] = {}
+        self.expansions: dict[int, Tensor] = {}
+        """The matrix that expands each layer's latents. Adapters are merged into it once."""
 
-    def of_layer(self, layer: int, key: Tensor, positions: int) -> Tensor:
+    def of_layer(self, layer: int, key: Tensor, positions: int, parts: int = 2) -> Tensor:
         old = self._layers.get(layer)
         if old is None or old.shape[3] < positions:
             room = min(self._most, positions + max(_GROWTH, positions // 2))
             # Hidden positions get the weight 0, which a stray NaN would survive.
-            self._layers[layer] = key.new_zeros((2, self._slots, key.shape[1], room, key.shape[2]))
+            self._layers[layer] = key.new_zeros((parts, self._slots, key.shape[1], room, key.shape[2]))
             if old is not None:
                 self._layers[layer][:, :, :, : old.shape[3]] = old
         return self._layers[layer]
@@ -67,16 +69,31 @@ class CachedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
         """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d]."""
         key, value = evenly_shared(key, layout.kv_of_head), evenly_shared(value, layout.kv_of_head)
-        stored = self._cache.of_layer(layout.layer, key, self._longest)
-        _copy(stored, self._step.moves)
-        keys, values = stored.unbind()
-        keys[self._slots, :, self._positions], values[self._slots, :, self._positions] = key, value
-        _copy(stored, self._step.shares)
-        mixed = []
+        (keys, values), mixed = self._store(layout.layer, key, value), []
         for call, (start, bias) in self._calls_with_biases(layout, key):
             k, v = keys[call.slots, :, start : call.stop], values[call.slots, :, start : call.stop]
-            mixed.append(_attend(query[call.tokens], k, v, bias))
+            mixed.append(attend(query[call.tokens], k, v, bias, layout))
         return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+
+    def over_latents(self, query: Tensor, latents: Tensor, up: Callable[[], Tensor], layout: HeadLayout) -> Tensor:
+        """See `LatentCache`."""
+        if layout.layer not in self._cache.expansions:
+            self._cache.expansions[layout.layer] = up()
+        (stored,), expansion, mixed = self._store(layout.layer, latents), self._cache.expansions[layout.layer], []
+        for call, (start, bias) in self._calls_with_biases(layout, latents):
+            past = stored[call.slots, :, start : call.stop]
+            mixed.append(attend_to_latents(query[call.tokens], past, expansion, bias, layout))
+        return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+
+    def _store(self, layer: int, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Add this pass's parts: [tokens, kv heads, d] to the cache, and return each one's: [slots, kv heads, ...]."""
+        stored = self._cache.of_layer(layer, parts[0], self._longest, len(parts))
+        _copy(stored, self._step.moves)
+        held = stored.unbind()
+        for whole, part in zip(held, parts):
+            whole[self._slots, :, self._positions] = part
+        _copy(stored, self._step.shares)
+        return held
 
     def _calls_with_biases(self, layout: HeadLayout, key: Tensor) -> Iterator[tuple[_Call, tuple[int, Tensor | None]]]:
         """Small biases serve all layers. A long prompt's is made a block of queries at a time, and is not kept."""
@@ -94,7 +111,7 @@ class CachedAttention:
             yield call, self._biases[layout.window, index]
 
     def _bias(self, call: _Call, layout: HeadLayout, key: Tensor) -> tuple[int, Tensor | None]:
-        """Return the first position that the call reads, and what is added to its scores; see `_attend`."""
+        """Return the first position that the call reads, and what is added to its scores; see `attend`."""
         start = max(0, call.earliest + 1 - layout.window) if layout.window else 0
         rows = call.slots.stop - call.slots.start
         if not _needs_bias(call, layout):
@@ -110,19 +127,8 @@ class CachedAttention:
 def _needs_bias(call: _Call, layout: HeadLayout) -> bool:
     one_row = call.slots.stop - call.slots.start == 1
     triangle = one_row and call.earliest == 0 and call.stop <= (layout.window or call.stop)
+    triangle = triangle and not layout.needs_scores
     return layout.slopes is not None or not (triangle or call.earliest + 1 == call.stop)
-
-
-def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """query: [tokens, heads, d], keys and values: [rows, kv heads, positions, d], with one token a row or one row.
-
-    Without `bias`, one token sees all positions, and a row's several tokens are causal from position 0.
-    """
-    if len(query) == len(keys):
-        # The heads that share a key-value head go as its queries, so that it is read once.
-        grouped = query.unflatten(1, (keys.shape[1], -1))
-        return dense_attention(grouped, keys, values, bias, causal=False).flatten(1, 2)
-    return dense_attention(query.transpose(0, 1)[None], keys, values, bias, causal=bias is None)[0].transpose(0, 1)
 
 
 def _runs(lengths: Sequence[int], call_cost: int) -> Iterator[_Call]:

@@ -114,6 +114,7 @@ class _Chooser:
             products=CpuProducts() if on_cpu else REFERENCE.products,
             add_norm=pointwise.add_norm,
             split_heads=pointwise.split_heads,
+            rotate_last=REFERENCE.rotate_last,
             activate=pointwise.activate,
             dropout=pointwise.dropout,
             softmax=softmax.Softmax,

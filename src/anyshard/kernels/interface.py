@@ -125,6 +125,9 @@ class Kernels:
     split_heads: Callable[[Tensor, list[int], Rotation | None, NormWeights | None, NormWeights | None], QueryKeyValue]
     """The fused product: [tokens, all heads, d], the three counts of heads, the rotation, and the norms of queries and
     of keys -> queries, keys and values. May overwrite the product."""
+    rotate_last: Callable[[Tensor, Rotation, bool], Tensor]
+    """x: [tokens, heads, d], the rotation, and whether neighbours pair -> x with the last channels of each head turned,
+    as latent attention has them."""
     activate: Callable[[Tensor, Tensor | None, str, bool], Tensor]
     """x, bias, the function's name, gated -> [tokens, ffn]. A gated x is gate and up side by side. May add the bias
     to x in place."""
@@ -150,7 +153,10 @@ class Kernels:
     """One for each kernel that failed its check."""
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
-        """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d]."""
+        """query: [tokens, heads, d], key and value: [tokens, kv heads, d] -> [tokens, heads, d].
+
+        The values may have a d of their own, which the result then has.
+        """
         route = next(route for route in self.attention_routes if route.suits(query, mask))
         return route.attend(query, key, value, mask)
 

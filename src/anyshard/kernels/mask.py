@@ -82,6 +82,12 @@ class AttentionMask(NamedTuple):
     """[heads]: each one's key-value head; None if they share those evenly and in order."""
     strip: Strip | None = None
     """The tokens whose queries, and whose keys and values, are given; None for all. The other fields cover all."""
+    scale: float | None = None
+    """Multiplies the scores in place of 1 / sqrt(d)."""
+    cap: float | None = None
+    """A soft cap on the scaled scores, before ALiBi's term."""
+    sinks: Tensor | None = None
+    """[heads], float32: logits that join only the denominator of the softmax. They may want a gradient."""
 
     @property
     def queries(self) -> range:
@@ -93,9 +99,9 @@ class AttentionMask(NamedTuple):
 
     @property
     def is_banded(self) -> bool:
-        """Whether segments, causality and a window say it all, as the libraries' kernels require."""
+        """Whether segments, causality and a window say all about the scores, as the libraries' kernels require."""
         prefixes = self.causal and self.packing.has_prefixes
-        return not (prefixes or self.packing.tree or self.dropout) and self.slopes is None
+        return not (prefixes or self.packing.tree or self.dropout or self.cap) and self.slopes is None
 
     @property
     def is_windowed(self) -> bool:

@@ -22,6 +22,8 @@ from anyshard.kernels.interface import (
 from anyshard.kernels.logit_blocks import COPIED
 from anyshard.kernels.mask import AttentionMask, evenly_shared
 from anyshard.kernels.reference_experts import LoopedProducts, Shuffling
+from anyshard.kernels.sinks import softmax_with_sinks
+from anyshard.kernels.soft_cap import soft_capped
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -70,6 +72,15 @@ def split_heads(
 
     query, key, value = fused.split(counts, dim=1)
     return prepared(query, query_norm), prepared(key, key_norm), value
+
+
+def rotate_last(x: Tensor, rotation: Rotation, interleaved: bool) -> Tensor:
+    half = rotation.sin.shape[-1]
+    (cos, sin), pair = (rotation.cos[..., :half], rotation.sin), -1 if interleaved else -2
+    rest, turning = x.split([x.shape[-1] - 2 * half, 2 * half], dim=-1)
+    first, second = turning.unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(pair)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=pair)
+    return torch.cat([rest, turned.flatten(-2)], dim=-1)
 
 
 def activate(x: Tensor, bias: Tensor | None, name: str, gated: bool) -> Tensor:
@@ -143,10 +154,14 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, quer
         seen &= back < mask.window
     if tree:
         seen &= i < tree.seen_until[keys]
-    scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) / math.sqrt(query.shape[-1])
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key.float())
+    scores = scores * mask.scale if mask.scale else scores / math.sqrt(query.shape[-1])
+    if mask.cap:
+        scores = soft_capped(scores, mask.cap)
     if mask.slopes is not None:
         scores = scores - mask.slopes[:, None, None] * back
-    weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    weights = scores.softmax(dim=-1) if mask.sinks is None else softmax_with_sinks(scores, mask.sinks[:, None])[0]
     if mask.dropout:
         hashes = element_hashes(mask.dropout.row_keys()[queries].T[..., None], j - start)
         weights = weights * (hashes >= keep_threshold(mask.dropout.probability)) / (1 - mask.dropout.probability)
@@ -157,6 +172,7 @@ REFERENCE = Kernels(
     products=Products(),
     add_norm=add_norm,
     split_heads=split_heads,
+    rotate_last=rotate_last,
     activate=activate,
     dropout=dropout,
     softmax=Softmax,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -30,12 +31,43 @@ class HeadLayout:
     dropout: float
     parts: tuple[tuple[range, range], ...]
     """The query and key-value heads of each context-parallel part, counted within the tensor-parallel rank."""
+    scale: float | None
+    cap: float | None
+    sinks: Tensor | None
+    """These three are as in `AttentionMask`."""
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether it takes more than a scale and a bias to get from the scores to the softmax."""
+        return self.cap is not None or self.sinks is not None
 
     def mask(self, packing: Packing, dropout_keys: Tensor, training: bool) -> AttentionMask:
         dropout = None
         if self.dropout and training:
             dropout = ScoreDropout(self.dropout, dropout_keys, site_key(f"layers.{self.layer}.attention"), self.heads)
-        return AttentionMask(packing, self.causal, self.window, self.slopes, dropout, self.kv_of_head)
+        return AttentionMask(
+            packing,
+            self.causal,
+            self.window,
+            self.slopes,
+            dropout,
+            self.kv_of_head,
+            None,
+            self.scale,
+            self.cap,
+            self.sinks,
+        )
+
+
+@runtime_checkable
+class LatentCache(Protocol):
+    """An `Attend` that generates. It keeps the latents of latent attention, and not what they expand to."""
+
+    def over_latents(self, query: Tensor, latents: Tensor, up: Callable[[], Tensor], layout: HeadLayout) -> Tensor:
+        """A query has N plain and R rotated channels, and a value W. A latent has K channels, then the keys' R.
+
+        query: [tokens, heads, N + R], latents: [tokens, 1, K + R], up(): [heads, N + W, K] -> [tokens, heads, W].
+        """
 
 
 @dataclass(frozen=True)

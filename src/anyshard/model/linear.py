@@ -14,13 +14,18 @@ from anyshard.model.context import ForwardContext
 from anyshard.model.lora import Adapters
 
 
-def linear_tensors(a: Architecture, name: str, outputs: Dim, inputs: Dim, bias: bool) -> list[TensorSpec]:
-    """Return a block's projection: column-parallel if `outputs` is split, and row-parallel if `inputs` is."""
+def linear_tensors(
+    a: Architecture, name: str, outputs: Dim, inputs: Dim, bias: bool, targets: Sequence[str] = ()
+) -> list[TensorSpec]:
+    """Return a block's projection: column-parallel if `outputs` is split, and row-parallel if `inputs` is.
+
+    targets: those of LoRA that give it an adapter, if not the last part of its name.
+    """
     specs = [TensorSpec(f"{name}.weight", (outputs, inputs), "matrix", "residual" if inputs.over else "projection")]
     if bias:
         partial: Partial = "sequence_parallel" if inputs.over else None
         specs.append(TensorSpec(f"{name}.bias", (outputs,), "bias", "zeros", partial=partial))
-    if a.lora and name.rpartition(".")[2] in a.lora.targets:
+    if a.lora and any(target in a.lora.targets for target in targets or [name.rpartition(".")[2]]):
         rank = Dim(a.lora.rank)
         specs.append(TensorSpec(f"{name}.lora_a", (rank, inputs), "adapter", "adapter", partial="always"))
         specs.append(TensorSpec(f"{name}.lora_b", (outputs, rank), "adapter", "zeros", partial="always"))
@@ -127,7 +132,11 @@ class Linear(nn.Module):
 
     def pack(self, packed: Callable[[Tensor], Tensor]) -> None:
         """Multiply by a packed copy from now on, with the adapters merged in. For inference."""
+        self.param.packed = packed(self.merged_weight())
+
+    def merged_weight(self) -> Tensor:
+        """Return the weight, or a copy of it with the adapters added. For inference."""
         weight: Tensor = self.param.parameter
         if self._adapters:
             self._adapters.merge_into(weight := weight.clone())
-        self.param.packed = packed(weight)
+        return weight

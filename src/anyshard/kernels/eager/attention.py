@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyshard.kernels.eager.blockwise_attention import RunMask, blockwise_attention
 from anyshard.kernels.eager.products import prefers_onednn
+from anyshard.kernels.interface import QueryKeyValue
 from anyshard.kernels.mask import AttentionMask, evenly_shared
 
 # PyTorch's CPU kernel multiplies through MKL. Where oneDNN is faster, its products win once they are this large.
@@ -30,21 +31,36 @@ def _attend(run: RunMask, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     query, key, value = (x.unflatten(0, (run.number, -1)) for x in (query, key, value))
     # PyTorch's causal mask takes the first query to be at the first key.
     shifted = run.is_causal and run.queries.start > 0
-    if run.needs_bias or run.mask.dropout or shifted or (large and query.is_cpu and prefers_onednn()):
+    changes_weights = run.mask.dropout or run.mask.cap or run.mask.sinks is not None
+    if run.needs_bias or changes_weights or shifted or (large and query.is_cpu and prefers_onednn()):
         return blockwise_attention(query, key, value, run).flatten(0, 1)
     key, value = (evenly_shared(x, run.mask.kv_of_head) for x in (key, value))
-    mixed = dense_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None, run.is_causal)
-    return mixed.transpose(1, 2).flatten(0, 1)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return dense_attention(query, key, value, None, run.is_causal, run.mask.scale).transpose(1, 2).flatten(0, 1)
 
 
-def dense_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
+def dense_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None = None
+) -> Tensor:
     """query: [rows, heads, queries, d], key and value: [rows, kv heads, keys, d] -> like query. For any lengths."""
+    if (width := value.shape[-1]) != query.shape[-1]:
+        scale = scale or query.shape[-1] ** -0.5
+        return dense_attention(*equally_wide(query, key, value), bias, causal, scale)[..., :width]
     group = query.shape[1] // key.shape[1]
     if group > 1 and not query.is_cpu and not (bias is None and suits_flash(query)):
         # On a GPU only the flash kernel shares heads; they would fall to the one that keeps all scores in memory.
         key, value, group = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1), 1
     with nullcontext() if query.is_cpu else sdpa_kernel(_FOR_ANY_LENGTH):
-        return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal, enable_gqa=group > 1)
+        return F.scaled_dot_product_attention(
+            query, key, value, bias, is_causal=causal, scale=scale, enable_gqa=group > 1
+        )
+
+
+def equally_wide(query: Tensor, key: Tensor, value: Tensor) -> QueryKeyValue:
+    """Fill the narrower heads up with zeros, for the kernels that know only one width."""
+    width = max(query.shape[-1], value.shape[-1])
+    query, key, value = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value))
+    return query, key, value
 
 
 def suits_flash(query: Tensor) -> bool:

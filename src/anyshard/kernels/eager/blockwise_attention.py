@@ -5,7 +5,7 @@ Like a flash kernel it skips hidden keys and keeps no scores: the backward pass 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from anyshard.data.microbatch import Segments
 from anyshard.kernels.eager.products import fast_products
 from anyshard.kernels.hashing import dropout_factors
 from anyshard.kernels.mask import AttentionMask, Tree, evenly_shared
+from anyshard.kernels.sinks import softmax_with_sinks
+from anyshard.kernels.soft_cap import cap_in_place
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,31 @@ def _runs_within(runs: Sequence[Segments], tokens: range) -> Iterator[tuple[int,
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, run: RunMask) -> Tensor:
     """query: [segments, queries, heads, d], key and value: [segments, keys, kv heads, d]."""
     kv_heads = key.shape[2] if run.mask.kv_of_head is None else query.shape[2]
-    return _Attention.apply(query, key, value, _Blocks(run, kv_heads))
+    return _Attention.apply(
+        query, key, value, run.mask.sinks, _Blocks(run, kv_heads, run.mask.scale or query.shape[-1] ** -0.5)
+    )
+
+
+class _Block(NamedTuple):
+    """Its tensors are matrices, as `_Blocks.matrices` makes them."""
+
+    queries: range
+    keys: range
+    """Its rows of the given queries and keys."""
+    query: Tensor
+    key: Tensor
+    weights: Tensor
+    dropout_factors: Tensor | None
+    cap_slopes: Tensor | None
+    sink_weights: Tensor | None
+    """[segments, kv heads, queries, heads per kv head]"""
 
 
 @dataclass(frozen=True)
 class _Blocks:
     run: RunMask
     kv_heads: int
+    scale: float
 
     def grouped(self, x: Tensor, places: range) -> Tensor:
         """[segments, length, heads, ...] -> a view [segments, kv heads, places, heads per kv head, ...]."""
@@ -115,10 +135,7 @@ class _Blocks:
         """[segments, length, heads, ...] -> [segments x kv heads, places x heads per kv head, ...], contiguous."""
         return self.grouped(x, places).contiguous().flatten(2, 3).flatten(0, 1)
 
-    def weights(
-        self, query: Tensor, key: Tensor
-    ) -> Iterator[tuple[range, range, Tensor, Tensor, Tensor, Tensor | None]]:
-        """Yield each block's rows of `query` and `key`, their matrices, the softmax, and its dropout factors."""
+    def weights(self, query: Tensor, key: Tensor, sinks: Tensor | None) -> Iterator[_Block]:
         run = self.run
         # Smaller blocks skip more hidden keys; larger ones spend less on each call.
         size = min(max(2304 // (run.number * query.shape[2]), 64), 256) if query.is_cpu else 512
@@ -130,7 +147,8 @@ class _Blocks:
             keys = run.visible_keys(queries)
             query_rows, key_rows = _counted_from(run.queries, queries), _counted_from(run.keys, keys)
             q, k = self.matrices(query, query_rows), self.matrices(key, key_rows)
-            scores = torch.bmm(q * q.shape[-1] ** -0.5, k.mT)
+            scores = torch.bmm(q * self.scale, k.mT)
+            slopes = cap_in_place(scores, run.mask.cap) if run.mask.cap else None
             by_head = scores.view(run.number, self.kv_heads, len(queries), -1, len(keys))
             if triangle is not None:
                 by_head[..., start:].add_(triangle[: len(queries), :, : len(queries)])
@@ -140,7 +158,12 @@ class _Blocks:
             factors = None
             if run.mask.dropout and run.row_keys is not None:
                 factors = dropout_factors(self.matrices(run.row_keys, query_rows), keys, run.mask.dropout.probability)
-            yield query_rows, key_rows, q, k, scores.softmax(dim=-1), factors
+            if sinks is None:
+                weights, sunk = scores.softmax(dim=-1), None
+            else:
+                weights, sunk = softmax_with_sinks(by_head, sinks.view(self.kv_heads, 1, -1))
+                weights = scores.copy_(weights.view(scores.shape))
+            yield _Block(query_rows, key_rows, q, k, weights, factors, slopes, sunk)
 
 
 def _counted_from(given: range, places: range) -> range:
@@ -149,12 +172,12 @@ def _counted_from(given: range, places: range) -> range:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: _Blocks) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.blocks, mixed = blocks, query.new_empty(query.shape)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, blocks: _Blocks) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks)
+        ctx.blocks, mixed = blocks, query.new_empty(*query.shape[:3], value.shape[3])
         key, value = (evenly_shared(x, blocks.run.mask.kv_of_head) for x in (key, value))
         with fast_products():
-            for queries, keys, _, _, weights, factors in blocks.weights(query, key):
+            for queries, keys, _, _, weights, factors, _, _ in blocks.weights(query, key, sinks):
                 kept = weights if factors is None else weights.mul_(factors)
                 out = blocks.grouped(mixed, queries)
                 out.copy_(torch.bmm(kept, blocks.matrices(value, keys)).view(out.shape))
@@ -162,23 +185,30 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (query, key, value), blocks = ctx.saved_tensors, ctx.blocks
-        held, scale = key.shape, query.shape[-1] ** -0.5
+        (query, key, value, sinks), blocks = ctx.saved_tensors, ctx.blocks
+        held_keys, held_values, scale = key.shape, value.shape, blocks.scale
         key, value = (evenly_shared(x, blocks.run.mask.kv_of_head) for x in (key, value))
         query_gradient = query.new_empty(query.shape)
-        key_gradient, value_gradient = key.new_zeros((2, *key.shape))
+        key_gradient, value_gradient = key.new_zeros(key.shape), value.new_zeros(value.shape)
+        sink_gradient = torch.zeros_like(sinks) if ctx.needs_input_grad[3] else None
         with fast_products():
-            for queries, keys, q, k, weights, factors in blocks.weights(query, key):
+            for queries, keys, q, k, weights, factors, slopes, sunk in blocks.weights(query, key, sinks):
                 upstream = blocks.matrices(gradient, queries)
                 of_weights, kept = torch.bmm(upstream, blocks.matrices(value, keys).mT), weights
                 if factors is not None:
                     of_weights, kept = of_weights.mul_(factors), factors.mul_(weights).to(weights.dtype)
                 of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
+                if slopes is not None:
+                    of_scores.mul_(slopes)
+                if sink_gradient is not None:
+                    deltas = of_weights.mul_(weights).sum(-1, dtype=torch.float32)
+                    sink_gradient -= (deltas.view(sunk.shape) * sunk).sum((0, 2)).flatten()
                 of_query, of_key = blocks.grouped(query_gradient, queries), blocks.grouped(key_gradient, keys)
                 torch.mul(torch.bmm(of_scores, k).view(of_query.shape), scale, out=of_query)
                 of_key.add_(torch.bmm(of_scores.mT, q).view(of_key.shape), alpha=scale)
-                blocks.grouped(value_gradient, keys).add_(torch.bmm(kept.mT, upstream).view(of_key.shape))
+                of_value = blocks.grouped(value_gradient, keys)
+                of_value.add_(torch.bmm(kept.mT, upstream).view(of_value.shape))
         if (kv_of_head := blocks.run.mask.kv_of_head) is not None:
-            key_gradient = key.new_zeros(held).index_add_(2, kv_of_head, key_gradient)
-            value_gradient = key.new_zeros(held).index_add_(2, kv_of_head, value_gradient)
-        return query_gradient, key_gradient, value_gradient, None
+            key_gradient = key.new_zeros(held_keys).index_add_(2, kv_of_head, key_gradient)
+            value_gradient = key.new_zeros(held_values).index_add_(2, kv_of_head, value_gradient)
+        return query_gradient, key_gradient, value_gradient, sink_gradient, None

@@ -1,19 +1,17 @@
 """Softmax attention with grouped key-value heads, split over the tensor-parallel ranks by heads."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from anyshard.config.architecture import Architecture
-from anyshard.layout.boxes import share
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Dim, TensorSpec
 from anyshard.model.builder import StageBuilder
-from anyshard.model.context import ForwardContext, HeadLayout
+from anyshard.model.context import ForwardContext
+from anyshard.model.head_layout import OwnHeads, heads_dim, mixing_work, sink_tensors
 from anyshard.model.linear import Linear, linear_tensors
-from anyshard.model.norm import norm_tensors, optional_norm
-from anyshard.model.positions import alibi_slopes
+from anyshard.model.norm import Norm, norm_tensors
+from anyshard.model.projection_norms import ProjectionNorms, projection_norm_tensors
 from anyshard.model.sublayer import Sublayer, Work
 
 
@@ -24,30 +22,30 @@ class Attention(Sublayer):
     def tensors(a: Architecture, layer: int) -> list[TensorSpec]:
         prefix, width, (queries, keys) = f"layers.{layer}.", Dim(a.hidden_size), _dims(a)
         specs = []
-        if a.qk_norm:
-            for name in ("query_norm", "key_norm"):
+        for name, channels in (("query_norm", queries), ("key_norm", keys)):
+            if a.qk_norm and a.qk_norm_whole:
+                specs += projection_norm_tensors(a, prefix + name, channels)
+            elif a.qk_norm:
                 specs += norm_tensors(a, prefix + name, a.head_dim, partial="always")
         for name, outputs in (("query", queries), ("key", keys), ("value", keys)):
             specs += linear_tensors(a, prefix + name, outputs, width, a.qkv_bias)
+        if a.attention_gate:
+            specs += linear_tensors(a, prefix + "attention_gate", queries, width, a.qkv_bias)
+        specs += sink_tensors(a, layer)
         return specs + linear_tensors(a, prefix + "attention_output", width, queries, a.attention_output_bias)
 
     @staticmethod
     def work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> Work:
         queries, keys = (dim.widest(layout) for dim in _dims(a))
-        seen = min(seq_length / 2 if a.causal else seq_length, a.window(layer) or seq_length)
-        # A key-value head goes to each part that has one of its query heads, and to the last strip from every token.
-        parts = math.gcd(queries // a.head_dim, layout.cp)
-        shared, strips = max(keys, parts * a.head_dim), layout.cp // parts
-        # The result is kept as it was computed and as it is traded back; the first strip is the longest.
-        copies = queries * (2 * math.sqrt(strips) - 1) + 2 * (shared - keys) * (strips == 1) if layout.cp > 1 else 0
-        return Work(
-            activations=2 * (queries + keys),
-            also_kept=(queries + keys if a.qk_norm else 0) + copies,
-            working=8 * shared * strips if layout.cp > 1 else 0,
-            traded=(2 * queries + 2 * shared * strips) * (1 - 1 / layout.cp),
-            mixing_flops=4 * seen * queries,
-            scores=queries // a.head_dim * seen if a.attention_dropout else 0,
-        )
+        work = mixing_work(a, layer, seq_length, layout, keys // a.head_dim, a.head_dim)
+        # A norm and a clamp keep their inputs, and a gate its two factors.
+        kept = queries + keys if a.qk_norm else 0
+        if a.qk_norm_whole and layout.tp > 1:
+            kept += queries + keys
+        if a.clip_qkv:
+            kept += queries + 2 * keys
+        gate = queries if a.attention_gate else 0
+        return work._replace(activations=work.activations + gate, also_kept=work.also_kept + kept + gate)
 
     @staticmethod
     def cache_per_position(a: Architecture, layer: int, layout: Layout) -> int:
@@ -57,46 +55,43 @@ class Attention(Sublayer):
 
     def __init__(self, builder: StageBuilder, layer: int) -> None:
         super().__init__(builder, layer)
-        prefix = f"layers.{layer}."
-        self.layout, self._head_dim = _head_layout(builder, layer), builder.architecture.head_dim
+        a, prefix = builder.architecture, f"layers.{layer}."
         self.qkv = Linear(builder, [prefix + "query", prefix + "key", prefix + "value"], layer)
-        self._norms = [optional_norm(builder, prefix + name) for name in ("query_norm", "key_norm")]
+        self.gate = Linear(builder, [prefix + "attention_gate"], layer) if a.attention_gate else None
+        norms = [prefix + "query_norm", prefix + "key_norm"] if a.qk_norm else []
+        self._whole_norms = ProjectionNorms(builder, norms) if norms and a.qk_norm_whole else None
+        self._head_norms = [] if self._whole_norms else [Norm(builder, name) for name in norms]
+        self._heads, self._head_dim, self._clip = OwnHeads(builder, layer), a.head_dim, a.clip_qkv
         self.output = Linear(builder, [prefix + "attention_output"], layer)
         self._counts = [width // self._head_dim for width in self.qkv.widths]
         self._split_heads = builder.kernels.split_heads
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, h] -> [own tokens, h]."""
-        fused = self.qkv(x, context).unflatten(1, (-1, self._head_dim))
-        query_norm, key_norm = (norm.weights() if norm else None for norm in self._norms)
+        fused, query_norm, key_norm = self.qkv(x, context), None, None
+        if self._whole_norms or self._clip:
+            fused = self._normed_and_clipped(fused)
+        elif self._head_norms:
+            query_norm, key_norm = (norm.weights() for norm in self._head_norms)
+        fused, layout = fused.unflatten(1, (-1, self._head_dim)), self._heads.layout()
         query, key, value = self._split_heads(fused, self._counts, context.rotation, query_norm, key_norm)
-        return self.output(context.attend(query, key, value, self.layout).flatten(1), context)
+        mixed = context.attend(query, key, value, layout).flatten(1)
+        if self.gate:
+            mixed = mixed * self.gate(x, context).sigmoid()
+        return self.output(mixed, context)
+
+    def _normed_and_clipped(self, fused: Tensor) -> Tensor:
+        """[tokens, channels] -> the same. The rotation's kernel can take in only norms of a head, with no clamp."""
+        *normed, value = fused.split(self.qkv.widths, dim=1)
+        if self._whole_norms:
+            fused = torch.cat([*self._whole_norms(normed), value], dim=1)
+        elif self._head_norms:
+            normed = [norm(x.reshape(-1, self._head_dim)).view(x.shape) for norm, x in zip(self._head_norms, normed)]
+            fused = torch.cat([*normed, value], dim=1)
+        return fused.clamp(-self._clip, self._clip) if self._clip else fused
 
 
 def _dims(a: Architecture) -> tuple[Dim, Dim]:
     """Return the channels of the queries, and of the keys or values."""
-    queries = Dim(a.num_heads * a.head_dim, "tp", a.head_dim, name="attention heads")
+    queries = heads_dim(a, a.head_dim)
     return queries, Dim(a.num_kv_heads * a.head_dim, "tp", a.head_dim, follows=queries)
-
-
-def _head_layout(builder: StageBuilder, layer: int) -> HeadLayout:
-    a, tp, device = builder.architecture, builder.mesh.tp, builder.mesh.device
-    own, group = share(a.num_heads, tp.size, tp.rank), a.num_heads // a.num_kv_heads
-    count, first_kv = math.gcd(len(own), builder.mesh.cp.size), own.start // group
-    parts = [share(len(own), count, part) for part in range(count)]
-    kv_parts = [range(own[part[0]] // group - first_kv, own[part[-1]] // group - first_kv + 1) for part in parts]
-    part = parts[builder.mesh.cp.rank % count]
-    heads = own[part.start : part.stop]
-    kv_of_head = [head // group - heads.start // group for head in heads]
-    even = len({kv_of_head.count(kv) for kv in kv_of_head}) == 1
-    slopes = alibi_slopes(a.num_heads)[heads.start : heads.stop]
-    return HeadLayout(
-        layer=layer,
-        heads=heads,
-        kv_of_head=None if even else torch.tensor(kv_of_head, device=device),
-        window=a.window(layer),
-        slopes=torch.tensor(slopes, device=device) if a.positions == "alibi" else None,
-        causal=a.causal,
-        dropout=a.attention_dropout,
-        parts=tuple(zip(parts, kv_parts)),
-    )
