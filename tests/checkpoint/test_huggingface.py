@@ -135,7 +135,7 @@ def test_both_spellings_of_rope_give_the_same_long_logits(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "short_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),

@@ -105,6 +105,30 @@ def test_activations(kernel, device, name, rows, width, gated, biased, dtype):
     assert_twins(ours, twin, shapes, dtype, device)
 
 
+@pytest.mark.parametrize(
+    ("name", "clamp", "offset", "biased", "dtype"),
+    [("quick_gelu", 0.75, 1.0, True, F32), ("silu", 1, 0.0, False, BF16), ("gelu", None, 0.5, False, F32)],
+)
+def test_clamped_gates(kernel, device, name, clamp, offset, biased, dtype):
+    settings = {"name": name, "gated": True, "clamp": clamp, "offset": offset}
+    ours, twin = (partial(function, **settings) for function in (kernel("activate"), reference.activate))
+    assert_twins(ours, twin, [(35, 74), (74,) if biased else None], dtype, device)
+    assert ours(torch.tensor([[torch.nan, 1.0], [1.0, torch.nan]], device=device), None).isnan().all()
+
+
+@pytest.mark.parametrize(("cap", "temperature"), [(3.0, 0.7), (30, 1.0)])
+def test_the_softmax_of_capped_logits(kernel, device, cap, temperature):
+    logits, weights = (8 * normal(7, 131)).to(device), normal(7).to(device)
+    logits[0, :2], labels = torch.tensor([-3e4, 3e4]), torch.arange(0, 131, 20, device=device)
+    exact = logits.double().requires_grad_()
+    losses = torch.nn.functional.cross_entropy(cap * torch.tanh(exact / cap) / temperature, labels, reduction="none")
+    losses.backward(weights.double())
+    for kind in (kernel("Softmax"), reference.Softmax):
+        softmax = kind(logits.clone(), labels, 0, temperature, cap)
+        assert_close(softmax.sums[0] - softmax.sums[1], losses.float(), 1e-6)
+        assert_close(softmax.gradient(softmax.sums[0], weights), exact.grad.float(), 1e-5)
+
+
 @pytest.mark.parametrize("name", reference.ACTIVATIONS)
 def test_activations_of_extreme_values_are_finite_and_pass_on_a_nan(kernel, device, name):
     x = torch.tensor([[-3e4, -200.0, -20.0, 0.0, 20.0, 3e4, torch.nan]], device=device)

@@ -12,14 +12,14 @@ from anyshard.config.records import fits, later_field, read_record, write_record
 from anyshard.errors import InputError
 
 MAX_LAYERS = 10_000
-Activation = Literal["gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity"]
+Activation = Literal["gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity", "quick_gelu"]
 
 
 @dataclass(frozen=True)
 class RopeScaling:
     """How rotary frequencies are stretched. The names and formulas are those of `transformers`."""
 
-    kind: Literal["linear", "llama3", "yarn", "dynamic"]
+    kind: Literal["linear", "llama3", "yarn", "dynamic", "longrope"]
     factor: float
     original_positions: int = 8192
     low_freq_factor: float = 1.0
@@ -27,6 +27,12 @@ class RopeScaling:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float | None = None
+    _: KW_ONLY
+    truncate: bool = later_field(True, version=4)
+    """Whether YaRN's ramp begins and ends at whole channels."""
+    short_factors: tuple[float, ...] = later_field((), version=4)
+    long_factors: tuple[float, ...] = later_field((), version=4)
+    """LongRoPE's divisors of each frequency, in sequences within `original_positions` and in longer ones."""
 
 
 @dataclass(frozen=True)
@@ -203,6 +209,23 @@ class Architecture:
                 f"rotary positions would turn {self.rotary_dim} of a head's {self.head_dim} channels; "
                 "choose --kv-channels and --rotary-percent so that the number is even."
             )
+        self._check_block()
+        if (scaling := self.rope_scaling) and scaling.kind == "longrope":
+            factors, pairs = (scaling.short_factors, scaling.long_factors), self.rotary_dim // 2
+            if any(len(own) != pairs or not all(factor > 0 for factor in own) for own in factors):
+                raise InputError(f"longrope needs {pairs} positive numbers as short_factor, and as long_factor.")
+
+    def _check_block(self) -> None:
+        if (self.output_norms or not self.input_norms) and (self.block != "pre_norm" or self.residual_after_norm):
+            raise InputError("norms on a branch's output, or none on its input, need the usual sequential block.")
+        if (self.activation_clamp is not None or self.glu_offset) and not self.gated:
+            raise InputError(
+                "--activation-func-clamp-value and --glu-linear-offset act on a gated MLP; "
+                "add --quick-geglu or --swiglu, or drop them."
+            )
+        for name in ("logit_scale", "logit_cap", "activation_clamp", "window_rope_base"):
+            if (value := getattr(self, name)) is not None and not (fits(float, value) and value > 0):
+                raise InputError(f"the model's {name} is {value!r:.80}; it must be a positive number.")
 
     def _check_attention(self) -> None:
         for name in ("score_scale", "score_cap", "clip_qkv"):
@@ -247,13 +270,23 @@ class Architecture:
         if self.positions != "rope" or other.positions != "rope":
             names.update(defaults_tagged(self, "rope"))
         if not self.lm_head:
-            names |= {"tied", "head_transform"}
+            names |= {"tied", "head_transform", "logit_scale", "logit_cap"}
+        if all(self.rotary(layer) == other.rotary(layer) for layer in range(self.num_layers)):
+            names |= {"rope_base", "rope_scaling", "window_rope_base", "unrotated_layers"}
         if all(self.window(layer) == other.window(layer) for layer in range(self.num_layers)):
             names |= {"sliding_window", "full_attention_layers"}
         return names
 
     def window(self, layer: int) -> int | None:
         return None if min(layer, self.num_layers - 1) in self.full_attention_layers else self.sliding_window
+
+    def rotary(self, layer: int) -> tuple[float, RopeScaling | None] | None:
+        """Return the base and the scaling of a layer's rotary positions, if it has any."""
+        if self.positions != "rope" or layer in self.unrotated_layers:
+            return None
+        if self.window_rope_base and self.window(layer):
+            return self.window_rope_base, None
+        return self.rope_base, self.rope_scaling
 
     def to_json(self) -> dict[str, Any]:
         return write_record(self)

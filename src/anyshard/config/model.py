@@ -23,9 +23,12 @@ _SAME_VALUE = {
     "rotary_percent": "rotary_fraction",
     "attention_dropout": "attention_dropout",
     "score_head": "score_head",
+    "activation_func_clamp_value": "activation_clamp",
+    "glu_linear_offset": "glu_offset",
 }
 _SWITCHES: dict[str, dict[str, Any]] = {
     "swiglu": {"gated": True, "activation": "silu"},
+    "quick_geglu": {"gated": True, "activation": "quick_gelu"},
     "squared_relu": {"activation": "squared_relu"},
     "openai_gelu": {"activation": "gelu_tanh"},
     "apply_layernorm_1p": {"norm_plus_one": True},
@@ -40,7 +43,7 @@ _SWITCHES: dict[str, dict[str, Any]] = {
 }
 _OF_YARN = (
     *("rotary_scaling_factor", "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow"),
-    *("mscale", "mscale_all_dim"),
+    *("mscale", "mscale_all_dim", "no_yarn_correction_range_round_to_int"),
 )
 _PEFT_TARGETS = {
     f"{theirs}_proj": ours for theirs, ours in zip(("q", "k", "v", "o", "gate", "up", "down"), Lora.targets)
@@ -66,6 +69,11 @@ class ModelConfig(Section):
     max_position_embeddings: int | None = flag(None, "Longest context. Default: --seq-length.", low=1)
     swiglu: bool = flag(False, "Gated MLP with SiLU.")
     glu_activation: Literal["swiglu", "geglu", "reglu", "liglu"] | None = flag(None, "Gated MLP of this kind.")
+    quick_geglu: bool = flag(False, "Gated MLP with x sigmoid(1.702 x), as in GPT-OSS.")
+    activation_func_clamp_value: float | None = flag(
+        None, "In a gated MLP, clamp the gate from above and the other half both ways.", low=1e-9
+    )
+    glu_linear_offset: float | None = flag(None, "Then add this to that other half. Default: 0.", low=0)
     squared_relu: bool = flag(False, "Squared ReLU in place of GELU.")
     openai_gelu: bool = flag(False, "The tanh form of GELU, which is also the default with biases.")
     no_bias_gelu_fusion: bool = flag(False, "The exact form of GELU, as Megatron's unfused kernel computes.")
@@ -93,6 +101,7 @@ class ModelConfig(Section):
     yarn_original_max_position_embeddings: int = flag(4096, "YaRN: the context before it was stretched.", low=1)
     yarn_beta_fast: float = flag(32.0, "YaRN: channels that turn this often in that context stay.", low=1e-9)
     yarn_beta_slow: float = flag(1.0, "YaRN: channels that turn this seldom are stretched in full.", low=1e-9)
+    no_yarn_correction_range_round_to_int: bool = flag(False, "YaRN: do not round those two bounds to whole channels.")
     mscale: float = flag(1.0, "YaRN: queries and keys grow by 1 + 0.1 x this x ln(factor).", low=0)
     mscale_all_dim: float = flag(0.0, "YaRN: they shrink by the same formula with this value.", low=0)
     window_size: tuple[int, ...] = flag((), "W,0: attend to W earlier tokens and the token itself.", low=0)
@@ -115,7 +124,8 @@ class ModelConfig(Section):
     lora_targets: tuple[str, ...] = flag((), f"Any of {', '.join(Lora.targets)}. Default: stored, or all.")
 
     def check(self) -> None:
-        self.at_most_one("swiglu", "squared_relu", "openai_gelu")
+        self.at_most_one("swiglu", "quick_geglu", "squared_relu", "openai_gelu")
+        self.at_most_one("quick_geglu", "glu_activation")
         self.at_most_one("use_rope_scaling", "rotary_seq_len_interpolation_factor")
         self.at_most_one("parallel_attn", "use_post_ln")
         if self.use_post_ln and not self.apply_residual_connection_post_layernorm:
@@ -149,7 +159,8 @@ class ModelConfig(Section):
         factor, original = self.rotary_scaling_factor, self.yarn_original_max_position_embeddings
         grows, shrinks = (1 + 0.1 * scale * math.log(factor) for scale in (self.mscale, self.mscale_all_dim))
         fast, slow = self.yarn_beta_fast, self.yarn_beta_slow
-        return RopeScaling("yarn", factor, original, beta_fast=fast, beta_slow=slow, attention_factor=grows / shrinks)
+        yarn = RopeScaling("yarn", factor, original, beta_fast=fast, beta_slow=slow, attention_factor=grows / shrinks)
+        return dataclasses.replace(yarn, truncate=not self.no_yarn_correction_range_round_to_int)
 
     def stated(self) -> dict[str, tuple[Any, str]]:
         """Return the Architecture fields that the flags state outright, each with the flag that states it."""

@@ -92,7 +92,15 @@ def _activate(kernel: Any, inputs: _Inputs) -> list[Tensor]:
     a = inputs.model
     width = a.ffn_hidden_size * (1 + a.gated)
     bias = inputs.leaf(width) if a.mlp_bias else None
-    return inputs.with_gradients([kernel(inputs.leaf(_TOKENS, width), bias, a.activation, a.gated)])
+    results = inputs.with_gradients(
+        [kernel(inputs.leaf(_TOKENS, width), bias, a.activation, a.gated, None, a.glu_offset)]
+    )
+    if a.activation_clamp:
+        # Random values must reach the clamp. With a bias, rounding would move some of them across it.
+        results += inputs.with_gradients(
+            [kernel(inputs.leaf(_TOKENS, width), None, a.activation, True, 1.0, a.glu_offset)]
+        )
+    return results
 
 
 def _dropout(kernel: Any, inputs: _Inputs) -> list[Tensor]:
@@ -102,7 +110,8 @@ def _dropout(kernel: Any, inputs: _Inputs) -> list[Tensor]:
 
 def _softmax(kernel: Callable[..., Softmax], inputs: _Inputs) -> list[Tensor]:
     rows = min(inputs.model.vocab_size, _MOST_LOGITS)
-    softmax = kernel(inputs.values(_TOKENS, rows), inputs.integers(_TOKENS, 2 * rows, torch.int64), rows // 2, 0.5)
+    logits, labels = inputs.values(_TOKENS, rows), inputs.integers(_TOKENS, 2 * rows, torch.int64)
+    softmax = kernel(logits, labels, rows // 2, 0.5, 1.5 if inputs.model.logit_cap else None)
     return [*softmax.sums, softmax.gradient(softmax.sums[0] + 0.5, inputs.values(_TOKENS).float())]
 
 

@@ -93,6 +93,17 @@ class Shuffling(Protocol):
         """y: [rows, h], weights: [tokens, k], float32 -> each token's weighted sum: [tokens, h], of y's type."""
 
 
+class Activate(Protocol):
+    def __call__(
+        self, x: Tensor, bias: Tensor | None, name: str, gated: bool, clamp: float | None = None, offset: float = 0.0
+    ) -> Tensor:
+        """-> [tokens, ffn]. May add the bias to x in place.
+
+        A gated x is gate and up side by side. `clamp` bounds the gate from above and up both ways. Then `offset`
+        is added to up.
+        """
+
+
 class Softmax(Protocol):
     """A block of the vocabulary, for a chunk of n tokens."""
 
@@ -128,13 +139,12 @@ class Kernels:
     rotate_last: Callable[[Tensor, Rotation, bool], Tensor]
     """x: [tokens, heads, d], the rotation, and whether neighbours pair -> x with the last channels of each head turned,
     as latent attention has them."""
-    activate: Callable[[Tensor, Tensor | None, str, bool], Tensor]
-    """x, bias, the function's name, gated -> [tokens, ffn]. A gated x is gate and up side by side. May add the bias
-    to x in place."""
+    activate: Activate
     dropout: Callable[[Tensor, float, Tensor, int, int], Tensor]
     """x: [tokens, channels], the probability, token keys: [tokens], the site, and the number of x's first channel."""
-    softmax: Callable[[Tensor, Tensor, int, float], Softmax]
-    """Logits: [n, rows], labels: [n], the id of the first row, and the temperature. May overwrite the logits."""
+    softmax: Callable[[Tensor, Tensor, int, float, float | None], Softmax]
+    """Logits: [n, rows], labels: [n], the id of the first row, the temperature, and a soft cap that acts before it.
+    May overwrite the logits."""
     logit_blocks: LogitBlocks
     adamw: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, AdamStep], None]
     """Flat master weights, their gradient, the two moments, and any 16-bit weights to write. May spoil the gradient."""

@@ -32,6 +32,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "squared_relu": lambda x: F.relu(x).square(),
     "identity": lambda x: x,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 _QUERIES_AT_ONCE = 256
 
@@ -83,12 +84,16 @@ def rotate_last(x: Tensor, rotation: Rotation, interleaved: bool) -> Tensor:
     return torch.cat([rest, turned.flatten(-2)], dim=-1)
 
 
-def activate(x: Tensor, bias: Tensor | None, name: str, gated: bool) -> Tensor:
+def activate(
+    x: Tensor, bias: Tensor | None, name: str, gated: bool, clamp: float | None = None, offset: float = 0.0
+) -> Tensor:
     x = x if bias is None else x + bias
     if not gated:
         return ACTIVATIONS[name](x)
     gate, up = x.chunk(2, dim=1)
-    return ACTIVATIONS[name](gate) * up
+    if clamp:
+        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+    return ACTIVATIONS[name](gate) * (up + offset if offset else up)
 
 
 def dropout(x: Tensor, probability: float, token_keys: Tensor, site: int, first_channel: int) -> Tensor:
@@ -98,14 +103,22 @@ def dropout(x: Tensor, probability: float, token_keys: Tensor, site: int, first_
 
 
 class Softmax:
-    def __init__(self, logits: Tensor, labels: Tensor, first_id: int, temperature: float) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, first_id: int, temperature: float, cap: float | None = None
+    ) -> None:
         self._dtype, self._temperature = logits.dtype, temperature
-        self._logits = logits.float() / temperature
+        logits, self._slope = logits.float(), None
+        if cap:
+            squashed = torch.tanh(logits / cap)
+            logits, self._slope = cap * squashed, 1 - squashed.square()
+        self._logits = logits / temperature
         self._is_label = labels[:, None] == first_id + torch.arange(logits.shape[1], device=logits.device)
         self.sums = torch.stack([self._logits.logsumexp(dim=1), self._logits.where(self._is_label, 0).sum(dim=1)])
 
     def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
         errors = (self._logits - log_sums[:, None]).exp() - self._is_label.float()
+        if self._slope is not None:
+            errors = errors * self._slope
         return (errors * (weights[:, None] / self._temperature)).to(self._dtype)
 
 

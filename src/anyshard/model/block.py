@@ -17,10 +17,13 @@ class Block(nn.Module):
         super().__init__()
         a, prefix, self.unit = builder.architecture, f"layers.{layer}.", builder.begin_unit()
         mixer, feed_forward = sublayers_of(a, layer)
-        self.mixer_norm = Norm(builder, prefix + "attention_norm")
+        self.mixer_norm = optional_norm(builder, prefix + "attention_norm")
         self.mixer = mixer(builder, layer)
         self.feed_forward_norm = optional_norm(builder, prefix + "mlp_norm")
         self.feed_forward = feed_forward(builder, layer)
+        self.mixer_output_norm = optional_norm(builder, prefix + "attention_output_norm")
+        self.feed_forward_output_norm = optional_norm(builder, prefix + "mlp_output_norm")
+        self._rotary, self._scale = a.rotary(layer), a.branch_scale
         self._tp, self._meanwhile = builder.tp, builder.weight_gradients.run
         self._order, self._residual_after_norm = a.block, a.residual_after_norm
         self._probability = a.hidden_dropout * (layer / max(a.num_layers - 1, 1) if a.lima_dropout else 1)
@@ -34,7 +37,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, branch: Tensor | None, context: ForwardContext) -> tuple[Tensor, Tensor | None]:
         """x, branch: [own tokens, h] -> the same. The hidden state is their sum, which the next norm works out."""
         self.unit.gather()
-        x, branch = self._branches(x, branch, context)
+        x, branch = self._branches(x, branch, context.rotated_by(self._rotary))
         if self._bitwise and branch is not None:
             # The end of a stage must add them, and a fused norm may round the sum differently.
             x, branch = x + branch, None
@@ -45,39 +48,52 @@ class Block(nn.Module):
         def to_region(hidden: Tensor) -> Tensor:
             return self._tp.copy_to_region(hidden, context.tokens, self._meanwhile)
 
-        def drop(branch: Tensor, site: int) -> Tensor:
+        def finish(branch: Tensor, site: int) -> Tensor:
+            if self._scale != 1:
+                branch = branch * self._scale
             if not (self._probability and context.training):
                 return branch
             keys = context.batch.dropout_keys[self._tp.own_tokens(context.tokens)]
             return self._dropout(branch, self._probability, keys, site, 0)
 
-        def without_input(branch: Tensor, entered: Tensor, norm: Norm, x: Tensor) -> Tensor:
+        def without_input(branch: Tensor, entered: Tensor, norm: Norm | None, x: Tensor) -> Tensor:
             if not self._selective:
                 return branch
-            tp, tokens = self._tp, context.tokens
-            return freed_until_backward(branch, [entered], lambda kept: [tp.gather_from_region(norm(kept), tokens)], x)
+
+            def again(kept: Tensor) -> list[Tensor]:
+                return [self._tp.gather_from_region(norm(kept) if norm else kept, context.tokens)]
+
+            return freed_until_backward(branch, [entered], again, x)
 
         if self._order.startswith("parallel"):
-            x, normed = self.mixer_norm.of_sum(x, branch)
+            x, normed = _sum_and_input(self.mixer_norm, x, branch)
             first = to_region(normed)
             second = to_region(self.feed_forward_norm(x)) if self.feed_forward_norm else first
             branch = self.mixer(first, context) + self.feed_forward(second, context)
             branch = without_input(branch, first, self.mixer_norm, x)
             if self.feed_forward_norm:
                 branch = without_input(branch, second, self.feed_forward_norm, x)
-            return x, drop(branch, self._sites[0])
+            return x, finish(branch, self._sites[0])
 
-        for norm, sublayer, site in (
-            (self.mixer_norm, self.mixer, self._sites[0]),
-            (self.feed_forward_norm, self.feed_forward, self._sites[1]),
+        for norm, sublayer, output_norm, site in (
+            (self.mixer_norm, self.mixer, self.mixer_output_norm, self._sites[0]),
+            (self.feed_forward_norm, self.feed_forward, self.feed_forward_output_norm, self._sites[1]),
         ):
-            assert norm is not None
-            if self._order == "post_norm":
-                x = norm(x, drop(sublayer(to_region(x), context), site))
+            if norm and self._order == "post_norm":
+                x = norm(x, finish(sublayer(to_region(x), context), site))
                 continue
-            x, normed = norm.of_sum(x, branch)
+            x, normed = _sum_and_input(norm, x, branch)
             entered = to_region(normed)
-            branch = drop(without_input(sublayer(entered, context), entered, norm, x), site)
+            branch = without_input(sublayer(entered, context), entered, norm, x)
+            branch = finish(output_norm(branch) if output_norm else branch, site)
             if self._residual_after_norm:
                 x = normed
         return x, branch
+
+
+def _sum_and_input(norm: Norm | None, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the hidden state, and what the next branch reads."""
+    if norm:
+        return norm.of_sum(x, branch)
+    total = x if branch is None else x + branch
+    return total, total

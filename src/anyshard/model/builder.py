@@ -47,7 +47,8 @@ class StageBuilder:
 
     def activate(self, product: Tensor, bias: Tensor | None) -> Tensor:
         """Apply the activation of the model's MLPs, as `Kernels.activate` does."""
-        return self.kernels.activate(product, bias, self.architecture.activation, self.architecture.gated)
+        a = self.architecture
+        return self.kernels.activate(product, bias, a.activation, a.gated, a.activation_clamp, a.glu_offset)
 
     def optional(self, *names: str) -> Param | None:
         return self.param(*names) if names[0] in self.specs else None

@@ -1,7 +1,7 @@
 """What the blocks need to know about the pass that they are part of."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from anyshard.data.microbatch import MicroBatch
 from anyshard.kernels.hashing import site_key
 from anyshard.kernels.interface import Rotation
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout
+from anyshard.model.positions import RotaryKind
 from anyshard.model.terms import Terms
 
 Attend = Callable[[Tensor, Tensor, Tensor, "HeadLayout"], Tensor]
@@ -76,14 +77,19 @@ class ForwardContext:
     """Under context parallelism, this rank's part of `whole`."""
     whole: MicroBatch
     training: bool
-    rotation: Rotation | None
+    rotations: Mapping[RotaryKind, Rotation]
     attend: Attend
     terms: Terms
     adapters: bool = True
+    rotation: Rotation | None = field(default=None, kw_only=True)
+    """Within a block, that layer's own."""
 
     @property
     def tokens(self) -> int:
         return len(self.batch.tokens)
+
+    def rotated_by(self, kind: RotaryKind | None) -> "ForwardContext":
+        return replace(self, rotation=self.rotations[kind]) if kind else self
 
     def add_metric(self, layer: nn.Module, name: str, total: Tensor) -> None:
         """total: a scalar, this rank's part of a sum over the micro-batch's tokens."""

@@ -107,7 +107,8 @@ class Estimator:
             flops = tokens * head_flops(a) * rows / a.vocab_size
             # The cross-entropy takes its own gradient in the forward pass.
             forward = self._seconds(products * flops, moved, 40 * chunks)
-            logits = logit_bytes * -(-tokens // chunks) * rows
+            # A CPU keeps a soft cap's slopes beside the exponentials.
+            logits = logit_bytes * -(-tokens // chunks) * rows * (2 if a.logit_cap and self.on_cpu else 1)
             backward = self._seconds(0, 8 * whole, 10)
             return PassCost(forward, backward, forward, kept=whole, working=logits + 3 * whole, summed=whole)
 
@@ -120,10 +121,14 @@ class Estimator:
         weights = 0.0 if a.lora else product + self._seconds(0, 8 * matrices, 4)
         scores = size * work.scores if self.on_cpu else 0
         mixing = self._seconds(tokens * work.mixing_flops / _MIXING_EFFICIENCY, 4 * scores, 8)
-        rest = self._seconds(0, (14 if a.hidden_dropout else 6) * own + inner, 24)
+        # A norm on a branch's output and its scale each read and write it, in both branches.
+        passes = (14 if a.hidden_dropout else 6) + 4 * (a.output_norms + (a.branch_scale != 1))
+        rest = self._seconds(0, passes * own + inner, 24)
         # The norms' results are freed too, unless they go on as the hidden state.
         norms = 0 if a.block == "post_norm" or a.residual_after_norm else 1 if a.block == "parallel_shared_norm" else 2
-        freed = norms * whole + size * work.recomputable
+        # Without a norm or a gather, a branch reads the hidden state itself, which is then kept only once.
+        copied = a.input_norms or self.sequence_parallel
+        freed = norms * copied * whole + size * work.recomputable
         return PassCost(
             forward=product + mixing + rest,
             backward=product + weights + 2.5 * mixing + 1.5 * rest,
@@ -133,7 +138,7 @@ class Estimator:
             freed=freed,
             traded=size * work.traded,
             # Frozen matrices do not need their inputs again, but the adapters on them do.
-            kept=2 * whole + 2 * own + inner + size * work.also_kept,
+            kept=2 * whole + 2 * own * (a.input_norms + a.output_norms) + inner + size * work.also_kept,
             working=2 * whole + size * work.working,
             deferred=0.0 if a.lora else 4 * whole + inner,
             output=own,

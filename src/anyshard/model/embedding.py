@@ -48,6 +48,9 @@ class Embedding(nn.Module):
         self._positions = builder.optional("position_embedding.weight")
         self._types = builder.optional("token_type_embedding.weight")
         self.norm = optional_norm(builder, "embedding_norm")
+        # Gemma was trained with its scale rounded to the precision of its weights.
+        scale = torch.tensor(builder.architecture.embedding_scale, device="cpu")
+        self._scales = {dtype: float(scale.to(dtype)) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
         self._norm_first = builder.architecture.norm_before_positions
         self._probability, self._dropout = builder.architecture.embedding_dropout, builder.kernels.dropout
 
@@ -59,6 +62,8 @@ class Embedding(nn.Module):
         if self._new_words and adapters:
             x = x + _look_up(self._new_words.param, self._new_words.places_of(batch.tokens))
         x = self._tp.reduce_from_region(x)
+        if self._scales[x.dtype] != 1:
+            x = x * self._scales[x.dtype]
         if self.norm and self._norm_first:
             x = self.norm(x)
         if self._types:

@@ -32,7 +32,9 @@ class Heads(nn.Module):
         self.vocabulary = None
         if matrix:
             bias, new_words = builder.optional("head.bias"), token_rows(builder, matrix)
-            self.vocabulary = VocabParallelHead(matrix, bias, builder.mesh.tp, self.kernels, new_words)
+            self.vocabulary = VocabParallelHead(
+                matrix, bias, builder.mesh.tp, self.kernels, new_words, a.logit_scale, a.logit_cap
+            )
 
 
 @dataclass(frozen=True)

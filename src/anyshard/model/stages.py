@@ -58,7 +58,7 @@ class TransformerStage(nn.Module):
         self.heads = Heads(builder) if last else None
         self.adapters = True
         self._groups = [(blocks[part], again) for part, again in recompute_groups(len(blocks), builder.config)]
-        self._rotary = Rotary(a, device) if a.positions == "rope" else None
+        self._rotary = Rotary(a, device)
         self._tp, self._cp, self._kernels, self._terms = builder.tp, builder.mesh.cp, builder.kernels, terms
         self._offload = None
         if builder.config.activation_cpu_offload:
@@ -71,9 +71,9 @@ class TransformerStage(nn.Module):
         if self.embedding:
             hidden = self.embedding(share.batch, self.adapters)
         assert hidden is not None
-        rotation = self._rotary.at(share.batch.positions, self._dtype) if self._rotary else None
+        rotations = self._rotary.at(share.batch, batch, self._dtype)
         attend = attend or self._attention(share)
-        context = ForwardContext(share.batch, batch, self.training, rotation, attend, self._terms, self.adapters)
+        context = ForwardContext(share.batch, batch, self.training, rotations, attend, self._terms, self.adapters)
         offload = self._offload.begin() if self._offload and torch.is_grad_enabled() else contextlib.nullcontext
         branch = None
         for blocks, recompute in self._groups:

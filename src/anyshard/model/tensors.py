@@ -26,9 +26,12 @@ def input_tensors(a: Architecture) -> list[TensorSpec]:
 
 
 def layer_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
-    specs = norm_tensors(a, f"layers.{layer}.attention_norm", a.hidden_size)
-    if a.block != "parallel_shared_norm":
-        specs += norm_tensors(a, f"layers.{layer}.mlp_norm", a.hidden_size)
+    norms = []
+    if a.input_norms:
+        norms += ["attention_norm"] if a.block == "parallel_shared_norm" else ["attention_norm", "mlp_norm"]
+    if a.output_norms:
+        norms += ["attention_output_norm", "mlp_output_norm"]
+    specs = [spec for name in norms for spec in norm_tensors(a, f"layers.{layer}.{name}", a.hidden_size)]
     for kind in sublayers_of(a, layer):
         specs += kind.tensors(a, layer)
     return _frozen_under_lora(a, specs)

@@ -21,6 +21,9 @@ class VocabParallelHead:
     group: Group
     kernels: Kernels
     new_words: TokenRows | None = None
+    scale: float = 1.0
+    cap: float | None = None
+    """A logit is the product times the scale, under this soft cap."""
 
     @property
     def rows(self) -> range:
@@ -29,13 +32,18 @@ class VocabParallelHead:
     def logits(self, hidden: Tensor) -> Tensor:
         """hidden: [n, h] -> [n, this rank's rows], float32, without a gradient."""
         if self.weight.packed is None:
-            return self.block_of_logits(hidden, slice(None)).float()
-        bias = self.bias.parameter.detach() if self.bias else None
-        logits = self.kernels.products.multiply(hidden.detach(), self.weight.packed, bias)
-        return self.new_words.add_logits(logits, hidden.detach(), slice(None)) if self.new_words else logits
+            logits = self.block_of_logits(hidden, slice(None)).float()
+        else:
+            bias = self.bias.parameter.detach() if self.bias else None
+            logits = self.kernels.products.multiply(hidden.detach(), self.weight.packed, bias)
+            if self.new_words:
+                logits = self.new_words.add_logits(logits, hidden.detach(), slice(None))
+        if self.cap:
+            return logits.float().mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.float().mul_(self.scale)
 
     def block_of_logits(self, hidden: Tensor, rows: slice) -> Tensor:
-        """-> [n, rows], in the precision of `hidden`."""
+        """-> [n, rows], in the precision of `hidden`, before the scale and the cap."""
         bias = self.bias.parameter.detach()[rows] if self.bias else None
         logits = self.kernels.products.multiply(hidden.detach(), self.weight.parameter.detach()[rows], bias)
         return self.new_words.add_logits(logits, hidden.detach(), rows) if self.new_words else logits
@@ -80,10 +88,13 @@ class _Chunk:
     ) -> None:
         self._vocabulary, self._hidden, kernels = vocabulary, hidden, vocabulary.kernels
         self._blocks: list[tuple[slice, Softmax]] = []
+        # The scale costs no pass of its own: it moves into the temperature and the cap.
+        temperature /= vocabulary.scale
+        cap = vocabulary.cap / vocabulary.scale if vocabulary.cap else None
         sums = []
         for rows in kernels.logit_blocks.blocks(len(vocabulary.rows)):
             first_id = vocabulary.rows.start + rows.start
-            softmax = kernels.softmax(vocabulary.block_of_logits(hidden, rows), labels, first_id, temperature)
+            softmax = kernels.softmax(vocabulary.block_of_logits(hidden, rows), labels, first_id, temperature, cap)
             sums.append(softmax.sums)
             if keep:
                 self._blocks.append((rows, softmax))

@@ -1,9 +1,11 @@
 """Rotary settings in config.json. Both spellings are read; that of transformers 4 is written, since 5 reads it too."""
 
 import math
+from typing import Any
 
 from anyshard.checkpoint.huggingface.family import Json, unsupported
 from anyshard.config.architecture import Architecture, RopeScaling
+from anyshard.config.records import fits
 
 ROPE_KEYS = (
     "rope_parameters",
@@ -17,6 +19,7 @@ _OWN_KEYS = {
     "dynamic": (),
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": ("beta_fast", "beta_slow", "attention_factor"),
+    "longrope": ("attention_factor",),
 }
 
 
@@ -40,32 +43,61 @@ def read_rope(config: Json, base: float | None = None, fraction: float | None = 
 
 def write_rope(architecture: Architecture) -> Json:
     scaling, written = architecture.rope_scaling, None
+    if scaling and scaling.kind == "longrope":
+        return {"rope_theta": float(architecture.rope_base), **_write_longrope(scaling, architecture.max_positions)}
     if scaling:
         own = {name: float(getattr(scaling, name)) for name in _OWN_KEYS[scaling.kind] if getattr(scaling, name)}
         written = {"rope_type": scaling.kind, "factor": float(scaling.factor), **own}
         if _OWN_KEYS[scaling.kind]:
             written["original_max_position_embeddings"] = scaling.original_positions
+        if not scaling.truncate:
+            written["truncate"] = False
     return {"rope_theta": float(architecture.rope_base), "rope_scaling": written}
 
 
+def _write_longrope(scaling: RopeScaling, longest: int) -> Json:
+    """Phi-3's config in transformers 4 refuses any key beyond the first three, so others are written only if needed."""
+    written: Json = {
+        "type": "longrope",
+        "short_factor": list(scaling.short_factors),
+        "long_factor": list(scaling.long_factors),
+    }
+    if scaling.factor != longest / scaling.original_positions:
+        written["factor"] = scaling.factor
+    if scaling.attention_factor:
+        written["attention_factor"] = scaling.attention_factor
+    return {"rope_scaling": written, "original_max_position_embeddings": scaling.original_positions}
+
+
+def _read_factors(key: str, rope: Json, name: str) -> tuple[float, ...]:
+    factors = rope.get(name)
+    if not isinstance(factors, list) or not all(fits(float, factor) for factor in factors):
+        raise unsupported(f"{key}.{name}", factors)
+    return tuple(map(float, factors))
+
+
 def _read_scaling(config: Json, key: str, rope: Json) -> RopeScaling | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind: Any = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "su":  # LongRoPE's name in the first releases of Phi-3.
+        kind = "longrope"
     if kind == "default":
         return None
     if kind not in _OWN_KEYS:
         raise unsupported(f"the type of {key}", kind)
-    if not rope.get("truncate", True):
-        raise unsupported(f"{key}.truncate", False)
     longest = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings", longest)
     if not isinstance(original, int) or original < 1:
         raise unsupported("original_max_position_embeddings", original)
-    factor = rope.get("factor", longest / original if kind == "yarn" else None)
+    factor = rope.get("factor", longest / original if kind in ("yarn", "longrope") else None)
     if not isinstance(factor, int | float) or not 0 < factor < math.inf:
         raise unsupported(f"{key}.factor", factor)
     fields: Json = {name: float(rope[name]) for name in _OWN_KEYS[kind] if name in rope}
     if _OWN_KEYS[kind]:
         fields["original_positions"] = original
+    if kind == "longrope":
+        fields |= {f"{name}s": _read_factors(key, rope, name) for name in ("short_factor", "long_factor")}
+    if kind == "yarn":
+        fields["truncate"] = bool(rope.get("truncate", True))
     if kind == "yarn" and rope.get("mscale") and rope.get("mscale_all_dim"):
         growth = 0.1 * math.log(max(factor, 1))
         fields.setdefault("attention_factor", (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))

@@ -25,9 +25,9 @@ UNSUPPORTED = {
         "retro_* ict_* biencoder_* retriever_* vision_* dino_* img_h img_w patch_dim num_channels"
     ),
     "this variant of the transformer is not supported": (
-        "spec quick_geglu glu_linear_offset activation_func_clamp_value softmax_type qk_l2_norm qk_clip* no_rope_freq "
+        "spec softmax_type qk_l2_norm qk_clip* no_rope_freq "
         "window_attn_skip_freq attention_output_gate mrope_section embedding_init_method_std use_mup mup_* "
-        "bert_embedder_type output_bert_embeddings softmax_scale *mhc_* no_yarn_correction_range_round_to_int"
+        "bert_embedder_type output_bert_embeddings softmax_scale *mhc_*"
     ),
     "this variant of the optimizer is not supported": (
         "muon_* main_params_dtype exp_avg_dtype exp_avg_sq_dtype no_weight_decay_cond_type apply_wd_to_qk_layernorm "
@@ -58,7 +58,7 @@ UNSUPPORTED = {
 _OFF = {"expert_model_parallel_size": "1", "expert_tensor_parallel_size": "1", "ep_world_size": "1", "num_experts": "1"}
 _OFF |= {"mtp_num_layers": "0", "softmax_type": "vanilla", "mlp_type": "standard", "hybrid_attention_ratio": "0"}
 _OFF |= dict.fromkeys(("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "fp32")
-_OFF |= dict.fromkeys(("moe_aux_loss_coeff", "glu_linear_offset", "hybrid_mlp_ratio"), "0")
+_OFF |= dict.fromkeys(("moe_aux_loss_coeff", "hybrid_mlp_ratio"), "0")
 
 
 def is_off(name: str, value: Any) -> bool:

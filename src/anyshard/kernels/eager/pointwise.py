@@ -108,9 +108,30 @@ class _SwiGlu(torch.autograd.Function):
         return both
 
 
-def activate(x: Tensor, bias: Tensor | None, name: str, gated: bool) -> Tensor:
+class _Recomputed(torch.autograd.Function):
+    """An activation of several operations. It keeps only its input, where autograd would keep four more tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *settings: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.settings = settings
+        return reference.activate(x, None, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            result = reference.activate(x, None, *ctx.settings)
+        return *torch.autograd.grad(result, x, gradient), *(None for _ in ctx.settings)
+
+
+def activate(
+    x: Tensor, bias: Tensor | None, name: str, gated: bool, clamp: float | None = None, offset: float = 0.0
+) -> Tensor:
     if bias is not None:
         x = x.add_(bias)
+    if name == "quick_gelu" or clamp or offset:
+        return _Recomputed.apply(x, name, gated, clamp, offset)
     return _SwiGlu.apply(x) if gated and name == "silu" else reference.activate(x, None, name, gated)
 
 

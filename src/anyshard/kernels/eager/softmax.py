@@ -9,9 +9,15 @@ _LOG2_E = math.log2(math.e)
 
 
 class Softmax:
-    def __init__(self, logits: Tensor, labels: Tensor, first_id: int, temperature: float) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, first_id: int, temperature: float, cap: float | None = None
+    ) -> None:
         self._dtype, self._temperature = logits.dtype, temperature
-        logits = logits.float()
+        logits, self._slope = logits.float(), None
+        if cap:
+            squashed = logits.div_(cap).tanh_()
+            self._slope = torch.addcmul(squashed.new_ones(()), squashed, squashed, value=-1)
+            temperature /= cap
         if temperature != 1:
             logits.div_(temperature)
         column = labels[:, None] - first_id
@@ -27,4 +33,5 @@ class Softmax:
     def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
         weights = weights[:, None] / self._temperature
         gradient = self._exponentials.mul_((self._peak - log_sums[:, None]).exp_().mul_(weights))
-        return gradient.scatter_add_(1, self._column, -weights * self._has_label).to(self._dtype)
+        gradient.scatter_add_(1, self._column, -weights * self._has_label)
+        return (gradient if self._slope is None else gradient.mul_(self._slope)).to(self._dtype)

@@ -8,55 +8,68 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyshard.kernels.triton.tiles import programs, store, tile_columns, tile_rows, warps_for
+from anyshard.kernels.triton.tiles import inlined, programs, store, tanh, tile_columns, tile_rows, warps_for
 
 _SUM_COLUMNS, _GRADIENT_COLUMNS = 4096, 2048
 
 
+@inlined
+def _capped(x, CAP: tl.constexpr):
+    if CAP is not None:
+        x = CAP * tanh(x * (1 / CAP))
+    return x
+
+
 @triton.jit(do_not_specialize=["labels", "rows", "first_id"])
 def softmax_sums(
-    logits, labels, sums, rows, first_id, sharpness, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
+    logits, labels, sums, rows, first_id, sharpness,
+    CAP: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     # Rows past the end repeat the last one, which spares the loop a mask.
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], rows - 1)
     peak, total = tl.full([ROWS, 1], float("-inf"), tl.float32), tl.full([ROWS, 1], 0, tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         x = tl.load(logits + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-        x = tl.where(column < WIDTH, x * sharpness, float("-inf"))
+        x = tl.where(column < WIDTH, _capped(x, CAP) * sharpness, float("-inf"))
         higher = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher), 1, keep_dims=True)
         peak = higher
     label = tl.load(labels + row) - first_id
     label_logit = tl.load(logits + row * WIDTH + label, (label >= 0) & (label < WIDTH), 0.0).to(tl.float32)
     tl.store(sums + row, peak + tl.log(total))
-    tl.store(sums + rows + row, label_logit * sharpness)
+    tl.store(sums + rows + row, _capped(label_logit, CAP) * sharpness)
 
 
 @triton.jit(do_not_specialize=["labels", "weights", "rows", "first_id"])
 def softmax_gradient(
     logits_, labels, log_sums, weights, rows, first_id, sharpness,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CAP: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, at = (row < rows) & (column < WIDTH), logits_ + row * WIDTH + column
-    x = tl.load(at, inside, 0.0).to(tl.float32) * sharpness - tl.load(log_sums + row, row < rows, 0.0)
+    capped = _capped(tl.load(at, inside, 0.0).to(tl.float32), CAP)
+    x = capped * sharpness - tl.load(log_sums + row, row < rows, 0.0)
     label = (tl.load(labels + row, row < rows, 0) - first_id).to(tl.int32)
     error = tl.exp(tl.where(inside, x, 0.0)) - tl.where(column == label, 1.0, 0.0)
+    if CAP is not None:
+        error *= 1 - capped * capped * (1 / (CAP * CAP))
     store(at, error * (tl.load(weights + row, row < rows, 0.0) * sharpness), inside)
 
 
 class Softmax:
-    def __init__(self, logits: Tensor, labels: Tensor, first_id: int, temperature: float) -> None:
+    def __init__(
+        self, logits: Tensor, labels: Tensor, first_id: int, temperature: float, cap: float | None = None
+    ) -> None:
         self._logits, self._labels = logits.contiguous(), labels.contiguous()
-        self._first_id, self._sharpness = first_id, 1 / temperature
+        self._first_id, self._sharpness, self._cap = first_id, 1 / temperature, float(cap) if cap else None
         rows, width = logits.shape
         self.sums = logits.new_empty(2, rows, dtype=torch.float32)
         columns = tile_columns(_SUM_COLUMNS, width)
         height = tile_rows(1, rows, columns)
         softmax_sums[(programs(rows, height),)](
-            self._logits, self._labels, self.sums, rows, first_id, self._sharpness, width, height, columns,
+            self._logits, self._labels, self.sums, rows, first_id, self._sharpness, self._cap, width, height, columns,
             num_warps=warps_for(columns),
         )  # fmt: skip
 
@@ -66,6 +79,6 @@ class Softmax:
         height = tile_rows(1, rows, columns)
         softmax_gradient[programs(rows, height), programs(width, columns)](
             self._logits, self._labels, log_sums.contiguous(), weights.contiguous(), rows, self._first_id,
-            self._sharpness, width, height, columns,
+            self._sharpness, self._cap, width, height, columns,
         )  # fmt: skip
         return self._logits

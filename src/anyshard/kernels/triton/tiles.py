@@ -74,6 +74,15 @@ def store(pointers, values, mask):
 
 
 @inlined
+def tanh(x):
+    """Triton's own is in a vendor's library, which the interpreter lacks. Near 0 a series avoids the cancellation."""
+    decay, square = tl.exp(-2 * tl.abs(x)), tl.minimum(x * x, 1.0)
+    far = (1 - decay) / (1 + decay)
+    near = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315))))
+    return tl.where(square < 0.04, near, tl.where(x < 0, -far, far))
+
+
+@inlined
 def dot(a, b, total):
     """Return total + a @ b. Float32 factors take three TF32 products, which keeps their precision."""
     if INTERPRETED:

@@ -26,7 +26,7 @@ class Mlp(Sublayer):
     def work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> Work:
         channels = _channels(a).widest(layout)
         activations = channels * (3 if a.gated else 2)
-        also_kept = channels if a.gated and a.activation != "silu" else 0
+        also_kept = channels if a.gated and a.activation not in ("silu", "quick_gelu") else 0
         return Work(activations, also_kept, working=activations, recomputable=channels)
 
     @staticmethod
