@@ -139,7 +139,7 @@ def test_both_spellings_of_rope_give_the_same_long_logits(tmp_path):
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
-        ("llama", {"model_type": "mixtral"}, "mixtral is not supported"),
+        ("llama", {"model_type": "llama4"}, "llama4 is not supported"),
         ("llama", {"num_attention_heads": 0}, "num_heads is 0"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": "2"}}, "factor"),
         ("qwen2", {"num_hidden_layers": "3"}, "config.json"),

@@ -6,7 +6,7 @@ The safetensors library needs all of a file's tensors in memory to write it, and
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,14 +114,26 @@ class TensorFileWriter:
 
     def write(self, name: str, tensor: Tensor) -> memoryview:
         """Write a tensor, cast to its declared dtype, and return the bytes written."""
-        if name != next(self._unwritten, None):
-            raise ValueError(f"{name} is not the next tensor of its file")
-        entry = self.entries[name]
+        entry = self._next_entry(name)
         if tuple(tensor.shape) != entry.shape:
             raise ValueError(f"{name} was declared as {entry.shape} but is {tuple(tensor.shape)}")
         content = raw_bytes(tensor.to("cpu", entry.dtype).contiguous())
         self._file.write(content)
         return content
+
+    def write_slabs(self, name: str, slabs: Iterable[Tensor]) -> None:
+        """Write a tensor that comes as consecutive runs of its first dimension."""
+        entry, written = self._next_entry(name), 0
+        for slab in slabs:
+            self._file.write(content := raw_bytes(slab.to("cpu", entry.dtype).contiguous()))
+            written += len(content)
+        if written != entry.nbytes:
+            raise ValueError(f"{name} was declared with {entry.nbytes} bytes but has {written}")
+
+    def _next_entry(self, name: str) -> Entry:
+        if name != next(self._unwritten, None):
+            raise ValueError(f"{name} is not the next tensor of its file")
+        return self.entries[name]
 
     def __enter__(self) -> "TensorFileWriter":
         try:
@@ -165,7 +177,14 @@ class TensorFile:
 
     def copy_to(self, name: str, box: Box, out: Tensor) -> None:
         """Fill `out`: [*box.size] with a box of a tensor."""
-        read_box(self.path, self.entries[name], box, out)
+        entry = self.entries[name]
+        if len(entry.shape) < 3 or box.size[1] == entry.shape[1]:
+            read_box(self.path, entry, box, out)
+            return
+        # Matrix by matrix, since `read_box` reads all of each index of the first dimension.
+        for index, into in zip(box.along(0), out):
+            matrix = Entry(entry.shape[1:], entry.dtype, entry.start + index * (entry.nbytes // entry.shape[0]))
+            read_box(self.path, matrix, Box(box.offset[1:], box.size[1:]), into)
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
@@ -186,11 +205,12 @@ def read_box(path: AnyPath, entry: Entry, box: Box, out: Tensor, checksums: str 
         box, out = Box.whole(shape), out[None]
     row_bytes, rows = entry.nbytes // shape[0], box.along(0)
     step = min(len(rows), max(1, _READ_BYTES // row_bytes))
-    scratch = torch.empty(min(entry.nbytes, step * row_bytes + 2 * BLOCK_BYTES), dtype=torch.uint8)
+    block = 1 if checksums is None else BLOCK_BYTES
+    scratch = torch.empty(min(entry.nbytes, step * row_bytes + 2 * block), dtype=torch.uint8)
     for index in range(0, len(rows), step):
         some = rows[index : index + step]
         start, stop = some.start * row_bytes, some.stop * row_bytes
-        first, last = start - start % BLOCK_BYTES, min(entry.nbytes, stop + -stop % BLOCK_BYTES)
+        first, last = start - start % block, min(entry.nbytes, stop + -stop % block)
         _read_blocks(path, entry, first, raw_bytes(scratch[: last - first]), checksums)
         values = scratch[start - first : stop - first].view(entry.dtype).view(len(some), *shape[1:])
         out[index : index + step].copy_(values[box.narrow(0, some).within(Box.whole(shape).narrow(0, some))])

@@ -13,6 +13,7 @@ def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
     if architecture.lora:
         raise InputError("a model with LoRA adapters has no Hugging Face family; merge the adapters first.")
     families = sorted(FAMILIES.values(), key=lambda family: family.model_type != architecture.family)
+    families = [family for family in families if bool(family.experts) == bool(architecture.experts)]
     if not (architecture.causal or architecture.token_types):
         # transformers always looks a type up; a table of zeros changes nothing.
         architecture = replace(architecture, token_types=2)
@@ -51,5 +52,7 @@ def _differences(wanted: Architecture, stated: Architecture) -> Json:
     # Megatron's default BERT has the two forms of GELU side by side. The writer warns of the difference.
     if {wanted.head_transform, stated.head_transform} == {"gelu", "gelu_tanh"}:
         ignored.add("head_transform")
+    if set(range(wanted.num_layers)) <= set(wanted.expert_layers):
+        ignored.add("ffn_hidden_size")
     others = vars(stated)
     return {name: value for name, value in vars(wanted).items() if name not in ignored and value != others[name]}

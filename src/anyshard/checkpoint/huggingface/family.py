@@ -1,11 +1,12 @@
 """A model family: how one `model_type` spells the transformer's settings and tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from anyshard.checkpoint.huggingface.experts import Fused, PerExpert
 from anyshard.checkpoint.views import Part, View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
@@ -25,8 +26,8 @@ _ACTIVATIONS = {
 }
 
 
-def unsupported(key: str, value: Any) -> InputError:
-    return InputError(f"{key} is {value!r:.200}, which anyshard does not support.")
+def unsupported(key: str, value: Any, next_step: str = "") -> InputError:
+    return InputError(f"{key} is {value!r:.200}, which anyshard does not support. {next_step}".rstrip())
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,10 @@ class Family:
     """Other spellings of keys."""
     derived: tuple[str, ...] = ()
     """Endings of the names of stored tensors that are no weights of their own, such as attention masks."""
+    layer_tensors: Mapping[str, str] = field(default_factory=dict)
+    """Stored tensor to logical tensor, for those of a layer whose stored name does not end in .weight or .bias."""
+    experts: tuple[PerExpert | Fused, ...] = ()
+    """The forms that routers and routed experts may have in the files. The first is written."""
 
     def read_config(self, config: Json) -> Json:
         """Return the Architecture fields that a config.json gives, which are all but the heads."""
@@ -110,21 +115,46 @@ class Family:
         config = {key: values[name] for key, (name, _) in self.keys.items() if name}
         return {"model_type": self.model_type} | config | self.write(architecture)
 
-    def views(self, architecture: Architecture) -> dict[str, View]:
-        """Return every stored tensor by its name."""
+    def views(self, architecture: Architecture, stored: Container[str] = ()) -> dict[str, View]:
+        """Return every stored tensor by its name. Experts have the form that the names in `stored` show, if any."""
         specs = model_tensors(architecture)
-        modules = [(self.base + name, "", Module((source,))) for name, source in self.trunk.items()]
+        views = module_views(architecture, specs, self.trunk, self.base, "")
         for layer in range(architecture.num_layers):
-            for name, source in self.layer.items():
-                module = source if isinstance(source, Module) else Module((source,))
-                modules.append((f"{self.base}{self.layer_prefix}.{layer}.{name}", f"layers.{layer}.", module))
-        modules += [(name, "", Module((source,))) for name, source in self.heads.items()]
-        return {
-            name + suffix: _stack([specs[prefix + source + suffix] for source in module.sources], module, architecture)
-            for name, prefix, module in modules
-            for suffix in (".weight", ".bias")
-            if module.when(architecture) and prefix + module.sources[0] + suffix in specs
-        }
+            views |= self.layer_views(architecture, specs, layer, f"{self.base}{self.layer_prefix}.{layer}.", stored)
+        return views | module_views(architecture, specs, self.heads, "", "")
+
+    def layer_views(
+        self, architecture: Architecture, specs: Mapping[str, TensorSpec], layer: int, start: str, stored: Container[str]
+    ) -> dict[str, View]:
+        """Return the tensors of one block, whose stored names begin with `start`."""
+        prefix = f"layers.{layer}."
+        views = module_views(architecture, specs, self.layer, start, prefix)
+        for name, source in self.layer_tensors.items():
+            if prefix + source in specs:
+                views[start + name] = _stack([specs[prefix + source]], Module((source,)), architecture)
+        if prefix + "router.weight" in specs:
+            form = next((form for form in self.experts if start + form.sign in stored), self.experts[0])
+            views |= module_views(architecture, specs, {form.router: "router"}, start, prefix)
+            views |= {start + name: view for name, view in form.views(specs, prefix)}
+        return views
+
+
+def module_views(
+    architecture: Architecture,
+    specs: Mapping[str, TensorSpec],
+    modules: Mapping[str, str | Module],
+    start: str,
+    prefix: str,
+) -> dict[str, View]:
+    """Return the weights and biases of `modules`, whose stored names begin with `start` and logical with `prefix`."""
+    views = {}
+    for name, source in modules.items():
+        module = source if isinstance(source, Module) else Module((source,))
+        for suffix in (".weight", ".bias"):
+            if module.when(architecture) and prefix + module.sources[0] + suffix in specs:
+                stacked = [specs[prefix + each + suffix] for each in module.sources]
+                views[start + name + suffix] = _stack(stacked, module, architecture)
+    return views
 
 
 def values_of(fields: Json, *names: str) -> Iterator[int]:

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.huggingface.experts import DOWN, GATE_UP, one_piece
 from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json, Rows
 from anyshard.checkpoint.huggingface.files import CONFIG, locate, read_assets, read_json, weight_files
@@ -51,6 +52,8 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
     config |= _settle_tying(family, config, stored)
     architecture = _architecture(folder, family, config, {name: tensor.shape for name, tensor in stored.items()})
     pieces = by_name(_pieces(folder, family, architecture, stored))
+    for name in (name for name in pieces if name.endswith((GATE_UP + ".weight", DOWN + ".weight"))):
+        pieces[name] = [one_piece(folder, pieces[name])]
     return Checkpoint("hf", folder, architecture, pieces, assets=read_assets(folder))
 
 
@@ -133,7 +136,7 @@ def _pieces(
 ) -> Iterator[Piece]:
     if architecture.num_layers > len(stored):
         raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
-    views = family.views(architecture)
+    views = family.views(architecture, stored)
     for name, tensor in stored.items():
         if name not in views and not name.endswith(family.derived):
             raise InputError(f"{tensor.file} has a tensor {name}, which is no part of the model in its {CONFIG}.")

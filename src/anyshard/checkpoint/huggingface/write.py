@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.huggingface.choice import choose_family
+from anyshard.checkpoint.huggingface.experts import slabs
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from anyshard.checkpoint.huggingface.heads import write_heads
@@ -84,7 +85,7 @@ def write_huggingface(
         for shard, names in shards.items():
             with TensorFileWriter(folder / shard, {name: (views[name].shape, dtypes[name]) for name in names}) as file:
                 for name in file.entries:
-                    file.write(name, export_tensor(source, views[name], dtypes[name]))
+                    file.write_slabs(name, (export_tensor(source, slab, dtypes[name]) for slab in slabs(views[name])))
                     if progress:
                         progress(sizes[name])
         if len(shards) > 1:

@@ -8,10 +8,18 @@ from anyshard.checkpoint.huggingface.families.gpt_neox import GPT_NEOX
 from anyshard.checkpoint.huggingface.families.llama import LLAMA
 from anyshard.checkpoint.huggingface.families.megatron_bert import MEGATRON_BERT
 from anyshard.checkpoint.huggingface.families.mistral import MISTRAL
+from anyshard.checkpoint.huggingface.families.mixtral import MIXTRAL
 from anyshard.checkpoint.huggingface.families.qwen2 import QWEN2
+from anyshard.checkpoint.huggingface.families.qwen2_moe import QWEN2_MOE
+from anyshard.checkpoint.huggingface.families.qwen3_moe import QWEN3_MOE
 from anyshard.checkpoint.huggingface.families.qwen3 import QWEN3
 
 FAMILIES = {
     family.model_type: family
-    for family in (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, FALCON, BLOOM, BERT, MEGATRON_BERT)
+    for family in (
+        *(LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, FALCON, BLOOM, BERT, MEGATRON_BERT),
+        MIXTRAL,
+        QWEN3_MOE,
+        QWEN2_MOE,
+    )
 }
