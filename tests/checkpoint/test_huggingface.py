@@ -16,7 +16,7 @@ from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
 from anyshard.model.tensors import model_tensors
-from tests.support.models import MODELS, VOCAB_SIZE, save_tiny_model, tiny_model
+from tests.support.models import CLASSIC, ENCODERS, MODELS, VOCAB_SIZE, save_tiny_model, tiny_model
 
 TOKENS = torch.randint(VOCAB_SIZE, (2, 40), generator=torch.Generator().manual_seed(0))
 GPT = Architecture(2, 24, 40, 4, 4, 6, VOCAB_SIZE, 64)
@@ -29,7 +29,7 @@ LLAMA = dataclasses.replace(
 def load_strictly(folder):
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
     model, report = getattr(transformers, name).from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager"
+        folder, output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
     )
     assert not any(report.values()), report
     return model
@@ -63,7 +63,7 @@ def random_checkpoint(architecture, folder, **fields):
 @pytest.mark.parametrize(
     ("name", "head"),
     [
-        *((name, None) for name in MODELS),
+        *((name, None) for name in CLASSIC | ENCODERS),
         *((name, "SequenceClassification") for name in ("llama3", "gpt2", "pythia", "bert", "megatron-bert")),
         *(("bert", head) for head in ("MaskedLM", "MultipleChoice", "NextSentencePrediction")),
     ],

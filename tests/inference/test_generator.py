@@ -10,7 +10,7 @@ from anyshard.inference import cache, generator
 from anyshard.kernels.eager.products import can_pack
 from anyshard.model.embedding import Embedding
 from tests.support.generation import REQUESTS, assert_greedy, assert_scored_alike
-from tests.support.models import DECODERS, save_tiny_model
+from tests.support.models import CLASSIC, save_tiny_model
 
 GREEDY, WARM = Sampling(temperature=0), Sampling(temperature=0.7, top_k=20, top_p=0.9)
 
@@ -18,7 +18,7 @@ GREEDY, WARM = Sampling(temperature=0), Sampling(temperature=0.7, top_k=20, top_
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return {name: (str(root / name), save_tiny_model(name, root / name)) for name in DECODERS}
+    return {name: (str(root / name), save_tiny_model(name, root / name)) for name in CLASSIC}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def llama(models):
         yield loaded
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", CLASSIC)
 def test_greedy_tokens_and_log_probs_are_those_of_transformers(models, name, monkeypatch):
     folder, model = models[name]
     monkeypatch.setattr(generator, "_PASSES_WORTH_PACKING", 1)

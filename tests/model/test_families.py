@@ -13,7 +13,7 @@ from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.run.plan import plan_data
-from tests.support.models import DECODERS, ENCODERS, VOCAB_SIZE, save_tiny_model
+from tests.support.models import CLASSIC, DECODERS, ENCODERS, VOCAB_SIZE, save_tiny_model
 from tests.support.runs import assert_same_steps, join_boxes, run, run_all
 from tests.support.tokenizers import write_bert_tokenizer, write_tokenizer
 
@@ -129,12 +129,12 @@ def assert_matches_transformers(model, flags, result, folder):
 
 @pytest.fixture(scope="module")
 def split_runs(tmp_path_factory):
-    cases = {case: prepare(case, tmp_path_factory.mktemp("model")) for case in (*DECODERS, *ENCODER_CASES)}
+    cases = {case: prepare(case, tmp_path_factory.mktemp("model")) for case in (*CLASSIC, *ENCODER_CASES)}
     configs = [flags | SPLIT | {"sequence_parallel": n % 2 == 1} for n, (_, flags) in enumerate(cases.values())]
     return {case: (*cases[case], result) for case, result in zip(cases, run_all(4, configs))}
 
 
-@pytest.mark.parametrize("case", [*DECODERS, *ENCODER_CASES])
+@pytest.mark.parametrize("case", [*CLASSIC, *ENCODER_CASES])
 def test_a_family_matches_transformers_at_tp2_pp2(split_runs, tmp_path, case):
     assert_matches_transformers(*split_runs[case], tmp_path)
 

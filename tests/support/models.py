@@ -16,8 +16,11 @@ _LLAMA3_ROPE = {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 
+_MOE = {**_LLAMA, "num_experts_per_tok": 2}
+_QWEN_MOE = {**_MOE, "num_experts": 5, "moe_intermediate_size": 20}
+
 # Name: (model_type, config). All have a vocabulary of 131 and no dropout.
-DECODERS = {
+CLASSIC = {
     "llama": ("llama", {**_LLAMA, "tie_word_embeddings": True}),
     "llama3": ("llama", {**_LLAMA, "num_attention_heads": 8, "head_dim": 8, "rope_parameters": _LLAMA3_ROPE}),
     "llama-biased": ("llama", {**_LLAMA, "attention_bias": True, "mlp_bias": True, "rope_parameters": _YARN}),
@@ -36,6 +39,19 @@ DECODERS = {
     "falcon-serial": ("falcon", {**_SIZES, "parallel_attn": False, "multi_query": False, "bias": True}),
     "bloom": ("bloom", {"hidden_size": 48, "n_layer": 3, "n_head": 6}),
 }
+# One model for each later family, with all that sets the family apart. tests/model/test_later_families.py runs them.
+LATER = {
+    "mixtral": ("mixtral", {**_MOE, "num_local_experts": 5, "intermediate_size": 20, "sliding_window": 5}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        {**_QWEN_MOE, "shared_expert_intermediate_size": 28, "decoder_sparse_step": 2, "use_sliding_window": True}
+        | {"sliding_window": 5},
+    ),
+    "qwen3-moe": ("qwen3_moe", {**_QWEN_MOE, "head_dim": 12, "norm_topk_prob": True, "mlp_only_layers": [1]}),
+}
+# Their other settings, for the slow tests.
+VARIANTS = {}
+DECODERS = CLASSIC | LATER | VARIANTS
 ENCODERS = {"bert": ("bert", _BERT), "megatron-bert": ("megatron-bert", _BERT)}
 MODELS = DECODERS | ENCODERS
 
@@ -49,12 +65,15 @@ def tiny_model(name, head=None, seed=0, **changes):
     settings = {"vocab_size": VOCAB_SIZE, **no_special_ids, **settings, **changes}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     auto = getattr(transformers, "AutoModelFor" + (head or ("CausalLM" if name in DECODERS else "PreTraining")))
-    model = auto.from_config(config, attn_implementation="eager").eval()
+    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter_name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
             parameter.normal_(float(is_gain), 0.2, generator=generator)
+        for buffer_name, buffer in model.named_buffers():
+            if buffer_name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1, generator=generator)
     return model
 
 

@@ -124,7 +124,12 @@ class Family:
         return views | module_views(architecture, specs, self.heads, "", "")
 
     def layer_views(
-        self, architecture: Architecture, specs: Mapping[str, TensorSpec], layer: int, start: str, stored: Container[str]
+        self,
+        architecture: Architecture,
+        specs: Mapping[str, TensorSpec],
+        layer: int,
+        start: str,
+        stored: Container[str],
     ) -> dict[str, View]:
         """Return the tensors of one block, whose stored names begin with `start`."""
         prefix = f"layers.{layer}."

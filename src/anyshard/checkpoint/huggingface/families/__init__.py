@@ -11,8 +11,8 @@ from anyshard.checkpoint.huggingface.families.mistral import MISTRAL
 from anyshard.checkpoint.huggingface.families.mixtral import MIXTRAL
 from anyshard.checkpoint.huggingface.families.qwen2 import QWEN2
 from anyshard.checkpoint.huggingface.families.qwen2_moe import QWEN2_MOE
-from anyshard.checkpoint.huggingface.families.qwen3_moe import QWEN3_MOE
 from anyshard.checkpoint.huggingface.families.qwen3 import QWEN3
+from anyshard.checkpoint.huggingface.families.qwen3_moe import QWEN3_MOE
 
 FAMILIES = {
     family.model_type: family

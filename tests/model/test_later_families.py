@@ -1,0 +1,111 @@
+"""The later families against transformers: their files, loss, gradients and greedy tokens.
+
+A model joins through `LATER` or `VARIANTS` in tests/support/models.py. One start of the processes trains them all.
+"""
+
+import copy
+import dataclasses
+import functools
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import anyshard
+from anyshard import Generator, Sampling
+from anyshard.checkpoint.huggingface.read import huggingface_assets, open_huggingface
+from anyshard.checkpoint.huggingface.write import write_huggingface
+from anyshard.model.tensors import model_tensors
+from tests.checkpoint.test_huggingface import TOKENS, assert_identical, load_strictly
+from tests.model.test_families import ONE_STEP, RANDOM_TOKENS, SPLIT, reference_step
+from tests.support import insides
+from tests.support.generation import REQUESTS, assert_greedy
+from tests.support.models import LATER, VARIANTS, save_tiny_model
+from tests.support.runs import join_boxes
+
+EACH = pytest.mark.parametrize("name", [*LATER, *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS)])
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives a model of transformers, and the folder that it has saved itself to."""
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        return save_tiny_model(name, folder), folder
+
+    return save
+
+
+def flags_of(folder):
+    return ONE_STEP | RANDOM_TOKENS | {"hf_model": str(folder)}
+
+
+def one_step_each(configs):
+    """Return each step's record and this rank's gradients. A model that fails alike on all ranks fails alone."""
+    results = []
+    for config in configs:
+        records = []
+        try:
+            with anyshard.Trainer(config, [lambda _, record, records=records: records.append(record)]) as trainer:
+                trainer.train()
+                results.append((next(record for record in records if "loss" in record), insides.gradients(trainer)))
+        except anyshard.InputError as error:
+            results.append((str(error), []))
+    return results
+
+
+@pytest.fixture(scope="module")
+def trained(request, saved):
+    """For each model whose test is selected, and each layout: the step's record and its whole gradients."""
+    tests = [item for item in request.session.items if item.module is request.module and "trained" in item.fixturenames]
+    configs = {}
+    for name in (item.callspec.params["name"] for item in tests):
+        folder = saved(name)[1]
+        configs[name, "split"] = (
+            flags_of(folder) | SPLIT | {"sequence_parallel": list(LATER | VARIANTS).index(name) % 2 == 1}
+        )
+        experts = {"ep": 2} if huggingface_assets(str(folder))[0].experts else {}
+        configs[name, "sharded"] = flags_of(folder) | {"zero": 3, **experts}
+    by_rank = anyshard.spawn(one_step_each, 4, list(configs.values()))
+    return {
+        case: (results[0][0], join_boxes([box for _, boxes in results for box in boxes]))
+        for case, results in zip(configs, zip(*by_rank))
+    }
+
+
+@EACH
+def test_loss_and_gradients_match_at_tp2_pp2_and_at_ep2_with_zero3(saved, trained, tmp_path, name):
+    model, folder = saved(name)
+    loss, _, stored = reference_step(copy.deepcopy(model), flags_of(folder), tmp_path)
+    expected = {key: stored.read(key) for key, spec in model_tensors(stored.architecture).items() if spec.trainable}
+    norm = torch.stack([gradient.double().norm() for gradient in expected.values()]).norm().item()
+    for layout in ("split", "sharded"):
+        step, gradients = trained[name, layout]
+        assert isinstance(step, dict), step
+        assert (step["loss"], step["grad_norm"]) == pytest.approx((loss, norm), rel=1e-4), layout
+        assert gradients.keys() == expected.keys()
+        for key, wanted in expected.items():
+            assert (gradients[key] - wanted).norm() <= 1e-4 * (wanted.norm() + norm / 100), (layout, key)
+
+
+@EACH
+def test_import_then_export_changes_no_bit(saved, tmp_path, name):
+    model, folder = saved(name)
+    source = open_huggingface(str(folder))
+    assert huggingface_assets(str(folder))[0] == source.architecture
+    # Without the source's config.json, the architecture alone must give the same model.
+    write_huggingface(dataclasses.replace(source, assets={}), tmp_path / "out")
+    assert_identical(load_file(tmp_path / "out" / "model.safetensors"), load_file(folder / "model.safetensors"))
+    exported = load_strictly(tmp_path / "out")
+    assert type(exported) is type(model)
+    with torch.no_grad():
+        assert torch.equal(exported(TOKENS).logits, model(TOKENS).logits)
+
+
+@EACH
+def test_greedy_tokens_and_log_probs_are_those_of_transformers(saved, name):
+    model, folder = saved(name)
+    with Generator.from_flags({"hf_model": str(folder)}) as generator:
+        assert_greedy(model, REQUESTS[:3], generator.generate(REQUESTS[:3], Sampling(temperature=0)))
