@@ -13,14 +13,29 @@ from anyshard.config.architecture import Architecture
 from anyshard.data.microbatch import Segments
 from anyshard.kernels import fp8, reference
 from anyshard.kernels.demands import Demands
-from anyshard.kernels.interface import AdamStep, AttentionKernel, NormWeights, Products, Rotation, Softmax
+from anyshard.kernels.interface import (
+    AdamStep,
+    AttentionKernel,
+    GroupedFp8,
+    GroupedProducts,
+    Groups,
+    NormWeights,
+    Products,
+    Rotation,
+    Shuffle,
+    Shuffling,
+    Softmax,
+)
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout, Tree
+from anyshard.kernels.reference_experts import EmulatedFp8
 from anyshard.kernels.strips import balanced_strips
 
 WHOLE_ROW = 128
 """The length that stands in for the run's own."""
 _TOKENS = 37
 _MOST_LOGITS = 20_000
+_GROUPED_SHAPES = (((0, 131, 1, 0, 300, 0), 272, 320), ((3, 0, 21), 131, 141))
+"""The groups' sizes and the widths: large and aligned as in training, then small and uneven."""
 # Float32's bound leaves room for a user who has allowed TF32. A fault in a kernel is far larger.
 _TIGHTEST_TOLERANCE = 2e-3
 
@@ -51,6 +66,9 @@ class _Inputs:
 
     def norm(self, width: int) -> NormWeights:
         return NormWeights(self.leaf(width), self.leaf(width) if self.model.norm == "layernorm" else None, 1e-5)
+
+    def groups(self, sizes: Sequence[int]) -> Groups:
+        return Groups(torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=self.device))
 
     def with_gradients(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         leaves, self._leaves = self._leaves, []
@@ -148,6 +166,53 @@ def _fp8(kernel: fp8.Fp8, inputs: _Inputs) -> list[Tensor]:
     return [result.bfloat16() for result in results]
 
 
+def _grouped(kernel: GroupedProducts, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for sizes, n, k in _GROUPED_SHAPES:
+        groups, rows, experts = inputs.groups(sizes), sum(sizes), len(sizes)
+        x, weights, gradient = inputs.values(rows, k), inputs.values(experts, n, k), inputs.values(rows, n)
+        total = x.new_full(weights.shape, torch.nan, dtype=torch.float32)
+        for overwrite in (True, False):
+            kernel.add_weight_gradient(total, gradient, x, groups, overwrite)
+        results += [
+            kernel.multiply(x, weights, groups),
+            kernel.multiply(x, weights, groups, inputs.values(experts, n)),
+            kernel.multiply(gradient, weights.mT, groups),
+            kernel.sums(gradient, groups),
+            total.to(x.dtype),
+        ]
+    return results
+
+
+def _grouped_fp8(format: torch.dtype, kernel: GroupedFp8, inputs: _Inputs) -> list[Tensor]:
+    results = []
+    for sizes, n, k in _GROUPED_SHAPES:
+        groups, rows, experts = inputs.groups(sizes), sum(sizes), len(sizes)
+        x, x_turned = kernel.quantize(inputs.values(rows, k), groups, fp8.E4M3, transpose=True)
+        gradient, gradient_turned = kernel.quantize(inputs.values(rows, n), groups, format, transpose=True)
+        weights, weights_turned = kernel.quantize_weights(inputs.values(experts, n, k))
+        assert x_turned and gradient_turned
+        total = torch.full((experts, n, k), torch.nan, device=inputs.device)
+        for overwrite in (True, False):
+            kernel.add_weight_gradient(total, gradient_turned, x_turned, groups, overwrite)
+        results.append(kernel.multiply(x, weights, groups, inputs.values(experts, n), inputs.dtype, True))
+        results += [kernel.multiply(gradient, weights_turned, groups, None, inputs.dtype, False), total]
+    return [result.bfloat16() for result in results]
+
+
+def _shuffling(kernel: Shuffling, inputs: _Inputs) -> list[Tensor]:
+    a = inputs.model
+    assert a.experts is not None
+    count = _TOKENS * a.experts.top_k
+    # A quarter of the choices have no row.
+    choices = inputs.integers(count, 2**31, torch.int64).argsort()[count // 4 :]
+    rows = choices.new_full((count,), -1).scatter_(0, choices, torch.arange(len(choices), device=inputs.device))
+    shuffle = Shuffle(choices, rows.view(_TOKENS, -1))
+    permuted = kernel.permute(inputs.leaf(_TOKENS, a.hidden_size), shuffle)
+    combined = kernel.combine(inputs.leaf(*permuted.shape), inputs.leaf(*shuffle.rows.shape).float(), shuffle)
+    return inputs.with_gradients([permuted, combined])
+
+
 _TRIALS: dict[str, Callable[[Any, _Inputs], list[Tensor]]] = {
     "products": _products,
     "add_norm": _add_norm,
@@ -156,6 +221,8 @@ _TRIALS: dict[str, Callable[[Any, _Inputs], list[Tensor]]] = {
     "dropout": _dropout,
     "softmax": _softmax,
     "adamw": _adamw,
+    "grouped": _grouped,
+    "shuffling": _shuffling,
 }
 
 
@@ -175,6 +242,10 @@ class Checker:
     def fp8(self, kernel: fp8.Fp8) -> str | None:
         twin = dataclasses.replace(kernel, cast=fp8.cast, multiply=fp8.emulated_multiply, storage=torch.float32)
         return self._compare(_fp8, kernel, twin)
+
+    def grouped_fp8(self, kernel: GroupedFp8, gradient_format: torch.dtype) -> str | None:
+        twin = EmulatedFp8(reference.REFERENCE.grouped, torch.float32)
+        return self._compare(partial(_grouped_fp8, gradient_format), kernel, twin)
 
     def _compare(self, trial: Callable[[Any, _Inputs], list[Tensor]], kernel: Any, twin: Any) -> str | None:
         if self.device.type == "meta":

@@ -18,18 +18,21 @@ from anyshard.errors import InputError
 from anyshard.kernels import compiled, fp8, logit_blocks
 from anyshard.kernels.checks import WHOLE_ROW, Checker, trial_masks
 from anyshard.kernels.cuda.attention import cudnn_route, flash_route, newer_flash
+from anyshard.kernels.cuda.grouped import CutlassProducts
 from anyshard.kernels.cuda.products import CudaProducts, fp8_multiply
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.eager import adamw, attention, pointwise, softmax
+from anyshard.kernels.eager.experts import CpuGroupedProducts, CpuShuffling
 from anyshard.kernels.eager.products import CpuProducts, can_pack, packed
-from anyshard.kernels.interface import TITLES, AttentionRoute, Kernels, suits_everything
+from anyshard.kernels.interface import TITLES, AttentionRoute, GroupedFp8, Kernels, suits_everything
 from anyshard.kernels.mask import AttentionMask
 from anyshard.kernels.reference import REFERENCE
-from anyshard.kernels.reference_experts import LoopedProducts
+from anyshard.kernels.reference_experts import EmulatedFp8
 
 TRITON, EAGER, EMULATED = "Triton", "PyTorch", "emulation"
 _CUDNN_WINS_ON = (9, 10)
 """Major versions of cards. On an A100 the flash kernel is the faster."""
+_HAS_CUTLASS_GROUPS = (9, 10)
 _FIRST_WITH_FP8 = (8, 9)
 _NARROWEST_FOR_FP8 = 1024
 
@@ -40,6 +43,7 @@ def choose_kernels(
     """All of `ranks` call this together. Without them nothing is tried: that tells what a run would choose."""
     chooser = _Chooser(demands, device, config, ranks)
     kernels = chooser.with_fp8(chooser.with_attention(chooser.with_operations(chooser.plainest())))
+    kernels = chooser.with_grouped_fp8(chooser.with_grouped(kernels))
     return dataclasses.replace(kernels, warnings=tuple(chooser.warnings))
 
 
@@ -75,7 +79,7 @@ def _triton_interprets() -> bool:
 
 
 def _triton_operations() -> dict[str, Any]:
-    from anyshard.kernels.triton import activation, adamw, dropout, norm, rotation, softmax
+    from anyshard.kernels.triton import activation, adamw, dropout, norm, rotation, shuffling, softmax
 
     return {
         "add_norm": norm.add_norm,
@@ -84,6 +88,7 @@ def _triton_operations() -> dict[str, Any]:
         "dropout": dropout.dropout,
         "softmax": softmax.Softmax,
         "adamw": adamw.adamw,
+        "shuffling": shuffling.Shuffling(),
     }
 
 
@@ -121,8 +126,8 @@ class _Chooser:
             logit_blocks=logit_blocks.CACHED if on_cpu else logit_blocks.COPIED,
             adamw=adamw.adamw,
             attention_routes=(AttentionRoute(EAGER, suits_everything, attention.attention),),
-            grouped=LoopedProducts(CpuProducts() if on_cpu else REFERENCE.products),
-            shuffling=REFERENCE.shuffling,
+            grouped=CpuGroupedProducts() if on_cpu else REFERENCE.grouped,
+            shuffling=CpuShuffling() if on_cpu else REFERENCE.shuffling,
             pack=packed if on_cpu and can_pack(self._demands.dtype) else None,
             names=names,
         )
@@ -176,6 +181,40 @@ class _Chooser:
             if self._passes("the Triton kernel for FP8 casts", lambda: self._checker.fp8(fused)):
                 chosen, names = fused, names | {"fp8_cast": TRITON}
         return dataclasses.replace(kernels, fp8=chosen, names={**kernels.names, **names})
+
+    def with_grouped(self, kernels: Kernels) -> Kernels:
+        if "grouped" not in kernels.names:
+            return kernels
+        grouped, name, major = kernels.grouped, kernels.names["grouped"], self._capability[0]
+        if self._triton:
+            from anyshard.kernels.triton.grouped import GroupedProducts
+
+            ours = GroupedProducts(major, steady=self._config.deterministic)
+            if self._passes("the Triton kernel for expert products", partial(self._checker.operation, "grouped", ours)):
+                grouped, name = ours, TRITON
+        # It takes only large groups, so the rounding of a row would depend on how many others there are.
+        allowed = self._config.kernels == "auto" and not self._config.deterministic
+        if allowed and major in _HAS_CUTLASS_GROUPS and self._demands.dtype == torch.bfloat16:
+            both = CutlassProducts(grouped)
+            if self._passes(
+                "the CUTLASS kernel for expert products", partial(self._checker.operation, "grouped", both)
+            ):
+                grouped, name = both, f"CUTLASS and {name}"
+        return dataclasses.replace(kernels, grouped=grouped, names={**kernels.names, "grouped": name})
+
+    def with_grouped_fp8(self, kernels: Kernels) -> Kernels:
+        if not (kernels.fp8 and "grouped" in kernels.names):
+            return kernels
+        storage, name = kernels.fp8.storage or fp8.wide_type(self._demands.dtype), EMULATED
+        chosen: GroupedFp8 = EmulatedFp8(kernels.grouped, storage)
+        if self._triton and (self._capability >= _FIRST_WITH_FP8 or self._device.type == "cpu"):
+            from anyshard.kernels.triton import grouped_fp8
+
+            native = grouped_fp8.GroupedFp8(self._capability[0])
+            check = partial(self._checker.grouped_fp8, native, kernels.fp8.gradient_format)
+            if self._passes("the Triton kernel for FP8 expert products", check):
+                chosen, name = native, TRITON
+        return dataclasses.replace(kernels, grouped_fp8=chosen, names={**kernels.names, "grouped_fp8": name})
 
     def _candidates(self) -> Iterator[tuple[str, str, Any]]:
         if self._device.type != "cpu" and self._config.kernels != "reference":

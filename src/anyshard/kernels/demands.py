@@ -31,6 +31,8 @@ class Demands:
             names += ["products", "add_norm", "activate"]
             if a.positions == "rope" or a.qk_norm:
                 names.append("split_heads")
+            if a.experts:
+                names += ["grouped", "shuffling"]
         if a and self.row_length:
             names.append("softmax")
             if a.hidden_dropout or a.embedding_dropout or (a.lora and a.lora.dropout):

@@ -58,10 +58,15 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float32 else torch.bfloat16
 
 
+def scale_for(largest: Tensor, format: torch.dtype) -> Tensor:
+    """Return the scale under which this magnitude becomes the format's largest value."""
+    return largest.float().clamp(min=SMALLEST_MAXIMUM) * (1 / torch.finfo(format).max)
+
+
 def cast(x: Tensor, format: torch.dtype, storage: torch.dtype, transpose: bool) -> tuple[Quantized, Quantized | None]:
-    """The plain twin of the cast: the largest magnitude becomes the format's largest value."""
+    """The plain twin of the cast."""
     (rows, width), x = x.shape, x.detach()
-    scale = x.abs().amax().float().clamp(min=SMALLEST_MAXIMUM) * (1 / torch.finfo(format).max)
+    scale = scale_for(x.abs().amax(), format)
     padded = F.pad(x.float() * scale.reciprocal(), (0, -width % ALIGNMENT, 0, -rows % ALIGNMENT))
     values = padded.to(format).to(storage).contiguous()
     return Quantized(values, scale, rows), Quantized(values.T.contiguous(), scale, width) if transpose else None

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from anyshard.kernels.fp8 import Fp8
+from anyshard.kernels.fp8 import Fp8, Quantized
 from anyshard.kernels.logit_blocks import LogitBlocks
 from anyshard.kernels.mask import AttentionMask
 
@@ -67,11 +68,41 @@ class Groups(NamedTuple):
 
 
 class GroupedProducts(Protocol):
-    def multiply(self, a: Tensor, b: Tensor, groups: Groups) -> Tensor:
-        """a: [m, k], b: [experts, n, k], perhaps a transposed view -> each group's a @ b[expert].T: [m, n]."""
+    def multiply(self, a: Tensor, b: Tensor, groups: Groups, bias: Tensor | None = None) -> Tensor:
+        """a: [m, k], b: [experts, n, k], bias: [experts, n] -> each group's a @ b[expert].T + bias[expert]: [m, n].
+
+        b may be a transposed view. The result is no view.
+        """
 
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, groups: Groups, overwrite: bool) -> None:
         """Add each group's gradient.T @ x to out: [experts, n, k], float32. Overwriting zeroes an empty group's."""
+
+    def sums(self, x: Tensor, groups: Groups) -> Tensor:
+        """x: [m, n] -> the sum of each group's rows: [experts, n], float32."""
+
+
+class GroupedFp8(Protocol):
+    """Grouped products in FP8. Each group and each expert's matrix has its own scale, wherever the expert lives.
+
+    So a `Quantized` has scales: [experts] here. How its values lie is up to the implementation.
+    """
+
+    def quantize(
+        self, x: Tensor, groups: Groups, format: torch.dtype, transpose: bool
+    ) -> tuple[Quantized, Quantized | None]:
+        """x: [m, k] -> a first factor for `multiply`, and if asked for, a factor for `add_weight_gradient`."""
+
+    def quantize_weights(self, weights: Tensor) -> tuple[Quantized, Quantized]:
+        """[experts, n, k] -> second factors for `multiply`: the matrices, and their transposes."""
+
+    def multiply(
+        self, a: Quantized, b: Quantized, groups: Groups, bias: Tensor | None, dtype: torch.dtype, coarse: bool
+    ) -> Tensor:
+        """dtype: the result's. coarse: whether coarser sums will do."""
+
+    def add_weight_gradient(
+        self, out: Tensor, gradient: Quantized, x: Quantized, groups: Groups, overwrite: bool
+    ) -> None: ...
 
 
 class Shuffle(NamedTuple):
@@ -153,6 +184,8 @@ class Kernels:
     grouped: GroupedProducts
     shuffling: Shuffling
     fp8: Fp8 | None = None
+    grouped_fp8: GroupedFp8 | None = None
+    """Given with `fp8`, whose settings it follows."""
     pack: Callable[[Tensor], Tensor] | None = None
     """Returns an opaque copy of a matrix that `multiply` takes as `b`, and reads faster for a few rows."""
     names: Mapping[str, str] = field(default_factory=dict)
@@ -185,7 +218,10 @@ TITLES = {
     "dropout": "dropout",
     "softmax": "loss",
     "adamw": "AdamW",
+    "grouped": "expert products",
+    "shuffling": "permutation",
     "fp8": "FP8 products",
+    "grouped_fp8": "FP8 expert products",
     "fp8_cast": "FP8 casts",
 }
 """What people call each operation."""

@@ -24,8 +24,19 @@ def largest_magnitudes(x, parts, size, blocks_each, BLOCK: tl.constexpr):
     tl.store(parts + tl.program_id(0), tl.max(largest))
 
 
+def format_limits(format: torch.dtype) -> tuple[float, float, int]:
+    """Return a format's largest value, its smallest normal one, and the bits of its mantissa."""
+    limits = torch.finfo(format)
+    return limits.max, limits.smallest_normal, -int(math.log2(limits.eps))
+
+
 @inlined
-def _on_grid(x, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+def scale_for(magnitude, LARGEST: tl.constexpr):
+    return tl.maximum(magnitude, _SMALLEST_MAXIMUM) * (1 / LARGEST)
+
+
+@inlined
+def on_grid(x, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr):
     """Round to the nearest value of a format, in float32: adding a large number pushes the surplus bits out."""
     power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     large = tl.maximum(power, SMALLEST_NORMAL) * (1.5 * (1 << (23 - MANTISSA_BITS)))
@@ -39,14 +50,14 @@ def cast_to_fp8(
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     part = tl.arange(0, PARTS)
-    unit = tl.maximum(tl.max(tl.load(parts + part, part < part_count, 0.0)), _SMALLEST_MAXIMUM) * (1 / LARGEST)
+    unit = scale_for(tl.max(tl.load(parts + part, part < part_count, 0.0)), LARGEST)
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.store(scale, unit)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + row * WIDTH + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
     # The cast alone would not do: emulation stores a wider type, and sm_89 and the interpreter round inexactly.
-    values = _on_grid(values * tl.div_rn(1.0, unit), SMALLEST_NORMAL, MANTISSA_BITS)
+    values = on_grid(values * tl.div_rn(1.0, unit), SMALLEST_NORMAL, MANTISSA_BITS)
     narrow, inside = values.to(plain.dtype.element_ty), (row < padded_rows) & (column < PADDED_WIDTH)
     tl.store(plain + row * PADDED_WIDTH + column, narrow, inside)
     if transposed is not None:
@@ -54,7 +65,7 @@ def cast_to_fp8(
 
 
 def cast(x: Tensor, format: torch.dtype, storage: torch.dtype, transpose: bool) -> tuple[Quantized, Quantized | None]:
-    x, (rows, width), limits = x.contiguous(), x.shape, torch.finfo(format)
+    x, (rows, width) = x.contiguous(), x.shape
     size = rows * width
     block = tile_columns(_BLOCK, max(size, _BLOCK))
     blocks_each = programs(programs(size, block), _MOST_PARTS)
@@ -68,7 +79,7 @@ def cast(x: Tensor, format: torch.dtype, storage: torch.dtype, transpose: bool) 
     height = tile_rows(_TILE if storage.itemsize == 1 else _TILE // 4, padded_rows, columns)
     cast_to_fp8[programs(padded_rows, height), programs(padded_width, columns)](
         x, parts, plain, transposed, scale, count, rows, padded_rows, width, padded_width,
-        limits.max, limits.smallest_normal, -int(math.log2(limits.eps)), _MOST_PARTS, height, columns,
+        *format_limits(format), _MOST_PARTS, height, columns,
         num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
     return Quantized(plain, scale, rows), None if transposed is None else Quantized(transposed, scale, width)

@@ -83,8 +83,15 @@ def tanh(x):
 
 
 @inlined
-def dot(a, b, total):
-    """Return total + a @ b. Float32 factors take three TF32 products, which keeps their precision."""
+def dot(a, b, total, COARSE: tl.constexpr = False):
+    """Return total + a @ b. Float32 factors take three TF32 products, which keeps their precision.
+
+    Hopper sums FP8 products in fewer bits than float32 has. Unless COARSE, it does so within one call only.
+    """
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+    if a.dtype.is_fp8() and not COARSE:
+        total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+    else:
+        total = tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+    return total
