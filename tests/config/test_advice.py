@@ -33,7 +33,7 @@ def read(line):
         ("--hiden-size 4", "did you mean --hidden-size?"),
         ("--step-batch-size-schedule 5:2", "begin at 0"),
         ("--step-batch-size-schedule 0:2 --global-batch-size 4", "leave out --global-batch-size"),
-        ("--expert-model-parallel-size 2", "mixture-of-experts"),
+        ("--moe-expert-capacity-factor 2", "unsupported"),
         ("--rotary-scaling-factor 4", "without --rope-type yarn"),
     ],
 )

@@ -1,6 +1,7 @@
 """Running tiny jobs on real processes, and comparing them."""
 
 import json
+import math
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -109,7 +110,8 @@ def run_all(processes, configs, kind=None):
 
 
 def run(config, processes=None):
-    return run_all(processes or config.get("tp", 1) * config.get("cp", 1) * config.get("pp", 1), [config])[0]
+    fewest = config.get("pp", 1) * math.lcm(config.get("tp", 1) * config.get("cp", 1), config.get("ep", 1))
+    return run_all(processes or fewest, [config])[0]
 
 
 def join_boxes(held):

@@ -314,7 +314,7 @@ def count_meetings_of_hosts(flags):
         trainer.train()
         steps = [place for place, call in enumerate(calls) if call == "step"]
         return [
-            group is trainer._run.engine.mesh.gradients for group in calls[steps[-2] + 1 : steps[-1]] if group.size > 1
+            group is trainer._run.engine.mesh.copies for group in calls[steps[-2] + 1 : steps[-1]] if group.size > 1
         ]
 
 

@@ -128,7 +128,7 @@ def change_stages(flags):
         for layout in ({"zero_stage": 2}, {"tp": 2, "use_distributed_optimizer": True}, {"tp": 1, "fsdp": True}):
             steps.append(trainer.step())
             trainer.relayout(**layout)
-            stages.append(insides.engine_of(trainer).mesh.zero)
+            stages.append(insides.engine_of(trainer).mesh.dense.zero)
         anyshard.stream_weights(trainer.live_model, streamed.update)
         return steps, stages, {name: tensor.numpy() for name, tensor in streamed.items()}
 

@@ -68,9 +68,9 @@ class Initializer:
     def _piece(self, architecture: Architecture, spec: TensorSpec) -> Piece:
         std, uniform = self.std, spec.init == "adapter" or (self.xavier and spec.init in ("projection", "residual"))
         if spec.init == "adapter":
-            std = (3 * spec.shape[1]) ** -0.5
+            std = (3 * spec.shape[-1]) ** -0.5
         elif uniform:
-            std = math.sqrt(2 / sum(spec.shape))
+            std = math.sqrt(2 / sum(spec.shape[-2:]))
         elif spec.init == "residual":
             std /= math.sqrt(2 * architecture.num_layers)
         return Piece(spec.name, Box.whole(spec.shape), torch.float32, functools.partial(self._draw, spec, std, uniform))
@@ -80,8 +80,10 @@ class Initializer:
             out.fill_(spec.init == "ones")
             return
 
+        step = 1 if spec.per_expert else _BLOCK_ROWS
+
         def draw(block: int) -> tuple[Box, np.ndarray]:
-            drawn = Box.whole(spec.shape).narrow(0, range(block * _BLOCK_ROWS, (block + 1) * _BLOCK_ROWS))
+            drawn = Box.whole(spec.shape).narrow(0, range(block * step, (block + 1) * step))
             generator = np.random.default_rng([self.seed, zlib.crc32(spec.name.encode()), block])
             if uniform:
                 values = (generator.random(drawn.size, dtype=np.float32) - 0.5) * math.sqrt(12)
@@ -92,7 +94,7 @@ class Initializer:
             return part, values[part.within(drawn)] * std
 
         rows = box.along(0)
-        blocks = range(rows.start // _BLOCK_ROWS, (rows.stop - 1) // _BLOCK_ROWS + 1)
+        blocks = range(rows.start // step, (rows.stop - 1) // step + 1)
         threads = torch.get_num_threads() if box.numel >= _FEWEST_VALUES_FOR_THREADS else 1
         for part, values in _in_threads(draw, blocks, threads):
             out[part.within(box)].copy_(torch.from_numpy(values))

@@ -68,6 +68,12 @@ class Group(Peers):
         """Fill the other ranks' spans of dimension 0 from their owners."""
         return self._transport(tensor).start_all_gather(self, tensor) if self.size > 1 else _done
 
+    def start_all_to_all(self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]) -> Wait:
+        """Send each rank its run of dimension 0, and fill its run of `incoming`. The lists have the runs' lengths."""
+        transport = nccl if self.backend == "nccl" else gloo
+        # An alias, so that autograd does not see a view of its tensors being written to.
+        return transport.start_all_to_all(self, outgoing.detach(), sent, incoming.detach(), received)
+
     def stack(self, tensor: Tensor) -> Tensor:
         """Return every rank's `tensor`: [...] as [size, ...]."""
         stacked = tensor.new_empty((self.size, *tensor.shape))

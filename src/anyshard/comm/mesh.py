@@ -10,7 +10,32 @@ import torch.distributed as dist
 from anyshard.comm.group import Group
 from anyshard.comm.handles import can_destroy_handles, new_handle
 from anyshard.config.parallel import ParallelConfig
-from anyshard.layout.grid import BATCH_AXES, COPY_AXES, GRADIENT_AXES, Layout
+from anyshard.layout.grid import BATCH_AXES, COPY_AXES, Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharing:
+    """The ranks that compute with the same weights, and how they share out their state."""
+
+    copies: Group
+    """All of them. They add up their gradients."""
+    shards: Group
+    """Those that share one copy of the sharded state."""
+    shard_copies: Group
+    """Those that hold the same part of it."""
+    gathers: Group
+    """`shards` once more, so that NCCL does not queue a block's weights behind another's gradients."""
+    zero: int
+    """The ZeRO stage in effect."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether no earlier rank keeps the same weights as this one."""
+        return (self.shard_copies if self.zero == 3 else self.copies).rank == 0
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.copies, self.shards, self.shard_copies, self.gathers
 
 
 class Mesh:
@@ -55,18 +80,20 @@ class Mesh:
         self.bitwise = config.bitwise
         self.tp = dataclasses.replace(self._group(layout.lines("tp"), self.backend), ordered=config.bitwise)
         self.cp = dataclasses.replace(self._group(layout.lines("cp"), self.backend), ordered=config.bitwise)
-        # Purposes that come to the same ranks share a group, since each costs NCCL memory.
-        by_size: dict[int, Group] = {}
-        for axes in (BATCH_AXES, GRADIENT_AXES, COPY_AXES):
-            if layout.size(*axes) not in by_size:
-                by_size[layout.size(*axes)] = self._group(layout.lines(*axes), self.backend)
-        self.batch = by_size[layout.size(*BATCH_AXES)]
+        self.batch = self._group(layout.lines(*BATCH_AXES), self.backend)
         """The ranks that get different samples."""
-        self.gradients = by_size[layout.size(*GRADIENT_AXES)]
-        """Those that add up their gradients."""
-        self.copies = by_size[layout.copies]
-        """Those that compute with the same weights."""
-        self._split_copies(config)
+        lines, apart = layout.lines(*COPY_AXES), layout.ep_copies
+        # Purposes that come to the same ranks share a group, since each costs NCCL memory.
+        self.copies = self.batch if layout.cp == 1 else self._group(lines, self.backend)
+        """Those that compute with the same weights, experts apart."""
+        self.dense = self.experts = self._sharing(self.copies, lines, config.shards(layout.copies), config.zero)
+        self.ep = self._group(_runs(lines, apart), self.backend)
+        """Those that send each other tokens for their experts."""
+        if apart > 1:
+            alike, shards = _strides(lines, apart), config.shards(layout.copies // apart, apart)
+            self.experts = self._sharing(self._group(alike, self.backend), alike, shards, config.zero)
+        self.in_step = self.dense.zero >= 2 or apart > 1
+        """Whether the ranks of `batch` must all run the same number of micro-batches."""
         pipelines = layout.lines("pp")
         self.pp = self._group(pipelines, self.backend)
         """A step does not use it, so under NCCL it takes no memory."""
@@ -91,21 +118,14 @@ class Mesh:
         while self._handles and can_destroy_handles(self.backend):
             dist.destroy_process_group(self._handles.pop())
 
-    def _split_copies(self, config: ParallelConfig) -> None:
-        lines, size = self.layout.lines(*COPY_AXES), config.shards(self.layout.copies)
-        runs = [line[start : start + size] for line in lines for start in range(0, len(line), size)]
-        hybrid = 1 < size < len(lines[0])
-        self.shards, self.shard_copies = (self.copies, Group()) if size > 1 else (Group(), self.copies)
-        """The ranks that share one copy of the sharded state; and those that hold the same part of it."""
-        if hybrid:
-            self.shards = self._group(runs, self.backend)
-            self.shard_copies = self._group([line[at::size] for line in lines for at in range(size)], self.backend)
-        self.zero = config.zero if size > 1 else 0
-        """The ZeRO stage in effect."""
-        self.gathers = self._group(runs, self.backend) if self.zero == 3 else self.shards
-        """`shards` once more, so that NCCL does not queue a block's weights behind another's gradients."""
-        self.in_step = self.zero >= 2
-        """Whether the ranks of `batch` must all run the same number of micro-batches."""
+    def _sharing(self, copies: Group, lines: Sequence[Sequence[int]], size: int, zero: int) -> Sharing:
+        """lines: every set of ranks like `copies`. size: how many of them share one state."""
+        if size == 1:
+            return Sharing(copies, Group(), copies, Group(), 0)
+        runs, shards, shard_copies = _runs(lines, size), copies, Group()
+        if size < len(lines[0]):
+            shards, shard_copies = self._group(runs, self.backend), self._group(_strides(lines, size), self.backend)
+        return Sharing(copies, shards, shard_copies, self._group(runs, self.backend) if zero == 3 else shards, zero)
 
     def _group(self, sets: Sequence[Sequence[int]], backend: str) -> Group:
         own = Group((self._global_rank,), backend=backend)
@@ -121,8 +141,8 @@ class Mesh:
     def _connect(self) -> None:
         """Use every NCCL group once. A first use blocks until the peers join, which an early receive must not."""
         token, size = torch.zeros(1, device=self.device), self.layout.pp
-        sharded = (self.shards, self.shard_copies, self.gathers)
-        for group in (self.world, self.tp, self.cp, self.gradients, self.copies, *sharded, *self.tied.values()):
+        sharing = (*self.dense.groups, *self.experts.groups)
+        for group in (self.world, self.tp, self.cp, self.ep, *sharing, *self.tied.values()):
             dataclasses.replace(group, ordered=False).all_reduce(token)
         if size > 1:
             for step, wrap in self._links:
@@ -132,3 +152,11 @@ class Mesh:
                             self._links[step, wrap].start_send(token, (sender + step) % size)()
                         elif self.at.pp == (sender + step) % size:
                             self._links[step, wrap].start_receive(token, sender)()
+
+
+def _runs(lines: Sequence[Sequence[int]], size: int) -> list[Sequence[int]]:
+    return [line[start : start + size] for line in lines for start in range(0, len(line), size)]
+
+
+def _strides(lines: Sequence[Sequence[int]], step: int) -> list[Sequence[int]]:
+    return [line[start::step] for line in lines for start in range(step)]

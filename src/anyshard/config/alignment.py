@@ -110,11 +110,15 @@ class RlConfig(TrainConfig):
 
     def parallel_of(self, role: str) -> ParallelConfig:
         if (sizes := self.layouts.sizes(role)) is None:
-            return dataclasses.replace(self.parallel, context_parallel_size=1) if role == "generator" else self.parallel
+            return (
+                dataclasses.replace(self.parallel, context_parallel_size=1, expert_model_parallel_size=1)
+                if role == "generator"
+                else self.parallel
+            )
         grid: dict[str, Any] = {"tensor_model_parallel_size": sizes[0], "pipeline_model_parallel_size": sizes[1]}
         return dataclasses.replace(self.parallel, **UNSPLIT | grid, nproc_per_node=None)
 
     @property
     def fewest_processes(self) -> int:
         layouts = [self.parallel, *map(self.parallel_of, ROLES)]
-        return math.lcm(*(layout.ranks_per_replica for layout in layouts))
+        return math.lcm(*(layout.fewest_ranks for layout in layouts))

@@ -142,7 +142,9 @@ class Section:
 
     def __post_init__(self) -> None:
         for setting in settings_of(type(self)):
-            object.__setattr__(self, setting.name, setting.coerce(getattr(self, setting.name)))
+            # A nested section has seen to its own.
+            if setting.name in vars(self):
+                object.__setattr__(self, setting.name, setting.coerce(getattr(self, setting.name)))
         self.check()
 
     def check(self) -> None:

@@ -73,6 +73,15 @@ class Balancing:
     bias_rate: float = 0.0
     """How far each step moves the expert bias."""
 
+    def __post_init__(self) -> None:
+        if self.samples < 1:
+            raise InputError(f"a balancing loss cannot be taken over {self.samples} samples.")
+
+    @property
+    def has_sets(self) -> bool:
+        """Whether `samples` counts."""
+        return bool(self.aux_loss or self.pooled_aux_loss)
+
 
 @dataclass(frozen=True)
 class Latent:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from anyshard.config.architecture import Architecture, Lora, RopeScaling
+from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
 from anyshard.errors import InputError
 
@@ -122,6 +123,7 @@ class ModelConfig(Section):
     lora_alpha: float | None = flag(None, "Scale adapters by alpha / rank. Default: stored, or 2 x rank.", low=0)
     lora_dropout: float | None = flag(None, "Dropout on the adapters' input. Default: stored, or 0.", low=0, high=0.999)
     lora_targets: tuple[str, ...] = flag((), f"Any of {', '.join(Lora.targets)}. Default: stored, or all.")
+    experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
 
     def check(self) -> None:
         self.at_most_one("swiglu", "quick_geglu", "squared_relu", "openai_gelu")
@@ -216,14 +218,14 @@ class ModelConfig(Section):
             **dict.fromkeys(("attention_dropout", "hidden_dropout", "embedding_dropout"), 0.1),
         }
         stated = {field: value for field, (value, _) in self.stated().items()}
-        a = Architecture(**(defaults | stated))
+        a = self.experts.with_experts(Architecture(**(defaults | stated)))
         norm_first = a.embedding_norm and a.positions == "learned" and a.block != "post_norm"
         return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
 
     def adapt_architecture(self, stored: Architecture, source: str, stored_wins: bool) -> Architecture:
         """Apply the flags to a stored model. Only dropout and the reach of positions may differ from it."""
         adjustable = _ADJUSTABLE | (_ADJUSTABLE_WITHOUT_TABLE if stored.positions != "learned" else set())
-        changes, conflicts = {}, []
+        changes, conflicts = {}, [] if stored_wins else self.experts.conflicts(stored)
         for field, (value, name) in self.stated().items():
             if field in adjustable:
                 changes[field] = value

@@ -5,6 +5,7 @@ pass. `grid`, `stages` and `schedule` say how the model is split. The planner se
 `zero` and `recompute`, and turns `offload` on where nothing else fits.
 """
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal
@@ -26,7 +27,9 @@ class ParallelConfig(Section):
     pipeline_model_parallel_size: int = flag(
         1, "Ranks that share the stack of layers.", aliases=("pp",), low=1, tags=("grid",)
     )
-    nproc_per_node: int | None = _process(None, "Local processes. Default: TP x CP x PP; the rest are replicas.", low=1)
+    nproc_per_node: int | None = _process(
+        None, "Local processes. Default: TP x CP x PP, or as many as --ep needs; the rest are replicas.", low=1
+    )
     micro_batch_size: int | None = flag(None, "Most samples per pass. Default: chosen to fit.", low=1, tags=("memory",))
     sequence_parallel: bool = flag(False, "Share out the tokens between tensor-parallel regions.", tags=("memory",))
     use_distributed_optimizer: bool = _zero(False, "Share out the optimizer's state over the replicas: --zero-stage 1.")
@@ -67,6 +70,9 @@ class ParallelConfig(Section):
     _: KW_ONLY
     context_parallel_size: int = flag(
         1, "Ranks that share the tokens of each row.", aliases=("cp",), low=1, tags=("grid",)
+    )
+    expert_model_parallel_size: int = flag(
+        1, "Ranks of a pipeline stage that share out its experts.", aliases=("ep",), low=1, tags=("grid",)
     )
     zero_stage: int | None = _zero(
         None, "Shard over the replicas: 1 the optimizer's state, 2 the gradients too, 3 the weights too.", low=0, high=3
@@ -120,6 +126,15 @@ class ParallelConfig(Section):
         return self.context_parallel_size
 
     @property
+    def ep(self) -> int:
+        return self.expert_model_parallel_size
+
+    @property
+    def fewest_ranks(self) -> int:
+        """Those that allow all the sizes. So does any multiple of them."""
+        return self.pp * math.lcm(self.tp * self.cp, self.ep)
+
+    @property
     def ranks_per_copy(self) -> int:
         """The ranks that hold the weights once. The job's are a multiple of them."""
         return self.tp * self.pp
@@ -138,9 +153,12 @@ class ParallelConfig(Section):
         """The ZeRO stage."""
         return 3 if self.fsdp else max(self.zero_stage or 0, int(self.use_distributed_optimizer))
 
-    def shards(self, copies: int) -> int:
-        """Return how many copies of the weights share one state: the most up to --shard-size that divide them."""
-        return largest_divisor(copies, self.shard_size) if self.zero else 1
+    def shards(self, copies: int, apart: int = 1) -> int:
+        """Return how many copies of the weights share one state: the most up to --shard-size that divide them.
+
+        apart: only every so-manyth replica has a copy, as with experts.
+        """
+        return largest_divisor(copies, self.shard_size and max(self.shard_size // apart, 1)) if self.zero else 1
 
     @property
     def recompute(self) -> str | None:

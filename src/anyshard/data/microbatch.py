@@ -62,6 +62,8 @@ class MicroBatch:
     weight_sum: float
     filler: bool = dataclasses.field(default=False, kw_only=True)
     """It runs only to keep the ranks in step, and counts for nothing."""
+    first_sample: int = dataclasses.field(default=0, kw_only=True)
+    """The place of its first sample in the step. The others follow it."""
     scored_on_host: np.ndarray = dataclasses.field(kw_only=True)
     """`scored`, for cutting it without asking the device."""
 

@@ -55,6 +55,8 @@ class Engine:
         self.model, self.mesh, self.config = model, mesh, config
         self.dropout = True
         """Turned off, steps run the model as it is evaluated."""
+        self.granule = 1
+        """Set by an owner whose micro-batches never cut a run of this many consecutive samples."""
         self.changed = False
         """Set just before an update touches the weights. The owner clears it once its own records have followed."""
         self.staged = staged = model.build(mesh, config, kernels)
@@ -63,6 +65,7 @@ class Engine:
         )
         self.staged.after_allocation()
         self._rule = make_rule(optimizer, mesh, self.parameters, kernels) if optimizer else None
+        self._tallies = 0
         self._clip = optimizer.clip_grad if optimizer else 0.0
         # Results are the same on a replica's tensor- and context-parallel ranks, so one of them speaks for all.
         self._speaks = mesh.at.tp == mesh.at.cp == 0 and mesh.at.pp == mesh.layout.pp - 1
@@ -83,9 +86,11 @@ class Engine:
         """Make update `number`, unless the loss or a gradient is not finite on some rank."""
         *values, tokens, norm = self.launch_step(batches, objective, rates, number, loss_scale, ballot).tolist()
         names = (*objective.metrics, *self.staged.terms.names)
+        tallied = len(names) + self._tallies
         if ballot:
-            ballot.count(values[len(names) :])
+            ballot.count(values[tallied:])
         result = StepResult(_with_loss(objective, dict(zip(names, values))), norm, int(tokens))
+        result.metrics.update(self.staged.follow(values[len(names) : tallied], updated=not result.skipped))
         self.staged.after_step(batches, updated=not result.skipped)
         return result
 
@@ -98,9 +103,10 @@ class Engine:
         loss_scale: float,
         ballot: Ballot | None = None,
     ) -> Readback:
-        """Run the step without waiting for the device. Returns the metrics, votes, tokens and gradient norm."""
+        """Run the step without waiting for the device. Returns the metrics, tallies, votes, tokens and norm."""
         assert self._rule is not None, "the model is frozen"
         batches = objective.prepare(batches) if isinstance(objective, Preparing) else batches
+        self.staged.survey(batches, self.granule, lambda: self._run("forward", batches, lambda *_: None, self.dropout))
         totals, terms, device = self._counts(batches, objective), self.staged.terms, self.mesh.device
         sums, shares, counted = self.parameters.sums, torch.zeros_like(totals[:-1]), self._start_counting(totals)
 
@@ -121,12 +127,14 @@ class Engine:
 
         self.parameters.begin_step(len(batches), loss_scale)
         terms.begin(lambda: per()[-1] * loss_scale)
-        self._run(self.config.pipeline_schedule or "1f1b", batches, finish)
+        self._run(self.config.pipeline_schedule or "1f1b", batches, finish, self.dropout)
         per_token, squares = per()[-1], self.parameters.finish_gradients()
         with record_function("anyshard.optimizer"), torch.no_grad():
             votes = torch.tensor(ballot.cast() if ballot else [], dtype=torch.float64).to(device, non_blocking=True)
             tokens = totals[-1:] * (self.mesh.rank == 0)
-            own = [shares * self._speaks, terms.finish(sums, device), sums.terms(votes), tokens, squares[None]]
+            tallies = self.staged.tallies(device)
+            counts, self._tallies = sums.terms(torch.cat([tallies.double(), votes])), len(tallies)
+            own = [shares * self._speaks, terms.finish(sums, device), counts, tokens, squares[None]]
             summary = sums.total(self.mesh.world.all_reduce(torch.cat(own)))
             if terms.names:
                 summary[len(shares) : len(shares) + len(terms.names)] *= per_token
@@ -161,7 +169,7 @@ class Engine:
 
     def forward(self, batches: Sequence[Any], finish: Callable[[Any, Any], None]) -> None:
         """Run without dropout or gradients. The last stage's ranks get `finish(output, batch)` calls, in order."""
-        self._run("forward", batches, finish)
+        self._run("forward", batches, finish, training=False)
 
     def load(self, source: Checkpoint, optimizer: bool = False) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
@@ -185,8 +193,9 @@ class Engine:
         zeros = sum(part.box.numel - int(part.tensor.count_nonzero()) for part in held)
         return int(self.mesh.host.all_reduce(torch.tensor(zeros)))
 
-    def _run(self, schedule: str, batches: Sequence[Any], finish: Callable[[Any, Any], Tensor | None]) -> None:
-        training = self.dropout and schedule != "forward"
+    def _run(
+        self, schedule: str, batches: Sequence[Any], finish: Callable[[Any, Any], Tensor | None], training: bool
+    ) -> None:
         for stage in self.staged.stages.values():
             if stage.training != training:
                 stage.train(training)

@@ -12,22 +12,25 @@ from anyshard.layout.deal import deal, even_runs, full_runs
 
 
 def micro_batches(
-    samples: Samples, numbers: Sequence[int], mesh: Mesh, size: int, seed: int = 0, step: int = 0
+    samples: Samples, numbers: Sequence[int], mesh: Mesh, size: int, seed: int = 0, step: int = 0, granule: int = 1
 ) -> list[MicroBatch]:
-    """Return this rank's share of the numbered samples, in micro-batches of at most `size`, on the device."""
+    """Return this rank's share of the numbered samples, in micro-batches of at most `size`, on the device.
+
+    granule: a divisor of `size`. That many consecutive samples always share a micro-batch.
+    """
     filler, batches = range(0) if mesh.in_step else None, []
     # Under --bitwise, the same samples must share a micro-batch however many replicas there are.
-    cut, granule = (full_runs, size) if mesh.bitwise else (even_runs, 1)
+    cut, granule = (full_runs, size) if mesh.bitwise else (partial(even_runs, granule=granule), granule)
     for run in deal(len(numbers), mesh.batch.size, mesh.batch.rank, partial(cut, size=size), granule, filler):
         group = numbers[run.start : run.stop] or numbers[:1]
         batch = collate([samples[number] for number in group], group, seed, step)
-        batches.append(replace(batch, filler=not run).to(mesh.device))
+        batches.append(replace(batch, filler=not run, first_sample=run.start).to(mesh.device))
     return batches
 
 
 class Prefetcher:
-    def __init__(self, samples: Samples, mesh: Mesh, size: int, seed: int) -> None:
-        self._samples, self._mesh, self._size, self._seed = samples, mesh, size, seed
+    def __init__(self, samples: Samples, mesh: Mesh, size: int, seed: int, granule: int = 1) -> None:
+        self._load = partial(micro_batches, samples, mesh=mesh, size=size, seed=seed, granule=granule)
         self._thread = ThreadPoolExecutor(1, "anyshard-data")
         self._ahead: tuple[range, int, Future[list[MicroBatch]]] | None = None
 
@@ -51,4 +54,4 @@ class Prefetcher:
         self._thread.shutdown(cancel_futures=True)
 
     def _start(self, numbers: range, step: int) -> Future[list[MicroBatch]]:
-        return self._thread.submit(micro_batches, self._samples, numbers, self._mesh, self._size, self._seed, step)
+        return self._thread.submit(self._load, numbers, step=step)

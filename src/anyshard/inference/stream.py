@@ -13,6 +13,7 @@ from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import InputError
 from anyshard.inference.sync import LiveModel
+from anyshard.model.tensors import model_tensors
 
 
 def stream_weights(
@@ -38,7 +39,8 @@ def stream_weights(
             yield name, export_tensor(live, view, dtype)
 
     about = Checkpoint("live", Path("the running model"), architecture, {})
-    held = [] if (source.mesh.shard_copies if source.mesh.zero == 3 else source.mesh.copies).rank else weights
+    specs, mesh = model_tensors(architecture), source.mesh
+    held = [box for box in weights if (mesh.experts if specs[box.name].per_expert else mesh.dense).is_first]
     try:
         read_on_first_rank(source.mesh.host, held, about, lambda live: receive(tensors(merged(live))))
     finally:

@@ -78,8 +78,11 @@ class WeightSync:
         specs = model_tensors(source)
         sides = [model.weights() if model else [] for model in (self._source, self._target)]
 
-        def transfer(trainable: bool) -> Transfer:
-            held, wanted = ([box for box in side if specs[box.name].trainable == trainable] for side in sides)
+        # Without LoRA all of them change: an expert bias does so without a gradient.
+        changing = {name for name, spec in specs.items() if spec.trainable or not source.lora}
+
+        def transfer(changes: bool) -> Transfer:
+            held, wanted = ([box for box in side if (box.name in changing) == changes] for side in sides)
             return Transfer(self._world, held, wanted, self._bucket_bytes)
 
         self._trained, self._frozen = transfer(True), transfer(False) if source.lora else None

@@ -50,6 +50,9 @@ class Products(Protocol):
         The result is no view, since autograd would refuse to have that changed in place.
         """
 
+    def multiply_wide(self, a: Tensor, b: Tensor) -> Tensor:
+        """As `multiply`, but the result stays in float32."""
+
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
         """Add gradient.T @ x to out: [n, k], float32. gradient: [m, n], x: [m, k]."""
 

@@ -41,6 +41,9 @@ class Products:
     def multiply(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(a, b, bias)
 
+    def multiply_wide(self, a: Tensor, b: Tensor) -> Tensor:
+        return F.linear(a.float(), b.float())
+
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
         (out.copy_ if overwrite else out.add_)(gradient.T @ x)
 

@@ -34,7 +34,7 @@ def describe_job(config: TrainConfig, processes: int | None = None) -> "Job":
     from anyshard.run.plan import plan_model
 
     parallel = config.parallel
-    replicas = max(1, (processes or parallel.nproc_per_node or 1) // (parallel.ranks_per_replica))
+    replicas = max(1, (processes or parallel.nproc_per_node or parallel.fewest_ranks) // parallel.ranks_per_replica)
     return Job(config, *plan_model(config, replicas))
 
 
@@ -117,7 +117,7 @@ def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
 
     parallel = config.parallel
     gpus = this_machine(parallel, config.precision.dtype_name).devices_per_host
-    devices = seat.size if seat else parallel.nproc_per_node or gpus or parallel.ranks_per_replica
+    devices = seat.size if seat else parallel.nproc_per_node or gpus or parallel.fewest_ranks
     job = describe_job(config, devices)
     on_hosts = config.replace(gpus_per_node=seat.local_size if seat else devices)
     settings = choose_layout(dataclasses.replace(job, config=on_hosts), devices)

@@ -29,11 +29,11 @@ def deal(
     return own
 
 
-def even_runs(samples: range, size: int) -> list[range]:
-    """Cut into the fewest runs of at most `size`, as evenly as can be."""
+def even_runs(samples: range, size: int, granule: int = 1) -> list[range]:
+    """Cut into the fewest runs of at most `size`, as evenly as can be, at multiples of its divisor `granule`."""
     count = -(-len(samples) // size)
-    spans = (share(len(samples), count, part) for part in range(count))
-    return [samples[span.start : span.stop] for span in spans]
+    spans = (share(-(-len(samples) // granule), count, part) for part in range(count))
+    return [samples[span.start * granule : span.stop * granule] for span in spans]
 
 
 def full_runs(samples: range, size: int) -> list[range]:

@@ -1,4 +1,4 @@
-"""The grid of ranks: tensor x context x data x pipeline."""
+"""The grid of ranks: tensor x context x data x pipeline. Experts are dealt out within it, and add no ranks."""
 
 import bisect
 import itertools
@@ -10,13 +10,13 @@ from anyshard.config.records import later_field
 
 Axis = Literal["tp", "cp", "pp", "dp"]
 AXES: tuple[Axis, ...] = get_args(Axis)
+Split = Literal["tp", "ep", "etp"]
+"""The ranks that can split a tensor's dimension. "etp" are the tensor-parallel ranks that have the same experts."""
 # Ranks that differ only along these axes ...
 BATCH_AXES: tuple[Axis, ...] = ("dp",)
 """... get different samples."""
-GRADIENT_AXES: tuple[Axis, ...] = ("cp", "dp")
-"""... add up their gradients."""
 COPY_AXES: tuple[Axis, ...] = ("cp", "dp")
-"""... compute with the same weights, and so can shard their state."""
+"""... compute with the same weights, and so add up their gradients and can shard their state."""
 
 
 class Coordinate(NamedTuple):
@@ -36,6 +36,8 @@ class Layout:
     layer_split: tuple[int, ...] = ()
     """Layers of each stage. Stage s runs on pipeline rank s % pp, so more stages than ranks interleave."""
     cp: int = later_field(1, version=2)
+    ep: int = later_field(1, version=4)
+    """Parts of the experts. They go to the tensor-parallel ranks first, which have the same tokens anyway."""
 
     @property
     def world_size(self) -> int:
@@ -47,6 +49,15 @@ class Layout:
         return self.size(*COPY_AXES)
 
     @property
+    def etp(self) -> int:
+        return self.tp // math.gcd(self.ep, self.tp)
+
+    @property
+    def ep_copies(self) -> int:
+        """How many consecutive ones of the `copies` hold different experts, and send each other their tokens."""
+        return self.ep // math.gcd(self.ep, self.tp)
+
+    @property
     def num_stages(self) -> int:
         return len(self.layer_split) or self.pp
 
@@ -54,12 +65,21 @@ class Layout:
     def virtual(self) -> int:
         return self.num_stages // self.pp
 
-    def size(self, *axes: Axis) -> int:
+    def size(self, *axes: Axis | Split) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
+
+    def index(self, split: Split, at: Coordinate) -> int:
+        """Return a rank's place among those that split a dimension."""
+        if split == "tp":
+            return at.tp
+        if split == "etp":
+            return at.tp % self.etp
+        return ((at.dp * self.cp + at.cp) % self.ep_copies * self.tp + at.tp) // self.etp
 
     def record(self) -> dict[str, int]:
         """Return the sizes as every report spells them."""
-        return {axis: self.size(axis) for axis in AXES if axis != "cp" or self.cp > 1}
+        sizes: dict[str, int] = {axis: self.size(axis) for axis in AXES if axis != "cp" or self.cp > 1}
+        return sizes | ({"ep": self.ep} if self.ep > 1 else {})
 
     def coordinate(self, rank: int) -> Coordinate:
         rest, tp = divmod(rank, self.tp)
@@ -91,4 +111,5 @@ class Layout:
         return min(bisect.bisect_right(list(itertools.accumulate(self.layer_split)), layer), self.num_stages - 1)
 
     def __str__(self) -> str:
-        return " x ".join(f"{axis.upper()} {size}" for axis, size in self.record().items())
+        grid = " x ".join(f"{axis.upper()} {size}" for axis, size in self.record().items() if axis != "ep")
+        return f"{grid}, EP {self.ep}" if self.ep > 1 else grid

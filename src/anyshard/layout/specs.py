@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Literal
 
 from anyshard.layout.boxes import Box, Shape, share
-from anyshard.layout.grid import Axis, Coordinate, Layout
+from anyshard.layout.grid import Coordinate, Layout, Split
 
 Role = Literal["matrix", "adapter", "embedding", "table", "gain", "bias", "buffer"]
 """What a tensor is for, which decides how the optimizer treats it. An embedding has a row for each token id."""
@@ -22,8 +22,8 @@ INPUT, OUTPUT = -1, sys.maxsize
 @dataclass(frozen=True)
 class Dim:
     size: int
-    over: Axis | None = None
-    """The axis of ranks that splits it, if any."""
+    over: Split | None = None
+    """The ranks that split it, if any."""
     granule: int = 1
     """This many consecutive indices, such as a head's channels, stay together."""
     follows: "Dim | None" = None
@@ -75,11 +75,16 @@ class TensorSpec:
         """The first dimension that ranks split."""
         return next((axis for axis, dim in enumerate(self.dims) if dim.over), None)
 
+    @property
+    def per_expert(self) -> bool:
+        """Whether its first dimension counts experts that expert parallelism deals out."""
+        return bool(self.dims) and self.dims[0].over == "ep"
+
     def box(self, layout: Layout, at: Coordinate) -> Box:
         box = Box.whole(self.shape)
         for axis, dim in enumerate(self.dims):
             if dim.over:
-                box = box.narrow(axis, dim.span(layout.size(dim.over), getattr(at, dim.over)))
+                box = box.narrow(axis, dim.span(layout.size(dim.over), layout.index(dim.over, at)))
         return box
 
     def largest_box(self, layout: Layout) -> int:

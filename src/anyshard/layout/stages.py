@@ -6,8 +6,8 @@ from anyshard.layout.boxes import share
 from anyshard.layout.grid import Layout
 
 
-def grid_of(config: ParallelConfig, world_size: int, largest_cp: int | None = None) -> Layout:
-    """Return the flags' sizes on that many ranks. CP is the largest up to --cp that the ranks and the model allow."""
+def grid_of(config: ParallelConfig, world_size: int, largest_cp: int | None = None, largest_ep: int = 1) -> Layout:
+    """Return the flags' sizes on that many ranks. CP and EP shrink until the ranks and the model allow them."""
     if world_size % config.ranks_per_copy:
         hint = "; start them with anyshard.train, anyshard.spawn or torchrun" if world_size == 1 else ""
         raise InputError(
@@ -16,7 +16,8 @@ def grid_of(config: ParallelConfig, world_size: int, largest_cp: int | None = No
         )
     copies = world_size // config.ranks_per_copy
     cp = largest_divisor(copies, min(config.cp, largest_cp or copies))
-    return Layout(config.tp, config.pp, copies // cp, cp=cp)
+    ep = largest_divisor(config.tp * copies, min(config.ep, largest_ep))
+    return Layout(config.tp, config.pp, copies // cp, cp=cp, ep=ep)
 
 
 def split_with_given_ends(config: ParallelConfig, layers: int) -> tuple[int, ...] | None:

@@ -11,6 +11,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.kernels.interface import Kernels
 from anyshard.layout.specs import TensorSpec, place
+from anyshard.model.balancing import Balancer
 from anyshard.state.param import Param, Unit, WeightGradients
 
 
@@ -28,6 +29,7 @@ class StageBuilder:
         self.architecture, self.specs, self.mesh, self.config, self.kernels = architecture, specs, mesh, config, kernels
         self.tp = TensorParallel(mesh.tp, config.sequence_parallel and mesh.tp.size > 1)
         self.weight_gradients = WeightGradients()
+        self.balancer = Balancer(architecture, mesh)
         self.units: list[Unit] = []
         self._params: dict[str, Param] = {}
 
@@ -41,7 +43,8 @@ class StageBuilder:
         if names[0] not in self._params:
             mesh, specs = self.mesh, [self.specs[name] for name in names]
             slots = tuple(place(spec, mesh.layout, mesh.at, self.tp.sequence_parallel) for spec in specs)
-            self._params[names[0]] = Param(nn.Parameter(torch.empty(0, device=mesh.device), specs[0].trainable), slots)
+            parameter = nn.Parameter(torch.empty(0, device=mesh.device), specs[0].trainable)
+            self._params[names[0]] = Param(parameter, slots, torch.float32 if specs[0].role == "buffer" else None)
         self.units[-1].params.append(self._params[names[0]])
         return self._params[names[0]]
 

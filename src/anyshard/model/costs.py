@@ -40,8 +40,12 @@ def head_flops(a: Architecture) -> float:
 
 
 def _block_work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> tuple[int, Work]:
-    """Return the elements of a block's matrices on the fullest rank, and the work of both its sublayers."""
-    matrices = sum(spec.largest_box(layout) for spec in layer_tensors(a, layer) if spec.role == "matrix")
+    """Return the matrix elements that the fullest rank multiplies for each token, and both sublayers' work."""
+    specs = [spec for spec in layer_tensors(a, layer) if spec.role == "matrix"]
+    matrices = sum(spec.largest_box(layout) for spec in specs if not spec.per_expert)
+    if a.experts:
+        routed = sum(spec.largest_box(layout) for spec in specs if spec.per_expert)
+        matrices += routed * a.experts.top_k * layout.ep_copies // a.experts.count
     works = (kind.work(a, layer, seq_length, layout) for kind in sublayers_of(a, layer))
     return matrices, Work(*map(sum, zip(*works)))
 

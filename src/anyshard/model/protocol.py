@@ -38,6 +38,20 @@ class StagedModel:
     def after_step(self, batches: Sequence[Any], updated: bool) -> None:
         """Move what no optimizer moves, such as a batch norm's statistics. All ranks call it together."""
 
+    def survey(self, batches: Sequence[Any], granule: int, run: Callable[[], None]) -> None:
+        """Begin a step. A model whose losses need to know all of it calls `run`, a forward pass without gradients.
+
+        granule: no micro-batch cuts a run of this many consecutive samples.
+        """
+
+    def tallies(self, device: torch.device) -> Tensor:
+        """-> [n]: whole numbers that this rank has counted in the step, to be summed over all ranks."""
+        return torch.zeros(0, device=device)
+
+    def follow(self, tallies: Sequence[float], updated: bool) -> dict[str, float]:
+        """Act on those sums, and return what to report of them."""
+        return {}
+
     def without_adapters(self) -> AbstractContextManager[None]:
         """Within it, a LoRA model is its frozen base."""
         return nullcontext()
@@ -66,6 +80,9 @@ class PricedModel(Protocol):
     @property
     def largest_cp(self) -> int | None:
         """None if any will do."""
+
+    @property
+    def largest_ep(self) -> int: ...
 
     @property
     def largest_zero(self) -> int: ...

@@ -1,7 +1,7 @@
 """The stages of a transformer that one rank runs."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -26,12 +26,23 @@ from anyshard.state.activations import ActivationOffload
 class TransformerStages(StagedModel):
     def __init__(self, builder: StageBuilder, dtype: torch.dtype) -> None:
         a, layout = builder.architecture, builder.mesh.layout
-        self.terms = Terms(name for n in range(a.num_layers) for kind in sublayers_of(a, n) for name in kind.terms)
+        names = [name for n in range(a.num_layers) for kind in sublayers_of(a, n) for name in kind.terms]
+        self._balancer = builder.balancer
+        self.terms = Terms([*names, *builder.balancer.names])
         self.stages = {
             s: TransformerStage(builder, layout.layers_of(s), s == 0, s == layout.num_stages - 1, dtype, self.terms)
             for s in layout.stages_of(builder.mesh.at.pp)
         }
         self.units, self.weight_gradients, self.weight_dtype = builder.units, builder.weight_gradients, dtype
+
+    def survey(self, batches: Sequence[MicroBatch], granule: int, run: Callable[[], None]) -> None:
+        self._balancer.begin(batches, granule, run)
+
+    def tallies(self, device: torch.device) -> Tensor:
+        return self._balancer.finish()
+
+    def follow(self, tallies: Sequence[float], updated: bool) -> dict[str, float]:
+        return self._balancer.follow(tallies, updated)
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:

@@ -64,6 +64,10 @@ class Transformer:
         return None if all(kind.context_parallel for kind in kinds) else 1
 
     @property
+    def largest_ep(self) -> int:
+        return self.architecture.experts.count if self.architecture.experts else 1
+
+    @property
     def flops_per_token(self) -> float:
         return 3 * (sum(layer_flops(self.architecture, self.seq_length)) + head_flops(self.architecture))
 
@@ -73,9 +77,13 @@ class Transformer:
     def describe(self) -> str:
         a = self.architecture
         return (
-            f"{a.family or 'transformer'}, {abbreviated(count_parameters(a))} parameters, {a.num_layers} layers of "
-            f"{a.hidden_size}, {a.num_heads} heads ({a.num_kv_heads} key-value), vocabulary {a.vocab_size}"
-        ) + (f", LoRA rank {a.lora.rank}" if a.lora else "")
+            (
+                f"{a.family or 'transformer'}, {abbreviated(count_parameters(a))} parameters, {a.num_layers} layers of "
+                f"{a.hidden_size}, {a.num_heads} heads ({a.num_kv_heads} key-value), vocabulary {a.vocab_size}"
+            )
+            + (f", {a.experts.top_k} of {a.experts.count} experts" if a.experts else "")
+            + (f", LoRA rank {a.lora.rank}" if a.lora else "")
+        )
 
     def identity(self) -> dict[str, Any]:
         return self.architecture.to_json() | {name: getattr(self, name) for name in RUN_SETTINGS}
@@ -105,7 +113,7 @@ class Transformer:
                 f"--layer-split {','.join(map(str, split))} must deal out the model's {layers} layers to "
                 f"{pp * virtual} stages; only the first and the last may have none."
             )
-        return dataclasses.replace(grid_of(config, ranks, self.largest_cp), layer_split=split)
+        return dataclasses.replace(grid_of(config, ranks, self.largest_cp, self.largest_ep), layer_split=split)
 
     def micro_batch_sizes(self, global_batch_size: int, on_cpu: bool) -> list[int]:
         """Return the powers of two, up to the size beyond which a device gains nothing."""
@@ -136,8 +144,8 @@ class Transformer:
         return made_up_section(builder, section, self.seq_length, getattr(torch, self.dtype))
 
     def _narrowest(self) -> Dim:
-        split = (dim for spec in self.tensors().values() for dim in spec.dims if dim.over == "tp" and not dim.follows)
-        return min(split, key=lambda dim: dim.granules)
+        dims = (dim for spec in self.tensors().values() for dim in spec.dims)
+        return min((dim for dim in dims if dim.over in ("tp", "etp") and not dim.follows), key=lambda dim: dim.granules)
 
     def _split(self, config: ParallelConfig, virtual: int) -> tuple[int, ...]:
         a, size = self.architecture, config.num_layers_per_virtual_pipeline_stage

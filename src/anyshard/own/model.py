@@ -52,7 +52,7 @@ _ONLY_FOR_TRANSFORMERS = {
 class OwnModel:
     """It holds the whole model's starting values until `release`."""
 
-    architecture, seq_length, largest_tp, largest_cp, largest_zero = None, None, 1, 1, 1
+    architecture, seq_length, largest_tp, largest_cp, largest_ep, largest_zero = None, None, 1, 1, 1, 1
 
     def __init__(self, task: Task, seed: int, dtype: str = "float32") -> None:
         self.task, self.dtype = task, dtype

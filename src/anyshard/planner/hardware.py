@@ -35,7 +35,7 @@ def measure_machine(world: World, described: Machine, message_bytes: int) -> Mac
             ranks = (0, local) if name == "between" and layout.tp == 1 else None
             with contextlib.closing(world.mesh(layout, ranks=ranks)) as mesh:
                 if mesh.member:
-                    changes[name] = measure_link(mesh.gradients, world.device, message_bytes)
+                    changes[name] = measure_link(mesh.copies, world.device, message_bytes)
                 world.host.all_reduce(torch.zeros(1))
     # This communicator stays open in every run. The estimate adds those of a layout.
     world.device_group()

@@ -46,7 +46,7 @@ class _Measured:
     """A model that only its script can build. Its first measurement stands in for an estimate."""
 
     profile: Profile
-    seq_length, largest_tp, largest_cp, largest_zero = None, 1, 1, 1
+    seq_length, largest_tp, largest_cp, largest_ep, largest_zero = None, 1, 1, 1, 1
 
     @property
     def name(self) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from anyshard.config.architecture import Architecture
+from anyshard.config.experts import LOSSES
 from anyshard.config.fields import dashed, defaults_tagged, flatten
 from anyshard.config.train import TrainConfig
 from anyshard.run.origin import Origin
@@ -17,9 +18,15 @@ _ANNOUNCED_OR_IDLE = {
 }
 _CHANGING_BITS = (
     *("bitwise", "tensor_model_parallel_size", "context_parallel_size", "micro_batch_size", "sequence_parallel"),
-    *("threads", "kernels", "compile"),
+    *("expert_model_parallel_size", "threads", "kernels", "compile"),
 )
 _MODEL_FLAGS = {"max_positions": "max_position_embeddings", "rope_base": "rotary_base", "rope_scaling": "rope_type"}
+_BALANCING_FLAGS = {
+    **{kind: f"moe_aux_loss_coeff of {kind}" for kind in LOSSES},
+    "samples": "moe_aux_loss_samples",
+    "z_loss": "moe_z_loss_coeff",
+    "bias_rate": "moe_router_bias_update_rate",
+}
 
 
 def differences(config: TrainConfig, origin: Origin, architecture: Architecture | None) -> list[str]:
@@ -30,7 +37,7 @@ def differences(config: TrainConfig, origin: Origin, architecture: Architecture 
     settings = dict(stored.settings) | {"seq_length": origin.progress.seq_length}
     pairs = {name: (settings[name], value) for name, value in _compared(config).items() if name in settings}
     if settings.get("bitwise"):
-        pairs |= {name: (settings[name], getattr(config.parallel, name)) for name in _CHANGING_BITS}
+        pairs |= {name: (settings[name], getattr(config.parallel, name)) for name in _CHANGING_BITS if name in settings}
     if architecture and stored.architecture:
         before, now = _adjustable(stored.architecture), _adjustable(architecture)
         pairs |= {name: (before[name], now[name]) for name in now}
@@ -62,6 +69,7 @@ def _adjustable(architecture: Architecture) -> dict[str, Any]:
     fields = [name for name in defaults_tagged(Architecture, "dropout", "context") if name != "embedding_dropout"]
     lora = dataclasses.asdict(architecture.lora) if architecture.lora else {}
     values = {_MODEL_FLAGS.get(name, name): getattr(architecture, name) for name in fields}
+    values |= {flag: getattr(architecture.balancing, name) for name, flag in _BALANCING_FLAGS.items()}
     return values | {f"lora_{name}": lora.get(name) for name in ("rank", "alpha", "dropout")}
 
 

@@ -42,6 +42,8 @@ class Execution:
     notes: tuple[str, ...] = ()
     host_bytes: int = 0
     """What a GPU's rank offloads."""
+    granule: int = 1
+    """Consecutive samples that stay in one micro-batch, so that a balancing loss over them needs no extra pass."""
 
     def rounds(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         """Cut an evaluation's samples into parts that each keep the pipelines busy."""
@@ -70,11 +72,14 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
     def memory(flags: ParallelConfig, size: int) -> int:
         return job.memory(Choice.of(flags, layout, size), on_cpu)[0]
 
+    together = model.architecture.balancing.samples if model.architecture else 1
     size, usable = parallel.micro_batch_size or job.fixed_micro_batch_size, _USABLE_SHARE * hardware.memory_per_rank
     if size is None:
         size = model.preferred_micro_batch_size(-(-global_batch_size // layout.dp), layout.pp, on_cpu)
+        size = max(size, together)
         while size > 1 and memory(parallel, size) > usable:
             size //= 2
+        size -= size % together if size > together else 0
     if parallel.zero >= 2 and parallel.keep_gathered is None and layout.pp > 1:
         # A pipeline has many small micro-batches, which could not hide the traffic.
         kept = dataclasses.replace(parallel, keep_gathered=True)
@@ -86,7 +91,13 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
             "work; a smaller --micro-batch-size gives them some."
         )
     on_device, on_host = job.memory(Choice.of(parallel, layout, size), on_cpu)
-    return Execution(layout, size, on_device, parallel, tuple(notes), on_host)
+    granule = 1 if size % together else together
+    if granule < together:
+        notes.append(
+            f"the balancing loss spans {together} samples, which micro-batches of {size} cut. So each step first counts "
+            f"the routers' choices in an extra forward pass; a --micro-batch-size of {together} saves that."
+        )
+    return Execution(layout, size, on_device, parallel, tuple(notes), on_host, granule)
 
 
 def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> tuple[ParallelConfig, list[str]]:
@@ -100,6 +111,13 @@ def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> 
         if config.bitwise:
             raise InputError(f"--bitwise must keep --cp {config.cp}, but {why}; change one of them.")
         notes.append(f"--cp {config.cp} becomes {layout.cp}: {why}.")
+    if layout.ep < config.ep:
+        experts, why = model.largest_ep, f"it must divide the {layout.tp * layout.copies} ranks of a pipeline stage"
+        if experts < config.ep:
+            why = f"{model.name} has {experts if experts > 1 else 'no'} experts"
+        if config.bitwise and experts > 1:
+            raise InputError(f"--bitwise must keep --ep {config.ep}, but {why}; change one of them.")
+        notes.append(f"--ep {config.ep} becomes {layout.ep}: {why}.")
     if config.activation_cpu_offload and model.architecture is None:
         notes.append(f"--activation-cpu-offload has no effect on {model.name}, which is not the built-in transformer.")
     if config.zero > model.largest_zero:

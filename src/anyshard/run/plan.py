@@ -184,7 +184,7 @@ def plan_data(config: TrainConfig) -> tuple[Tokenizer | None, TrainingData]:
     config = completed(config, origin)
     parallel = config.parallel
     progress = starting_progress(
-        config, origin, (parallel.nproc_per_node or 0) // (parallel.ranks_per_replica) or 1, []
+        config, origin, (parallel.nproc_per_node or parallel.fewest_ranks) // parallel.ranks_per_replica or 1, []
     )
     tokenizer, _ = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
     architecture = (
@@ -204,7 +204,7 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
         architecture = config.model.new_architecture(vocab_size or 1, config.data.seq_length)
         if not vocab_size:
             raise InputError("a new model needs a vocabulary; give --tokenizer-model, or --vocab-size.")
-        return as_new_encoder(architecture, config)
+        return _with_balancing(config, as_new_encoder(architecture, config))
     checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args)
     stored_wins = config.checkpoint.use_checkpoint_args
     architecture = config.model.adapt_architecture(checkpoint.transformer, str(checkpoint.path), stored_wins)
@@ -212,7 +212,11 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
     beyond = range(architecture.vocab_size, tokenizer.vocab_size if tokenizer else 0)
     if tokenizer and beyond and set(tokenizer.vocabulary.added().values()).issuperset(beyond):
         architecture = dataclasses.replace(architecture, vocab_size=tokenizer.vocab_size)
-    return architecture
+    return _with_balancing(config, architecture)
+
+
+def _with_balancing(config: TrainConfig, architecture: Architecture) -> Architecture:
+    return config.model.experts.with_balancing(architecture, config.parallel.micro_batch_size)
 
 
 def _with_trained_tokens(
@@ -235,7 +239,11 @@ def _with_trained_tokens(
 
 
 def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Architecture) -> list[str]:
-    parallel, scaling, warnings = config.parallel, architecture.rope_scaling, []
+    parallel, scaling, warnings = (
+        config.parallel,
+        architecture.rope_scaling,
+        config.model.experts.without_effect(architecture),
+    )
     ends = (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
     if ends != (None, None) and (parallel.layer_split or not split_with_given_ends(parallel, architecture.num_layers)):
         why = "the split is already set" if parallel.layer_split else f"--pp {parallel.pp} cannot split the layers so"

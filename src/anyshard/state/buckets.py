@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anyshard.comm.mesh import Mesh
+from anyshard.comm.mesh import Mesh, Sharing
 from anyshard.layout.boxes import share
 from anyshard.layout.specs import Slot
 from anyshard.state.param import Held, Param
@@ -32,6 +32,10 @@ class BucketKind:
     replicated: bool
     """Kept apart, copies lie at the same offsets on every rank, and a ring sums them in the same order."""
     dtype: torch.dtype | None = None
+    per_expert: bool = False
+
+    def sharing(self, mesh: Mesh) -> Sharing:
+        return mesh.experts if self.per_expert else mesh.dense
 
     @property
     def waits_for_step_end(self) -> bool:
@@ -44,16 +48,17 @@ class Bucket:
 
     def __init__(self, params: Sequence[Param], kind: BucketKind, dtype: torch.dtype, mesh: Mesh) -> None:
         self.params, self.kind, self._device = params, kind, mesh.device
+        self.sharing = sharing = kind.sharing(mesh)
         self._sum_type = torch.float64 if mesh.bitwise else torch.float32
         self.offsets, size = [], 0
         for param in params:
             self.offsets.append(size)
             size += _round_up(math.prod(param.shape), ALIGNMENT)
-        self.size = _round_up(size, ALIGNMENT * mesh.copies.size)
-        self.updated = share(self.size, mesh.shards.size, mesh.shards.rank)
+        self.size = _round_up(size, ALIGNMENT * sharing.copies.size)
+        self.updated = share(self.size, sharing.shards.size, sharing.shards.rank)
         """The elements that this rank updates; `master`, `state` and `own_gradients` cover just these."""
         self.part = share(
-            self.size, mesh.copies.size, mesh.shards.rank * mesh.shard_copies.size + mesh.shard_copies.rank
+            self.size, sharing.copies.size, sharing.shards.rank * sharing.shard_copies.size + sharing.shard_copies.rank
         )
         """Those of them that it saves and counts in norms."""
         self.weights = torch.empty(self.size, dtype=kind.dtype or dtype, device=mesh.device)
@@ -159,8 +164,9 @@ def kind_of(param: Param, trainable: bool) -> BucketKind:
         decoupled=first.spec.role == "embedding",
         tied_ranks=first.tied_ranks,
         summed=any(slot.summed for slot in param.slots),
-        replicated=first.spec.split_axis is None,
+        replicated=all(dim.over in (None, "ep") for dim in first.spec.dims),
         dtype=param.dtype,
+        per_expert=first.spec.per_expert,
     )
 
 

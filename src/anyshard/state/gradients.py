@@ -20,12 +20,13 @@ class GradientReducer:
 
     def __init__(self, params: Sequence[Param], buckets: Sequence[Bucket], mesh: Mesh, overlap: bool) -> None:
         self._params, self._buckets, self._mesh = params, buckets, mesh
-        self._start = mesh.shards.start_reduce_scatter if mesh.zero else mesh.gradients.start_all_reduce
+        # Under --bitwise an expert adds a gradient for each rank that sent it tokens, so uses cannot be counted.
+        overlap &= mesh.copies.size > 1 and not (mesh.bitwise and mesh.ep.size > 1)
         self._unstarted: deque[Bucket] = deque()
         self._in_flight: deque[Wait] = deque()
         self._missing: dict[Bucket, int] = {}
         for bucket in buckets:
-            if overlap and mesh.gradients.size > 1 and not bucket.kind.waits_for_step_end:
+            if overlap and not bucket.kind.waits_for_step_end:
                 for param in bucket.params:
                     param.on_gradient = partial(self._count, bucket)
 
@@ -54,7 +55,11 @@ class GradientReducer:
     def _start_next(self) -> None:
         if len(self._in_flight) >= _BUCKETS_IN_FLIGHT:
             self._in_flight.popleft()()
-        self._in_flight.append(self._start(self._unstarted.popleft().gradients))
+        bucket = self._unstarted.popleft()
+        sharing = bucket.sharing
+        if sharing.copies.size > 1:
+            start = sharing.shards.start_reduce_scatter if sharing.zero else sharing.copies.start_all_reduce
+            self._in_flight.append(start(bucket.gradients))
 
 
 def reduce_over_tp(params: Sequence[Param], mesh: Mesh) -> None:
@@ -80,14 +85,14 @@ def reduce_over_tp(params: Sequence[Param], mesh: Mesh) -> None:
 
 def reduce_over_copies(buckets: Sequence[Bucket], mesh: Mesh) -> None:
     """Add up the gradients of each shard's copies, and then those of tied weights."""
-    if mesh.zero:
-        in_flight: deque[Wait] = deque()
-        for bucket in buckets:
+    in_flight: deque[Wait] = deque()
+    for bucket in buckets:
+        if bucket.sharing.zero:
             if len(in_flight) == _BUCKETS_IN_FLIGHT:
                 in_flight.popleft()()
-            in_flight.append(mesh.shard_copies.start_all_reduce(bucket.own_sums))
-        for wait in in_flight:
-            wait()
+            in_flight.append(bucket.sharing.shard_copies.start_all_reduce(bucket.own_sums))
+    for wait in in_flight:
+        wait()
     # This comes last: each stage's DP ranks may add in an order of their own, and tied copies would drift apart.
     tied = [bucket for bucket in buckets if len(bucket.kind.tied_ranks) > 1]
     for bucket in sorted(tied, key=lambda bucket: bucket.params[0].slots[0].name):

@@ -88,7 +88,7 @@ class Parameters:
             for param in bucket.params:
                 param.quantized = None
             if bucket.held != bucket.updated:
-                self._gathering[bucket] = self._mesh.shards.start_all_gather(bucket.weights)
+                self._gathering[bucket] = bucket.sharing.shards.start_all_gather(bucket.weights)
         if not self._config.overlap_param_gather:
             self.settle()
 

@@ -23,7 +23,7 @@ _STREAMED_ROLES = ("matrix", "embedding", "table")
 
 class StreamedBucket(Bucket):
     def __init__(self, params: Sequence[Param], kind: BucketKind, dtype: torch.dtype, mesh: Mesh) -> None:
-        self._mesh, self.shards_weights = mesh, mesh.zero == 3
+        self._mesh, self.shards_weights = mesh, kind.sharing(mesh).zero == 3
         self._open: Tensor | None = None
         self._arrival: Wait | None = None
         self.reduced = False
@@ -49,7 +49,7 @@ class StreamedBucket(Bucket):
         """The parameters, and the tensors that autograd has saved, are views of this storage and return with it."""
         self.weights.untyped_storage().resize_(self.weights.nbytes)
         self.weights[self.updated.start : self.updated.stop] = self.held_weights
-        self._arrival = self._mesh.gathers.start_all_gather(self.weights)
+        self._arrival = self.sharing.gathers.start_all_gather(self.weights)
 
     def await_weights(self) -> None:
         if self._arrival:
@@ -69,7 +69,7 @@ class StreamedBucket(Bucket):
         assert whole is not None
         for param in self.params:
             param.buffer, param.written = None, False
-        scattered = self._mesh.shards.start_reduce_scatter(whole)
+        scattered = self.sharing.shards.start_reduce_scatter(whole)
 
         def wait() -> None:
             scattered()
@@ -96,7 +96,8 @@ def streamed_buckets(units: Sequence[Unit], dtype: torch.dtype, mesh: Mesh, trai
     for unit in units:
         for param in unit.params:
             kind = kind_of(param, trainable)
-            sharded = mesh.zero == 3 or (mesh.zero == 2 and kind.trainable)
+            zero = kind.sharing(mesh).zero
+            sharded = zero == 3 or (zero == 2 and kind.trainable)
             if sharded and param not in seen and param.slots[0].spec.role in _STREAMED_ROLES:
                 groups.setdefault((param if kind.tied_ranks else unit, kind), []).append(param)
             seen.add(param)

@@ -51,7 +51,8 @@ class Supervised(Recipe):
         if self._prefetcher is None:
             assert plan.data.train is not None
             size, seed = plan.execution.micro_batch_size, run.progress.dropout_seed or 0
-            self._prefetcher = Prefetcher(plan.data.train, run.engine.mesh, size, seed)
+            run.engine.granule = granule = plan.execution.granule
+            self._prefetcher = Prefetcher(plan.data.train, run.engine.mesh, size, seed, granule)
         then = run.numbers_from(numbers.stop) if iteration + 1 < plan.last_iteration else None
         load = functools.partial(self._prefetcher.get, numbers, iteration, then)
         if self._prefetcher.holds(numbers, iteration) and not run.ballot.carried("no next batch"):

@@ -37,6 +37,13 @@ def start_all_gather(group: Peers, tensor: Tensor) -> Wait:
     return group.start_exchange([(parts[group.rank], p) for p in others], [(parts[p], p) for p in others])
 
 
+def start_all_to_all(group: Peers, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]) -> Wait:
+    sends, receives = outgoing.split(sent), incoming.split(received)
+    wait = group.start_exchange([(sends[p], p) for p in group.others], [(receives[p], p) for p in group.others])
+    receives[group.rank].copy_(sends[group.rank])
+    return wait
+
+
 def add_in_rank_order(own: Tensor, terms: Sequence[Tensor], rank: int) -> None:
     """Add the other ranks' terms to this rank's, with the rounding of a sum from the first to the last."""
     if rank:

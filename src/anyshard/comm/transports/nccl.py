@@ -35,6 +35,10 @@ def start_all_gather(group: Peers, tensor: Tensor) -> Wait:
     return lambda: (work.wait(), [parts[p].copy_(padded[p, : len(parts[p])]) for p in group.others])
 
 
+def start_all_to_all(group: Peers, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]) -> Wait:
+    return dist.all_to_all_single(incoming, outgoing, received, sent, group=group.handle, async_op=True).wait
+
+
 def _padded(parts: Sequence[Tensor], filled: Sequence[int]) -> Tensor:
     """-> [ranks, longest part, ...]"""
     padded = parts[0].new_zeros((len(parts), max(map(len, parts)), *parts[0].shape[1:]))

@@ -21,6 +21,9 @@ class CudaProducts:
         product = F.linear(_widened(a), F.pad(b, (0, more_k, 0, more_n)), bias)
         return product[:, :n].contiguous() if more_n else product
 
+    def multiply_wide(self, a: Tensor, b: Tensor) -> Tensor:
+        return F.linear(a, b) if a.dtype == torch.float32 else torch.mm(a, b.T, out_dtype=torch.float32)
+
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
         (n, k), beta = out.shape, 0 if overwrite else 1
         if x.dtype == out.dtype:

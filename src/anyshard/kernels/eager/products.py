@@ -57,6 +57,9 @@ class CpuProducts:
             return self.multiply(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
         return _onednn(a, b, bias) if b.is_mkldnn or _goes_to_onednn(a, b) else F.linear(a, b, bias)
 
+    def multiply_wide(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.multiply(a.float(), b.float())
+
     def add_weight_gradient(self, out: Tensor, gradient: Tensor, x: Tensor, overwrite: bool) -> None:
         if _is_widened(x):
             gradient, x = gradient.float(), x.float()
