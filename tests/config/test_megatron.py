@@ -172,7 +172,7 @@ def test_settings_read_again_are_the_same(line):
 
 def test_all_problems_come_in_one_message():
     message = problems(
-        "--num-experts 8 --moe-router-topk 2 --expert-model-parallel-size 2 --fp4-format e2m1 --kv-lora-rank 5 "
+        "--mamba-state-dim 8 --retro-num-neighbors 2 --img-h 2 --fp4-format e2m1 --fim-rate 5 "
         "--decoder-seq-length 8 --lr fast --use_rms_nrom --use-flash-attn 3 --data-impl --bf16 --fp16"
     )
     assert message.startswith("11 problems:")

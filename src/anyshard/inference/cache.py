@@ -153,5 +153,5 @@ def _bare_batch(tokens: Tensor, positions: Tensor) -> MicroBatch:
     return MicroBatch(
         tokens=tokens, positions=positions, dropout_keys=torch.zeros_like(tokens, dtype=torch.int32), segments=(),
         extras={}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0, filler=False,
-        scored_on_host=np.zeros(0, np.int64), **dict.fromkeys(unused, tokens[:0]),
+        scored_on_host=np.zeros(0, np.int64), first_sample=0, **dict.fromkeys(unused, tokens[:0]),
     )  # fmt: skip

@@ -94,8 +94,8 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
     granule = 1 if size % together else together
     if granule < together:
         notes.append(
-            f"the balancing loss spans {together} samples, which micro-batches of {size} cut. So each step first counts "
-            f"the routers' choices in an extra forward pass; a --micro-batch-size of {together} saves that."
+            f"the balancing loss spans {together} samples, which micro-batches of {size} cut. So each step first "
+            f"counts the routers' choices in an extra forward pass; a --micro-batch-size of {together} saves that."
         )
     return Execution(layout, size, on_device, parallel, tuple(notes), on_host, granule)
 
