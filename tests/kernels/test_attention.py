@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ CASES = {
     "uneven heads": ([(2, 20, 0)], {"kv_of_head": [0, 0, 0, 1], "dropout": 0.1}),
     "trees": ([(2, 40, 0), (1, 75, 0)], {"tree": True}),
     "trees, a window and ALiBi": ([(1, 9, 0), (1, 75, 0)], {"tree": True, "window": 6, "alibi": True}),
+    "sinks": ([(1, 1, 0), (1, 37, 0), (2, 5, 0)], {"sinks": True, "scale": 0.4}),
+    "narrow values": ([(1, 70, 0)], {"values": 0.5}),
+    "wide values, sinks and a window": ([(2, 20, 0)], {"values": 2, "sinks": True, "window": 7, "kv_of_head": [0, 1, 1, 1]}),
+    "a cap, sinks, prefixes and dropout": ([(1, 40, 9), (1, 3, 0)], {"cap": 1.5, "sinks": True, "dropout": 0.3}),
+    "a cap, sinks, trees and ALiBi": ([(1, 40, 0)], {"cap": 0.05, "sinks": True, "tree": True, "alibi": True}),
 }
 HEADS, KV_HEADS = 4, 2
 
@@ -53,7 +59,8 @@ def ancestors(parents, token):
     return [] if token < 0 else [*ancestors(parents, parents[token]), token]
 
 
-def make_mask(runs, device, causal=True, window=None, alibi=False, dropout=0, kv_of_head=None, tree=False):
+def make_mask(runs, device, causal=True, window=None, alibi=False, dropout=0, kv_of_head=None, tree=False, **more):
+    """more: `scale`, `cap` and `sinks`; and `values`, which is for `compare`."""
     packing = packing_of([Segments(*run) for run in runs], device)
     tokens = len(packing.spans)
     if tree:
@@ -70,10 +77,13 @@ def make_mask(runs, device, causal=True, window=None, alibi=False, dropout=0, kv
         torch.linspace(0.01, 0.1, HEADS, device=device) if alibi else None,
         ScoreDropout(dropout, keys, 2**31 - 3, range(1, 1 + HEADS)) if dropout else None,
         kv_of_head and torch.tensor(kv_of_head, device=device),
+        scale=more.get("scale"),
+        cap=more.get("cap"),
+        sinks=torch.zeros(HEADS, device=device) if more.get("sinks") else None,
     )
 
 
-def written_out(runs, mask, query, key, value):
+def written_out(runs, query, key, value, mask):
     tokens, parents = len(query), random_parents(runs) if mask.packing.tree else None
     back, factors, start = torch.full((tokens, tokens), torch.inf), torch.ones(tokens, HEADS, tokens), 0
     for length, prefix in ((length, prefix) for number, length, prefix in runs for _ in range(number)):
@@ -91,20 +101,30 @@ def written_out(runs, mask, query, key, value):
             back[i, j] = distance
     hidden = back >= (mask.window or torch.inf)
     shared = torch.arange(HEADS) // (HEADS // KV_HEADS) if mask.kv_of_head is None else mask.kv_of_head
-    scores = torch.einsum("qhd,khd->qhk", query.double(), key.double()[:, shared]) / query.shape[-1] ** 0.5
+    scores = torch.einsum("qhd,khd->qhk", query.double(), key.double()[:, shared])
+    scores = scores * (mask.scale or query.shape[-1] ** -0.5)
+    if mask.cap:
+        scores = mask.cap * torch.tanh(scores / mask.cap)
     if mask.slopes is not None:
         scores = scores - mask.slopes[:, None] * back.masked_fill(hidden, 0)[:, None]
-    weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1) * factors
+    powers = scores.masked_fill(hidden[:, None], -torch.inf).exp()
+    sunk = 0 if mask.sinks is None else mask.sinks.double().exp()[:, None]
+    weights = powers / (powers.sum(-1, keepdim=True) + sunk) * factors
     return torch.einsum("qhk,khd->qhd", weights, value.double()[:, shared]).float()
 
 
-def compare(attend, twin, mask, dim, dtype, device):
-    """The three inputs are views of one product, as in the model."""
-    ours, theirs = (
-        lambda fused, function=function: function(*fused.split([HEADS, KV_HEADS, KV_HEADS], dim=1), mask)
-        for function in (attend, twin)
-    )
-    assert_twins(ours, theirs, [(len(mask.packing.spans), HEADS + 2 * KV_HEADS, dim)], dtype, device)
+def compare(attend, twin, mask, dim, dtype, device, values=1, **_):
+    """The three inputs are views of one product, as in the model. values: their channels, as a multiple of `dim`."""
+
+    def call(function, fused, own_values, sinks):
+        query, key, value = fused.split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+        value, sinks = value if own_values is None else own_values, None if sinks is None else sinks.float()
+        return function(query, key, value, mask._replace(sinks=sinks))
+
+    tokens = len(mask.packing.spans)
+    own_values, sinks = None if values == 1 else (tokens, KV_HEADS, round(values * dim)), getattr(mask.sinks, "shape", None)
+    shapes = [(tokens, HEADS + 2 * KV_HEADS, dim), own_values, sinks]
+    assert_twins(partial(call, attend), partial(call, twin), shapes, dtype, device)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -112,8 +132,8 @@ def test_the_twin_and_the_cpu_route_attend_as_the_mask_says(case, monkeypatch):
     monkeypatch.setattr(reference, "_QUERIES_AT_ONCE", 50)
     (runs, options), device = CASES[case], torch.device("cpu")
     mask = make_mask(runs, device, **options)
-    compare(reference.attention, lambda *inputs: written_out(runs, mask, *inputs[:3]), mask, 12, F32, device)
-    compare(eager.attention, reference.attention, mask, 12, F32, device)
+    compare(reference.attention, partial(written_out, runs), mask, 12, F32, device, **options)
+    compare(eager.attention, reference.attention, mask, 12, F32, device, **options)
 
 
 def triton_attention(device, major=9):
@@ -125,7 +145,7 @@ def triton_attention(device, major=9):
 @pytest.mark.parametrize("case", CASES)
 def test_triton_attends_as_its_twin(case, device):
     runs, options = CASES[case]
-    compare(triton_attention(device), reference.attention, make_mask(runs, device, **options), 12, F32, device)
+    compare(triton_attention(device), reference.attention, make_mask(runs, device, **options), 12, F32, device, **options)
 
 
 def in_strips(attend, count=3):
@@ -147,7 +167,7 @@ def test_strips_add_up_to_the_whole(case, device, monkeypatch):
     runs, options = CASES[case]
     mask = make_mask(runs, device, **options)
     for attend in (reference.attention, eager.attention, triton_attention(device)):
-        compare(in_strips(attend), reference.attention, mask, 12, F32, device)
+        compare(in_strips(attend), reference.attention, mask, 12, F32, device, **options)
 
 
 @pytest.mark.parametrize("window", [None, 1000])
@@ -164,14 +184,21 @@ def test_triton_attends_in_16_bits(device, dim, dtype, major):
     compare(triton_attention(device, major), reference.attention, mask, dim, dtype, device)
 
 
+@pytest.mark.parametrize(("dim", "options"), [(192, {"values": 2 / 3}), (256, {"cap": 2.0, "sinks": True})])
+def test_triton_attends_with_wide_heads(device, dim, options):
+    mask = make_mask([(1, 3, 0), (1, 140, 0)], device, **options)
+    compare(triton_attention(device), reference.attention, mask, dim, BF16, device, **options)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("route", [cudnn_route(70), flash_route()], ids=lambda route: route.name)
+@pytest.mark.parametrize("route", [cudnn_route(70, 9), flash_route()], ids=lambda route: route.name)
 def test_the_libraries_attend_as_the_twin_wherever_they_are_used(case, route):
     (runs, options), device = CASES[case], torch.device("cuda")
     mask = make_mask(runs, device, **options)
-    if not route.suits(torch.empty(1, HEADS, 64, dtype=BF16, device=device), mask):
+    query, value = (torch.empty(1, HEADS, int(64 * n), dtype=BF16, device=device) for n in (1, options.get("values", 1)))
+    if not route.suits(query, value, mask):
         pytest.skip("another route takes this mask")
-    compare(route.attend, reference.attention, mask, 64, BF16, device)
+    compare(route.attend, reference.attention, mask, 64, BF16, device, **options)
     if route.name == "flash":
-        compare(in_strips(route.attend), reference.attention, mask, 64, BF16, device)
+        compare(in_strips(route.attend), reference.attention, mask, 64, BF16, device, **options)

@@ -241,6 +241,10 @@ class Architecture:
                 raise InputError(f"a head of {self.head_dim} channels cannot have {self.latent.rotated_dim} rotated.")
 
     @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
     def rotary_dim(self) -> int:
         return self.latent.rotated_dim if self.latent else int(self.head_dim * self.rotary_fraction)
 

@@ -96,13 +96,23 @@ def _add_norm(kernel: Any, inputs: _Inputs) -> list[Tensor]:
     return inputs.with_gradients([normed, *kernel(total, inputs.leaf(_TOKENS, width), inputs.norm(width))])
 
 
+def _rotation(inputs: _Inputs) -> Rotation:
+    a = inputs.model
+    cos, sin = inputs.values(2, _TOKENS, 1, a.rotary_dim // 2)
+    return Rotation(torch.cat([cos, cos, cos.new_ones(_TOKENS, 1, a.head_dim - a.rotary_dim)], -1), sin)
+
+
+def _rotate_last(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    a, rotation = inputs.model, _rotation(inputs)
+    heads = inputs.leaf(_TOKENS, a.num_heads, a.head_dim), inputs.leaf(_TOKENS, 1, a.rotary_dim)
+    return inputs.with_gradients([kernel(x, rotation, bool(a.latent and a.latent.interleaved)) for x in heads])
+
+
 def _split_heads(kernel: Any, inputs: _Inputs) -> list[Tensor]:
-    a, rotation = inputs.model, None
-    counts = [a.num_heads, a.num_kv_heads, a.num_kv_heads]
-    if a.positions == "rope":
-        cos, sin = inputs.values(2, _TOKENS, 1, a.rotary_dim // 2)
-        rotation = Rotation(torch.cat([cos, cos, cos.new_ones(_TOKENS, 1, a.head_dim - a.rotary_dim)], -1), sin)
-    norms = [inputs.norm(a.head_dim) if a.qk_norm else None for _ in range(2)]
+    a = inputs.model
+    counts, rotation = [a.num_heads, a.num_kv_heads, a.num_kv_heads], _rotation(inputs) if a.positions == "rope" else None
+    in_kernel = a.qk_norm and not (a.qk_norm_whole or a.clip_qkv)
+    norms = [inputs.norm(a.head_dim) if in_kernel else None for _ in range(2)]
     return inputs.with_gradients(kernel(inputs.leaf(_TOKENS, sum(counts), a.head_dim), counts, rotation, *norms))
 
 
@@ -147,6 +157,13 @@ def _attention(masks: Sequence[AttentionMask], kernel: AttentionKernel, inputs: 
     for mask in masks:
         fused = inputs.leaf(len(mask.packing.spans), a.num_heads + 2 * a.num_kv_heads, a.head_dim)
         query, key, value = fused.split([a.num_heads, a.num_kv_heads, a.num_kv_heads], dim=1)
+        if a.latent:
+            query, key, value = query.contiguous(), key.contiguous(), inputs.leaf(len(fused), a.num_heads, a.value_dim)
+        if a.sinks:
+            mask = mask._replace(sinks=inputs.leaf(a.num_heads).float() + 2)
+        if a.score_cap:
+            # Scores must come near the cap for a kernel that ignores it to be found.
+            mask = mask._replace(cap=min(a.score_cap, 2 * (a.score_scale or a.head_dim**-0.5) * a.head_dim**0.5))
         queries, keys = (slice(tokens.start, tokens.stop) for tokens in (mask.queries, mask.keys))
         results += inputs.with_gradients([kernel(query[queries], key[keys], value[keys], mask)])
     return results
@@ -217,6 +234,7 @@ _TRIALS: dict[str, Callable[[Any, _Inputs], list[Tensor]]] = {
     "products": _products,
     "add_norm": _add_norm,
     "split_heads": _split_heads,
+    "rotate_last": _rotate_last,
     "activate": _activate,
     "dropout": _dropout,
     "softmax": _softmax,
@@ -292,6 +310,8 @@ def trial_masks(demands: Demands, device: torch.device) -> dict[str, AttentionMa
         keys = torch.arange(len(packing.spans), dtype=torch.int32, device=device)
         dropout = ScoreDropout(0.25, keys, -12345, range(a.num_heads))
         masks["dropout"] = AttentionMask(packing, a.causal, None, slopes, dropout)
+    sinks = torch.zeros(a.num_heads, dtype=torch.float32, device=device) if a.sinks else None
+    masks = {name: mask._replace(scale=a.score_scale, cap=a.score_cap, sinks=sinks) for name, mask in masks.items()}
     if demands.strips:
         for name, mask in list(masks.items()):
             masks[f"strips of {name}"] = mask._replace(strip=balanced_strips(mask, 3)[1])

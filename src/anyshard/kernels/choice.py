@@ -79,11 +79,12 @@ def _triton_interprets() -> bool:
 
 
 def _triton_operations() -> dict[str, Any]:
-    from anyshard.kernels.triton import activation, adamw, dropout, norm, rotation, shuffling, softmax
+    from anyshard.kernels.triton import activation, adamw, dropout, latent_rotation, norm, rotation, shuffling, softmax
 
     return {
         "add_norm": norm.add_norm,
         "split_heads": rotation.split_heads,
+        "rotate_last": latent_rotation.rotate_last,
         "activate": activation.activate,
         "dropout": dropout.dropout,
         "softmax": softmax.Softmax,
@@ -151,11 +152,12 @@ class _Chooser:
         a, row_length = self._demands.architecture, self._demands.row_length
         if not (a and row_length):
             return kernels
-        query = torch.empty(0, a.num_heads, a.head_dim, dtype=self._demands.dtype, device="meta")
+        empty = partial(torch.empty, 0, a.num_heads, dtype=self._demands.dtype, device="meta")
+        query, value = empty(a.head_dim), empty(a.value_dim)
         masks = trial_masks(self._demands, self._device if self._ranks else query.device)
         routes, names = [], dict.fromkeys(masks, kernels.attention_routes[-1].name)
         for route, on_trial in zip(self._routes(row_length), self._routes(WHOLE_ROW, on_trial=True)):
-            reached = {kind: mask for kind, mask in masks.items() if on_trial.suits(query, mask)}
+            reached = {kind: mask for kind, mask in masks.items() if on_trial.suits(query, value, mask)}
             if reached and (name := self._try_route(on_trial, list(reached.values()))):
                 routes.append(route._replace(name=name))
                 names |= dict.fromkeys(reached, name)
@@ -227,7 +229,7 @@ class _Chooser:
         # The libraries' backward passes add with atomics, in no fixed order.
         if self._config.kernels == "auto" and major >= 8 and not self._config.deterministic:
             if major in _CUDNN_WINS_ON:
-                yield cudnn_route(row_length, or_flash=not on_trial)
+                yield cudnn_route(row_length, major, or_flash=not on_trial)
             yield flash_route()
         if self._triton:
             from anyshard.kernels.triton.attention import triton_route

@@ -11,7 +11,7 @@ import torch
 from anyshard.kernels.reference import REFERENCE
 
 # Not dropout: its hash relies on 32-bit products that wrap, and the compiler may widen them.
-OPERATIONS = ("add_norm", "split_heads", "activate")
+OPERATIONS = ("add_norm", "split_heads", "rotate_last", "activate")
 # One function serves every layer and model, with and without gradients, and each of those uses is a graph.
 _MOST_GRAPHS = 256
 

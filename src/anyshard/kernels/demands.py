@@ -30,7 +30,7 @@ class Demands:
         if a:
             names += ["products", "add_norm", "activate"]
             if a.positions == "rope" or a.qk_norm:
-                names.append("split_heads")
+                names.append("rotate_last" if a.latent else "split_heads")
             if a.experts:
                 names += ["grouped", "shuffling"]
         if a and self.row_length:

@@ -157,8 +157,8 @@ AttentionKernel = Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]
 
 class AttentionRoute(NamedTuple):
     name: str
-    suits: Callable[[Tensor, AttentionMask], bool]
-    """Asked with the queries."""
+    suits: Callable[[Tensor, Tensor, AttentionMask], bool]
+    """Asked with the queries and the values."""
     attend: AttentionKernel
 
 
@@ -172,7 +172,7 @@ class Kernels:
     of keys -> queries, keys and values. May overwrite the product."""
     rotate_last: Callable[[Tensor, Rotation, bool], Tensor]
     """x: [tokens, heads, d], the rotation, and whether neighbours pair -> x with the last channels of each head turned,
-    as latent attention has them."""
+    as latent attention has them. May overwrite x."""
     activate: Activate
     dropout: Callable[[Tensor, float, Tensor, int, int], Tensor]
     """x: [tokens, channels], the probability, token keys: [tokens], the site, and the number of x's first channel."""
@@ -203,7 +203,7 @@ class Kernels:
 
         The values may have a d of their own, which the result then has.
         """
-        route = next(route for route in self.attention_routes if route.suits(query, mask))
+        route = next(route for route in self.attention_routes if route.suits(query, value, mask))
         return route.attend(query, key, value, mask)
 
     def describe(self) -> str:
@@ -217,6 +217,7 @@ TITLES = {
     "products": "products",
     "add_norm": "norms",
     "split_heads": "rotation",
+    "rotate_last": "rotation",
     "activate": "activations",
     "dropout": "dropout",
     "softmax": "loss",
@@ -237,5 +238,5 @@ def _grouped(names: Mapping[str, str]) -> list[str]:
     return [f"{name} for {', '.join(own)}" for name, own in uses.items()]
 
 
-def suits_everything(query: Tensor, mask: AttentionMask) -> bool:
+def suits_everything(query: Tensor, value: Tensor, mask: AttentionMask) -> bool:
     return True

@@ -1,6 +1,7 @@
 """Attention a run of equal segments at a time, through `scaled_dot_product_attention` or in blocks."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from anyshard.kernels.eager.blockwise_attention import RunMask, blockwise_attent
 from anyshard.kernels.eager.products import prefers_onednn
 from anyshard.kernels.interface import QueryKeyValue
 from anyshard.kernels.mask import AttentionMask, evenly_shared
+from anyshard.kernels.sinks import FusedKernel, with_sinks
 
 # PyTorch's CPU kernel multiplies through MKL. Where oneDNN is faster, its products win once they are this large.
 _BLOCKWISE_FROM_TOKENS_PER_THREAD = 256
@@ -31,12 +33,19 @@ def _attend(run: RunMask, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     query, key, value = (x.unflatten(0, (run.number, -1)) for x in (query, key, value))
     # PyTorch's causal mask takes the first query to be at the first key.
     shifted = run.is_causal and run.queries.start > 0
-    changes_weights = run.mask.dropout or run.mask.cap or run.mask.sinks is not None
+    sinks, scale = run.mask.sinks, run.mask.scale
+    fits_cpu_kernel = query.is_cpu and query.shape[-1] == value.shape[-1]
+    changes_weights = run.mask.dropout or run.mask.cap or (sinks is not None and not fits_cpu_kernel)
     if run.needs_bias or changes_weights or shifted or (large and query.is_cpu and prefers_onednn()):
         return blockwise_attention(query, key, value, run).flatten(0, 1)
     key, value = (evenly_shared(x, run.mask.kv_of_head) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return dense_attention(query, key, value, None, run.is_causal, run.mask.scale).transpose(1, 2).flatten(0, 1)
+    if sinks is None:
+        return dense_attention(query, key, value, None, run.is_causal, scale).transpose(1, 2).flatten(0, 1)
+    options = {"dropout_p": 0.0, "is_causal": run.is_causal, "scale": scale}
+    forward = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, **options)
+    backward = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, **options)
+    return with_sinks(FusedKernel(forward, backward), query, key, value, sinks).transpose(1, 2).flatten(0, 1)
 
 
 def dense_attention(

@@ -1,5 +1,6 @@
 """Launching the attention kernels: their tiles for each kind of card, and their place in autograd."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from anyshard.kernels.hashing import keep_threshold
 from anyshard.kernels.interface import AttentionRoute
 from anyshard.kernels.mask import AttentionMask, evenly_shared
+from anyshard.kernels.sinks import sink_gradient
 from anyshard.kernels.triton import attention_kernels as kernels
 from anyshard.kernels.triton.tiles import INTERPRETER_TILE, power_of_two, programs
 
@@ -31,11 +33,13 @@ class Tilings(NamedTuple):
     keys: Tiling
 
 
-# By the bytes of a head's row. Hopper and Blackwell have 227 KiB of shared memory, and other cards as little as 99.
+# By the most channels of a key and a value together, in 16 bits. Hopper and Blackwell have 227 KiB of shared memory,
+# and other cards as little as 99.
 _ROOMY = {
     128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
     256: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
-    512: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2)),
+    320: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)),
+    512: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2)),
 }
 _COMPACT = {
     128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
@@ -46,7 +50,15 @@ _COMPACT = {
 _FLOAT32 = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1))
 
 
-def tilings_for(major: int, query: Tensor) -> Tilings:
+def _tile_channels(query: Tensor, value: Tensor) -> tuple[int, int, int]:
+    """Return the kernels' CHANNELS, TAIL and VALUES."""
+    dim, values = query.shape[2], max(power_of_two(value.shape[2]), 16)
+    if 128 < dim <= 192:
+        return 128, max(power_of_two(dim - 128), 16), values
+    return max(power_of_two(dim), 16), 0, values
+
+
+def tilings_for(major: int, query: Tensor, value: Tensor) -> Tilings:
     """major: the card's compute capability."""
     if INTERPRETER_TILE:
         size = min(max(power_of_two(query.shape[0]), 16), 256)
@@ -54,23 +66,24 @@ def tilings_for(major: int, query: Tensor) -> Tilings:
         return Tilings(tiling, tiling, tiling)
     if query.dtype == torch.float32:
         return _FLOAT32
-    return (_ROOMY if major in (9, 10) else _COMPACT)[max(2 * power_of_two(query.shape[2]), 128)]
+    table, channels = _ROOMY if major in (9, 10) else _COMPACT, sum(_tile_channels(query, value))
+    return next(tilings for most, tilings in table.items() if channels <= most)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, major: int) -> Tensor:
-        (tokens, heads, _), out = query.shape, query.new_empty(query.shape)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: AttentionMask, major: int) -> Tensor:
+        (tokens, heads, _), out = query.shape, query.new_empty(*query.shape[:2], value.shape[2])
         log_sums = query.new_empty(heads, len(mask.packing.spans), dtype=torch.float32)
-        ctx.mask, ctx.tilings = mask, tilings_for(major, query)
+        ctx.mask, ctx.tilings = mask, tilings_for(major, query, value)
         inputs = _arguments(query, key, value, mask)
-        _launch(kernels.attention_forward, ctx.tilings.forward, tokens, heads, out, log_sums, *inputs)
-        ctx.save_for_backward(query, key, value, out, log_sums)
+        _launch(kernels.attention_forward, ctx.tilings.forward, tokens, heads, out, log_sums, sinks, *inputs)
+        ctx.save_for_backward(query, key, value, out, log_sums, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        query, key, value, out, log_sums = ctx.saved_tensors
+        query, key, value, out, log_sums, sinks = ctx.saved_tensors
         (tokens, heads, _), upstream = query.shape, upstream.contiguous()
         of_query, of_key, of_value = (x.new_empty(x.shape) for x in (query, key, value))
         deltas, inputs = torch.empty_like(log_sums), _arguments(query, key, value, ctx.mask)
@@ -78,7 +91,10 @@ class _Attention(torch.autograd.Function):
         _launch(kernels.attention_query_gradient, ctx.tilings.queries, tokens, heads, *own, *inputs)
         own = of_key, of_value, deltas, upstream, log_sums
         _launch(kernels.attention_key_gradients, ctx.tilings.keys, *key.shape[:2], *own, *inputs)
-        return of_query, of_key, of_value, None, None
+        of_sinks, queries = None, slice(ctx.mask.queries.start, ctx.mask.queries.stop)
+        if ctx.needs_input_grad[3]:
+            of_sinks = sink_gradient(sinks, log_sums[:, queries] * math.log(2), deltas[:, queries])
+        return of_query, of_key, of_value, of_sinks, None, None
 
 
 def _launch(kernel: Any, tiling: Tiling, tokens: int, heads: int, *arguments: Any) -> None:
@@ -87,7 +103,7 @@ def _launch(kernel: Any, tiling: Tiling, tokens: int, heads: int, *arguments: An
 
 
 def _arguments(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> tuple[Any, ...]:
-    """Return the arguments that all three kernels take, from `query` to `CHANNELS`."""
+    """Return the arguments that all three kernels take, from `query` to `VALUES`."""
     (_, heads, dim), spans, tokens = query.shape, mask.packing.spans, len(mask.packing.spans)
     depths, seen_until = mask.packing.tree or (None, None)
     row_keys, column_keys, probability = None, None, 0.0
@@ -105,7 +121,8 @@ def _arguments(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -
         *(spans, depths, seen_until, mask.slopes, row_keys, column_keys),
         *(mask.queries.start, mask.queries.stop, mask.keys.start, mask.keys.stop),
         *(tokens, min(mask.window or _NO_WINDOW, _NO_WINDOW), keep_threshold(probability), 1 / (1 - probability)),
-        *(heads, heads // key.shape[1], dim, mask.causal, max(power_of_two(dim), 16)),
+        *(heads, heads // key.shape[1], dim, value.shape[2], mask.causal),
+        *(mask.scale or dim**-0.5, mask.cap, *_tile_channels(query, value)),
     )
 
 
@@ -114,11 +131,11 @@ def _with_adjacent_heads(x: Tensor) -> Tensor:
 
 
 def triton_route(major: int) -> AttentionRoute:
-    def suits(query: Tensor, mask: AttentionMask) -> bool:
-        return query.shape[2] * query.element_size() <= _LARGEST_HEAD_BYTES
+    def suits(query: Tensor, value: Tensor, mask: AttentionMask) -> bool:
+        return max(query.shape[2], value.shape[2]) * query.element_size() <= _LARGEST_HEAD_BYTES
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
         key, value = evenly_shared(key, mask.kv_of_head), evenly_shared(value, mask.kv_of_head)
-        return _Attention.apply(*map(_with_adjacent_heads, (query, key, value)), mask, major)
+        return _Attention.apply(*map(_with_adjacent_heads, (query, key, value)), mask.sinks, mask, major)
 
     return AttentionRoute("Triton", suits, attend)
