@@ -11,7 +11,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -20,7 +20,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from anyshard.config.architecture import Architecture, Lora
+from anyshard.config.architecture import Architecture, Lora, pattern_of
+from anyshard.config.layers import Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.kernels.reference import ACTIVATIONS
@@ -37,6 +38,10 @@ _GPT2 = Architecture(1, 768, 3072, 12, 12, 64, 50257, 512, attention_dropout=0.1
 _AWKWARD = Architecture(
     1, 50, 37, 6, 2, 13, 131, 512, activation="gelu", positions="rope", rotary_fraction=0.5, qk_norm=True
 )
+_DEEPSEEK = dataclasses.replace(
+    _QWEN, num_kv_heads=32, head_dim=192, qk_norm=False, latent=Latent(0, 512, 64, 128, norm_eps=None),
+    block_pattern=pattern_of(["latent"], ["mlp"]),
+)  # fmt: skip
 
 
 class Run(NamedTuple):
@@ -44,17 +49,22 @@ class Run(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     fp8: bool = False
     trees: bool = False
+    kernels: Literal["auto", "triton"] = "triton"
+    """With "auto", attention goes to a library where it can, which saves compiling it."""
 
 
 def runs(everything: bool) -> Iterator[Run]:
     yield Run(_QWEN, fp8=True)
-    yield Run(_GPT2, torch.float16)
+    yield Run(dataclasses.replace(_GPT2, sinks="learned", score_cap=50.0), torch.float16)
+    yield Run(_DEEPSEEK, kernels="auto")
     if everything:
         yield Run(_AWKWARD, torch.float32, fp8=True, trees=True)
         yield Run(dataclasses.replace(_GPT2, positions="learned", causal=False), torch.float32)
         yield Run(dataclasses.replace(_QWEN, qk_norm=False, lora=Lora(8, 16, 0.1), head_dim=64), trees=True)
         yield Run(dataclasses.replace(_QWEN, head_dim=256, num_heads=16, attention_dropout=0.1))
         yield Run(dataclasses.replace(_QWEN, head_dim=80, hidden_size=14336, attention_dropout=0.1))
+        yield Run(dataclasses.replace(_QWEN, head_dim=256, num_heads=16, score_cap=50.0, score_scale=0.0625))
+        yield Run(dataclasses.replace(_DEEPSEEK, latent=Latent(1536, 512, 64, 128, interleaved=False)), trees=True)
         yield Run(_QWEN, torch.float32)
         yield from (Run(dataclasses.replace(_GPT2, activation=name, gated=True), torch.float16) for name in ACTIVATIONS)
 
@@ -87,7 +97,7 @@ def compile_for(capability: int, everything: bool) -> list[dict[str, Any]]:
     with mock.patch.object(JITFunction, "run", build):
         for run in runs(everything):
             demands = training(run.architecture, run.dtype, 512, run.fp8, trees=run.trees)
-            engine = meta_engine(demands, ParallelConfig(kernels="triton"), divmod(capability, 10))
+            engine = meta_engine(demands, ParallelConfig(kernels=run.kernels), divmod(capability, 10))
             extras = {VISIBLE_UNTIL: np.ones(509, dtype=int)} if run.trees else {}
             step(engine, [meta_batch(2, [200, 309], **extras)])
     return [_describe(compiled, capability) for compiled in built.values()]

@@ -36,7 +36,10 @@ CASES = {
     "trees, a window and ALiBi": ([(1, 9, 0), (1, 75, 0)], {"tree": True, "window": 6, "alibi": True}),
     "sinks": ([(1, 1, 0), (1, 37, 0), (2, 5, 0)], {"sinks": True, "scale": 0.4}),
     "narrow values": ([(1, 70, 0)], {"values": 0.5}),
-    "wide values, sinks and a window": ([(2, 20, 0)], {"values": 2, "sinks": True, "window": 7, "kv_of_head": [0, 1, 1, 1]}),
+    "wide values, sinks and a window": (
+        [(2, 20, 0)],
+        {"values": 2, "sinks": True, "window": 7, "kv_of_head": [0, 1, 1, 1]},
+    ),
     "a cap, sinks, prefixes and dropout": ([(1, 40, 9), (1, 3, 0)], {"cap": 1.5, "sinks": True, "dropout": 0.3}),
     "a cap, sinks, trees and ALiBi": ([(1, 40, 0)], {"cap": 0.05, "sinks": True, "tree": True, "alibi": True}),
 }
@@ -122,7 +125,10 @@ def compare(attend, twin, mask, dim, dtype, device, values=1, **_):
         return function(query, key, value, mask._replace(sinks=sinks))
 
     tokens = len(mask.packing.spans)
-    own_values, sinks = None if values == 1 else (tokens, KV_HEADS, round(values * dim)), getattr(mask.sinks, "shape", None)
+    own_values, sinks = (
+        None if values == 1 else (tokens, KV_HEADS, round(values * dim)),
+        getattr(mask.sinks, "shape", None),
+    )
     shapes = [(tokens, HEADS + 2 * KV_HEADS, dim), own_values, sinks]
     assert_twins(partial(call, attend), partial(call, twin), shapes, dtype, device)
 
@@ -145,7 +151,9 @@ def triton_attention(device, major=9):
 @pytest.mark.parametrize("case", CASES)
 def test_triton_attends_as_its_twin(case, device):
     runs, options = CASES[case]
-    compare(triton_attention(device), reference.attention, make_mask(runs, device, **options), 12, F32, device, **options)
+    compare(
+        triton_attention(device), reference.attention, make_mask(runs, device, **options), 12, F32, device, **options
+    )
 
 
 def in_strips(attend, count=3):
@@ -196,7 +204,9 @@ def test_triton_attends_with_wide_heads(device, dim, options):
 def test_the_libraries_attend_as_the_twin_wherever_they_are_used(case, route):
     (runs, options), device = CASES[case], torch.device("cuda")
     mask = make_mask(runs, device, **options)
-    query, value = (torch.empty(1, HEADS, int(64 * n), dtype=BF16, device=device) for n in (1, options.get("values", 1)))
+    query, value = (
+        torch.empty(1, HEADS, int(64 * n), dtype=BF16, device=device) for n in (1, options.get("values", 1))
+    )
     if not route.suits(query, value, mask):
         pytest.skip("another route takes this mask")
     compare(route.attend, reference.attention, mask, 64, BF16, device, **options)

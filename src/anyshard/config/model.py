@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from anyshard.config.architecture import Architecture, Lora, RopeScaling
+from anyshard.config.attention import AttentionConfig
 from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
 from anyshard.errors import InputError
@@ -64,7 +65,9 @@ class ModelConfig(Section):
     hidden_size: int | None = flag(None, "Width of the residual stream.", low=1)
     ffn_hidden_size: int | None = flag(None, "MLP width. Default: 4h, or 8h/3 with --swiglu.", low=1)
     num_attention_heads: int | None = flag(None, "Query heads.", low=1)
-    kv_channels: int | None = flag(None, "Width of a head. Default: hidden size / heads.", low=1)
+    kv_channels: int | None = flag(
+        None, "Width of a head, except under latent attention. Default: hidden size / heads.", low=1
+    )
     group_query_attention: bool = flag(False, "Share key-value heads; see --num-query-groups.")
     num_query_groups: int | None = flag(None, "Key-value heads, with --group-query-attention.", low=1)
     max_position_embeddings: int | None = flag(None, "Longest context. Default: --seq-length.", low=1)
@@ -97,14 +100,20 @@ class ModelConfig(Section):
     rotary_seq_len_interpolation_factor: float | None = flag(None, "Divide positions by this.", low=1)
     use_rope_scaling: bool = flag(False, "Llama 3's frequency scaling.")
     rope_scaling_factor: float = flag(8.0, "The factor of --use-rope-scaling.", low=1)
-    rope_type: Literal["rope", "yarn"] | None = flag(None, "yarn stretches rotary positions by YaRN's rule.")
+    rope_type: Literal["rope", "yarn"] | None = flag(
+        None, "yarn stretches rotary positions by YaRN's rule. It is the default under latent attention."
+    )
     rotary_scaling_factor: float = flag(1.0, "YaRN: how many times longer the context becomes.", low=1)
     yarn_original_max_position_embeddings: int = flag(4096, "YaRN: the context before it was stretched.", low=1)
     yarn_beta_fast: float = flag(32.0, "YaRN: channels that turn this often in that context stay.", low=1e-9)
     yarn_beta_slow: float = flag(1.0, "YaRN: channels that turn this seldom are stretched in full.", low=1e-9)
     no_yarn_correction_range_round_to_int: bool = flag(False, "YaRN: do not round those two bounds to whole channels.")
     mscale: float = flag(1.0, "YaRN: queries and keys grow by 1 + 0.1 x this x ln(factor).", low=0)
-    mscale_all_dim: float = flag(0.0, "YaRN: they shrink by the same formula with this value.", low=0)
+    mscale_all_dim: float = flag(
+        0.0,
+        "YaRN: they shrink by the same formula with this value, and latent attention's scores grow by its square.",
+        low=0,
+    )
     window_size: tuple[int, ...] = flag((), "W,0: attend to W earlier tokens and the token itself.", low=0)
     apply_residual_connection_post_layernorm: bool = flag(False, "Take the residual from the norm's output.")
     parallel_attn: bool = flag(False, "Attention and MLP side by side.")
@@ -123,6 +132,7 @@ class ModelConfig(Section):
     lora_alpha: float | None = flag(None, "Scale adapters by alpha / rank. Default: stored, or 2 x rank.", low=0)
     lora_dropout: float | None = flag(None, "Dropout on the adapters' input. Default: stored, or 0.", low=0, high=0.999)
     lora_targets: tuple[str, ...] = flag((), f"Any of {', '.join(Lora.targets)}. Default: stored, or all.")
+    attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig, kw_only=True)
     experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
 
     def check(self) -> None:
@@ -149,22 +159,29 @@ class ModelConfig(Section):
             raise InputError(f"--lora-targets has {strange[0]!r}; {fix}.")
         if self._yarn and (self.use_rope_scaling or self.rotary_seq_len_interpolation_factor not in (None, 1)):
             raise InputError("YaRN and another scaling of rotary positions exclude each other; keep one.")
-        if not self._yarn and (
-            idle := [name for name in _OF_YARN if getattr(self, name) != getattr(ModelConfig, name)]
-        ):
+        latent = self.attention.multi_latent_attention
+        idle = [name for name in _OF_YARN if getattr(self, name) != getattr(ModelConfig, name)]
+        # Latent attention has YaRN by default, and scales its scores by these two under either type.
+        if latent and (self.rope_type is None or self.mscale_all_dim):
+            idle = [name for name in idle if self.rope_type and name not in ("rotary_scaling_factor", "mscale_all_dim")]
+        if idle and not self._yarn:
             raise InputError(f"{dashed(idle[0])} has no effect without --rope-type yarn; add that, or drop it.")
+
+    def _yarn_growth(self, scale: float) -> float:
+        return 1 + 0.1 * scale * math.log(self.rotary_scaling_factor)
 
     @property
     def _yarn(self) -> RopeScaling | None:
-        if "yarn" not in (self.rope_type, self.position_embedding_type):
+        by_default = self.attention.multi_latent_attention and not self.rope_type and self.rotary_scaling_factor > 1
+        if not (by_default or "yarn" in (self.rope_type, self.position_embedding_type)):
             return None
         factor, original = self.rotary_scaling_factor, self.yarn_original_max_position_embeddings
-        grows, shrinks = (1 + 0.1 * scale * math.log(factor) for scale in (self.mscale, self.mscale_all_dim))
+        grows, shrinks = self._yarn_growth(self.mscale), self._yarn_growth(self.mscale_all_dim)
         fast, slow = self.yarn_beta_fast, self.yarn_beta_slow
         yarn = RopeScaling("yarn", factor, original, beta_fast=fast, beta_slow=slow, attention_factor=grows / shrinks)
         return dataclasses.replace(yarn, truncate=not self.no_yarn_correction_range_round_to_int)
 
-    def stated(self) -> dict[str, tuple[Any, str]]:
+    def stated(self, stored: Architecture | None) -> dict[str, tuple[Any, str]]:
         """Return the Architecture fields that the flags state outright, each with the flag that states it."""
         by_flag = {name: {field: getattr(self, name)} for name, field in _SAME_VALUE.items()}
         by_flag["hidden_dropout"] = dict.fromkeys(("hidden_dropout", "embedding_dropout"), self.hidden_dropout)
@@ -189,12 +206,14 @@ class ModelConfig(Section):
             by_flag["window_size"] = {"sliding_window": self.window_size[0] + 1}
         if self.parallel_attn:
             by_flag["parallel_attn"] = {"block": "parallel" if self.parallel_layernorm else "parallel_shared_norm"}
-        return {
+        stated = {
             field: (value, dashed(name))
             for name, fields in by_flag.items()
             for field, value in fields.items()
             if value is not None
         }
+        growth = self._yarn_growth(self.mscale_all_dim) ** 2
+        return self.attention.restated(stated, stored, growth if self._yarn or growth != 1 else None)
 
     def new_architecture(self, vocab_size: int, seq_length: int | None) -> Architecture:
         """Describe a model trained from scratch, with Megatron's defaults for what the flags leave open."""
@@ -203,7 +222,7 @@ class ModelConfig(Section):
                 "no model is given; use --hf-model, --load, or --num-layers, --hidden-size and --num-attention-heads."
             )
         width, heads = self.hidden_size, self.num_attention_heads
-        if width % heads and not self.kv_channels:
+        if width % heads and not (self.kv_channels or self.attention.multi_latent_attention):
             raise InputError(f"--hidden-size {width} is no multiple of {heads} heads; change it, or set --kv-channels.")
         if not (positions := self.max_position_embeddings or seq_length):
             raise InputError("a new model needs a context length; set --seq-length.")
@@ -217,7 +236,7 @@ class ModelConfig(Section):
             "activation": "gelu_tanh" if fused_gelu else "gelu",
             **dict.fromkeys(("attention_dropout", "hidden_dropout", "embedding_dropout"), 0.1),
         }
-        stated = {field: value for field, (value, _) in self.stated().items()}
+        stated = {field: value for field, (value, _) in self.stated(None).items()}
         a = self.experts.with_experts(Architecture(**(defaults | stated)))
         norm_first = a.embedding_norm and a.positions == "learned" and a.block != "post_norm"
         return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
@@ -225,8 +244,10 @@ class ModelConfig(Section):
     def adapt_architecture(self, stored: Architecture, source: str, stored_wins: bool) -> Architecture:
         """Apply the flags to a stored model. Only dropout and the reach of positions may differ from it."""
         adjustable = _ADJUSTABLE | (_ADJUSTABLE_WITHOUT_TABLE if stored.positions != "learned" else set())
+        if stored.latent and not self.attention.softmax_scale:
+            adjustable = adjustable | {"score_scale"}
         changes, conflicts = {}, [] if stored_wins else self.experts.conflicts(stored)
-        for field, (value, name) in self.stated().items():
+        for field, (value, name) in self.stated(stored).items():
             if field in adjustable:
                 changes[field] = value
             elif getattr(stored, field) != value and field != "rotary_interleaved" and not stored_wins:

@@ -13,6 +13,7 @@ from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
 from anyshard.config.fields import defaults_tagged
+from anyshard.config.layers import Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.sample import Row, Sample
 from anyshard.doctor.finding import Finding
@@ -39,6 +40,10 @@ def shrunken(architecture: Architecture, tp: int) -> Architecture:
     a, length = architecture, max(24, 2 * tp + 1)
     turned = {width: int(width * a.rotary_fraction) for width in (8, 16, 32, 64) if width < a.head_dim}
     head_dim = next((w for w, n in turned.items() if a.positions != "rope" or (n and n % 2 == 0)), a.head_dim)
+    if latent := a.latent:
+        small = Latent(min(latent.query_rank, 16), 16, 8, 16, latent.norm_eps, latent.interleaved)
+        head_dim = 24
+        a = dataclasses.replace(a, head_dim=head_dim, latent=small)
     return dataclasses.replace(
         a, hidden_size=32, ffn_hidden_size=max(41, tp), head_dim=head_dim, vocab_size=max(131, tp),
         max_positions=length, sliding_window=a.sliding_window and 7, token_types=0,

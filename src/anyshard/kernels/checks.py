@@ -110,7 +110,10 @@ def _rotate_last(kernel: Any, inputs: _Inputs) -> list[Tensor]:
 
 def _split_heads(kernel: Any, inputs: _Inputs) -> list[Tensor]:
     a = inputs.model
-    counts, rotation = [a.num_heads, a.num_kv_heads, a.num_kv_heads], _rotation(inputs) if a.positions == "rope" else None
+    counts, rotation = (
+        [a.num_heads, a.num_kv_heads, a.num_kv_heads],
+        _rotation(inputs) if a.positions == "rope" else None,
+    )
     in_kernel = a.qk_norm and not (a.qk_norm_whole or a.clip_qkv)
     norms = [inputs.norm(a.head_dim) if in_kernel else None for _ in range(2)]
     return inputs.with_gradients(kernel(inputs.leaf(_TOKENS, sum(counts), a.head_dim), counts, rotation, *norms))

@@ -242,7 +242,7 @@ def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Arc
     parallel, scaling, warnings = (
         config.parallel,
         architecture.rope_scaling,
-        config.model.experts.without_effect(architecture),
+        config.model.experts.without_effect(architecture) + config.model.attention.without_effect(architecture),
     )
     ends = (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
     if ends != (None, None) and (parallel.layer_split or not split_with_given_ends(parallel, architecture.num_layers)):

@@ -25,6 +25,7 @@ SWITCHES = frozenset(
     keep_fp8_transpose_cache enable_full_sharding_in_hsdp create_all_gather_group
     disable_symmetric_registration no_gradient_reduce_div_fusion reuse_grad_buf_for_mxfp8_param_ag
     no_clone_scatter_output_in_embedding enable_experimental fused_residual_rmsnorm no_bias_geglu_fusion
+    cache_mla_latents
 
     distribute_saved_activations distribute_checkpointed_activations use_cpu_initialization no_initialization
     init_model_with_meta_device manual_gc no_manual_gc_eval overlap_cpu_optimizer_d2h_h2d

@@ -10,9 +10,6 @@ UNSUPPORTED = {
     "this kind of 8-bit or 4-bit training is not supported; --fp8 or --bf16 trains the same model": (
         "fp8_quantizer_factory fp8_*_attention fp4* use_bnb_optimizer"
     ),
-    "latent attention is not supported": (
-        "multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim cache_mla_latents"
-    ),
     "encoder-decoder models such as T5 are not supported": (
         "decoder_num_layers decoder_seq_length encoder_*_parallel_size pipeline_model_parallel_split_rank "
         "relative_attention_* t5_*"
@@ -25,9 +22,8 @@ UNSUPPORTED = {
         "retro_* ict_* biencoder_* retriever_* vision_* dino_* img_h img_w patch_dim num_channels"
     ),
     "this variant of the transformer is not supported": (
-        "spec softmax_type qk_l2_norm qk_clip* no_rope_freq "
-        "window_attn_skip_freq attention_output_gate mrope_section embedding_init_method_std use_mup mup_* "
-        "bert_embedder_type output_bert_embeddings softmax_scale *mhc_*"
+        "spec qk_l2_norm qk_clip* mrope_section embedding_init_method_std use_mup mup_* "
+        "bert_embedder_type output_bert_embeddings *mhc_*"
     ),
     "this variant of the optimizer is not supported": (
         "muon_* main_params_dtype exp_avg_dtype exp_avg_sq_dtype no_weight_decay_cond_type apply_wd_to_qk_layernorm "
@@ -56,7 +52,7 @@ UNSUPPORTED = {
 
 
 _OFF = {"expert_model_parallel_size": "1", "expert_tensor_parallel_size": "1", "ep_world_size": "1", "num_experts": "1"}
-_OFF |= {"mtp_num_layers": "0", "softmax_type": "vanilla", "mlp_type": "standard", "hybrid_attention_ratio": "0"}
+_OFF |= {"mtp_num_layers": "0", "mlp_type": "standard", "hybrid_attention_ratio": "0"}
 _OFF |= dict.fromkeys(("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "fp32")
 _OFF |= dict.fromkeys(("moe_aux_loss_coeff", "hybrid_mlp_ratio"), "0")
 

@@ -65,7 +65,7 @@ def _cudnn_kernel(causal: bool, scale: float | None) -> FusedKernel:
 
 
 def flash_route() -> AttentionRoute:
-    """The variable-length kernel. PyTorch builds it without ALiBi or caps, and its dropout would depend on the layout."""
+    """The variable-length kernel. PyTorch's has no ALiBi and no cap, and its dropout would depend on the layout."""
 
     def suits(query: Tensor, value: Tensor, mask: AttentionMask) -> bool:
         return mask.is_banded and (mask.causal or not mask.is_windowed) and suits_flash(query) and suits_flash(value)

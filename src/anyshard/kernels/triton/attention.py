@@ -72,7 +72,9 @@ def tilings_for(major: int, query: Tensor, value: Tensor) -> Tilings:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: AttentionMask, major: int) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: AttentionMask, major: int
+    ) -> Tensor:
         (tokens, heads, _), out = query.shape, query.new_empty(*query.shape[:2], value.shape[2])
         log_sums = query.new_empty(heads, len(mask.packing.spans), dtype=torch.float32)
         ctx.mask, ctx.tilings = mask, tilings_for(major, query, value)
