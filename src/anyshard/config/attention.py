@@ -62,7 +62,7 @@ class AttentionConfig(Section):
 
         score_growth: YaRN's factor on the scores of latent attention, if the flags say anything about YaRN.
         """
-        stated, layers = dict(others), stored.num_layers if stored else others["num_layers"][0]
+        stated, layers = dict(others), stored.num_layers if stored else others.get("num_layers", (0,))[0]
         if self.softmax_type:
             stated["sinks"] = _SINKS[self.softmax_type], "--softmax-type"
         if self.softmax_scale:

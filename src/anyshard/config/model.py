@@ -181,7 +181,7 @@ class ModelConfig(Section):
         yarn = RopeScaling("yarn", factor, original, beta_fast=fast, beta_slow=slow, attention_factor=grows / shrinks)
         return dataclasses.replace(yarn, truncate=not self.no_yarn_correction_range_round_to_int)
 
-    def stated(self, stored: Architecture | None) -> dict[str, tuple[Any, str]]:
+    def stated(self, stored: Architecture | None = None) -> dict[str, tuple[Any, str]]:
         """Return the Architecture fields that the flags state outright, each with the flag that states it."""
         by_flag = {name: {field: getattr(self, name)} for name, field in _SAME_VALUE.items()}
         by_flag["hidden_dropout"] = dict.fromkeys(("hidden_dropout", "embedding_dropout"), self.hidden_dropout)
@@ -236,7 +236,7 @@ class ModelConfig(Section):
             "activation": "gelu_tanh" if fused_gelu else "gelu",
             **dict.fromkeys(("attention_dropout", "hidden_dropout", "embedding_dropout"), 0.1),
         }
-        stated = {field: value for field, (value, _) in self.stated(None).items()}
+        stated = {field: value for field, (value, _) in self.stated().items()}
         a = self.experts.with_experts(Architecture(**(defaults | stated)))
         norm_first = a.embedding_norm and a.positions == "learned" and a.block != "post_norm"
         return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
