@@ -22,7 +22,7 @@ from anyshard.layout.specs import tied_ranks
 from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
 from anyshard.objectives.causal import CrossEntropy
-from anyshard.optim.rules import Rates
+from anyshard.optim.update import Rates
 
 META = torch.device("meta")
 H100 = (9, 0)

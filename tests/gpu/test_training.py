@@ -9,7 +9,7 @@ import anyshard
 from anyshard.cli.main import main
 from anyshard.config.environment import usable_memory
 from anyshard.objectives.causal import CrossEntropy
-from anyshard.optim.rules import Rates
+from anyshard.optim.update import Rates
 from drills.features import DECODER_TASKS, ENCODER_TASKS, model_folder, write_data
 from tests.support.models import DECODERS, MODELS
 from tests.support.ranks import train_as_hosts

@@ -40,6 +40,7 @@ def overflow_on_one_rank(configs):
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
     config = SMALL | {"pp": 2, "fp16": True, "initial_loss_scale": 64, "hysteresis": 1}
     variants = [{}, {"use_distributed_optimizer": True}, {"optimizer": "sgd"}, {"optimizer": "lamb"}]
+    variants.append({"optimizer": "muon", "use_distributed_optimizer": True})
     for outcomes in anyshard.spawn(overflow_on_one_rank, 4, [config | variant for variant in variants]):
         assert outcomes == [[(False, False, 64), (True, True, 64), (False, False, 32)]] * len(variants)
 

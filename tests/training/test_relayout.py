@@ -89,11 +89,13 @@ def test_a_callback_may_change_the_layout_and_the_checkpoint_resumes(tmp_path):
     assert_same_steps(run(config).steps, run(SHORT).steps[3:])
 
 
-def test_the_old_layouts_memory_is_given_up_at_once():
-    with anyshard.Trainer(SHORT | {"bf16": True}) as trainer:
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_the_old_layouts_memory_is_given_up_at_once(optimizer):
+    with anyshard.Trainer(SHORT | {"bf16": True, "optimizer": optimizer}) as trainer:
         trainer.step()
-        buckets = trainer._run.engine.parameters.trainable
-        old = [weakref.ref(t) for b in buckets for t in (b.weights, b.own_gradients, b.master, *b.state.values())]
+        parameters = trainer._run.engine.parameters
+        old = [weakref.ref(t) for b in parameters.trainable for t in (b.weights, b.own_gradients, b.master)]
+        old += [weakref.ref(t) for own in parameters.optimizer_state.runs for t in own.tensors()]
         gc.disable()
         try:
             trainer.relayout(micro_batch_size=2)

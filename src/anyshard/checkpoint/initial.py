@@ -16,6 +16,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.config.architecture import Architecture
+from anyshard.config.optimizer import STATE_KINDS
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box
 from anyshard.layout.specs import TensorSpec, state_name, weight_name
@@ -59,7 +60,11 @@ class Initializer:
                 added = Box.whole(spec.shape).narrow(0, range(before[spec.name].shape[0], spec.shape[0]))
                 copy_to = self._added_rows(stored, spec) if name == spec.name else lambda _, out: out.zero_()
                 pieces[name].append(Piece(name, added, stored.dtype(name), copy_to))
-        for kind in {name.partition("/")[0] for name in stored.pieces if name != weight_name(name)}:
+        kinds = {name.partition("/")[0] for name in stored.pieces if name != weight_name(name)}
+        if kinds and stored.progress and stored.progress.optimizer:
+            # Under Muon, a new tensor may need a kind of state that no stored one has.
+            kinds.update(STATE_KINDS.get(stored.progress.optimizer, ()))
+        for kind in kinds:
             for spec in (after[name] for name in after if name not in kept):
                 name = state_name(kind, spec.name)
                 pieces[name] = [Piece(name, Box.whole(spec.shape), torch.float32, lambda _, out: out.zero_())]

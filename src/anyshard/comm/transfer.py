@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyshard.comm.group import Group
 from anyshard.comm.peers import Wait
 from anyshard.comm.routing import Offer, Route, find_routes
 from anyshard.comm.transports.shared_memory import SLOT_BYTES
@@ -116,17 +117,28 @@ class _End:
         return [(view, part.view(view.shape)) for view, part in zip(self._views, parts)]
 
 
-class Transfer:
-    """Fills the memory of `wanted` from that of `held`, on whichever ranks it lies, each time that it is run.
+def offers_of(boxes: Boxes) -> list[Offer]:
+    return [Offer(name, box, tensor.dtype) for name, box, tensor in boxes]
 
-    All ranks of the world make it and run it together; either list may be empty. Beside the tensors themselves, a
-    rank needs memory for at most four buckets.
+
+class RoutedTransfer:
+    """Carries out some routes of a plan, each time that it is run.
+
+    Beside the tensors themselves, a rank needs memory for at most four buckets.
     """
 
-    def __init__(self, world: World, held: Boxes, wanted: Boxes, bucket_bytes: int | None = None) -> None:
-        self._group = group = world.device_group()
-        offers = ([Offer(name, box, tensor.dtype) for name, box, tensor in side] for side in (held, wanted))
-        routes = find_routes(world.host, *offers)
+    def __init__(
+        self,
+        group: Group,
+        host: Group,
+        device: torch.device,
+        routes: Sequence[Route],
+        held: Boxes,
+        wanted: Boxes,
+        bucket_bytes: int | None = None,
+    ) -> None:
+        """group, host: the same ranks, for tensors on the device and for JSON. routes: found for these two lists."""
+        self._group = group
 
         def source(route: Route) -> Tensor:
             return held[route.source][2].detach()[route.box.within(held[route.source][1])]
@@ -134,17 +146,17 @@ class Transfer:
         def target(route: Route) -> Tensor:
             return wanted[route.target][2].detach()[route.box.within(wanted[route.target][1])]
 
-        limit = bucket_bytes or BUCKET_BYTES[world.device.type]
+        limit = bucket_bytes or BUCKET_BYTES[device.type]
         limit = min(limit, _SHARED_BUCKET_BYTES) if group.shared_memory else limit
-        rounds = schedule_rounds(routes, world.rank, world.size, limit)
+        rounds = schedule_rounds(routes, host.rank, host.size, limit)
         if group.shared_memory:
             # Every use of the shared memory takes all ranks, also those with nothing to do in it.
-            keys = sorted({(number, shift) for own in world.host.gather_json(list(rounds)) for number, shift in own})
+            keys = sorted({(number, shift) for own in host.gather_json(list(rounds)) for number, shift in own})
             rounds = {key: rounds.get(key, Round()) for key in keys}
         self._rounds = [
             (
-                [_End(list(map(source, own)), dtype, own[0].receiver, world.device) for own, dtype in turn.sends],
-                [_End(list(map(target, own)), dtype, own[0].sender, world.device) for own, dtype in turn.receives],
+                [_End(list(map(source, own)), dtype, own[0].receiver, device) for own, dtype in turn.sends],
+                [_End(list(map(target, own)), dtype, own[0].sender, device) for own, dtype in turn.receives],
             )
             for turn in rounds.values()
         ]
@@ -192,6 +204,17 @@ class Transfer:
         return self._group.shared_memory.start(
             self._group, torch.empty(SLOT_BYTES, dtype=torch.uint8, device="meta"), write, read
         )
+
+
+class Transfer(RoutedTransfer):
+    """Fills the memory of `wanted` from that of `held`, on whichever ranks it lies, each time that it is run.
+
+    All ranks of the world make it and run it together; either list may be empty.
+    """
+
+    def __init__(self, world: World, held: Boxes, wanted: Boxes, bucket_bytes: int | None = None) -> None:
+        group, routes = world.device_group(), find_routes(world.host, offers_of(held), offers_of(wanted))
+        super().__init__(group, world.host, world.device, routes, held, wanted, bucket_bytes)
 
 
 def _places(ends: Sequence[_End]) -> Iterator[tuple[_End, slice]]:

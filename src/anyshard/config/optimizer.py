@@ -1,30 +1,70 @@
 """The flags of the update rule, its schedule and its precision."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
+from anyshard.config.param_groups import ParamGroup, parse_group
 from anyshard.errors import InputError
 
-STATE_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "lamb": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
-"""The tensors that each optimizer keeps for a weight."""
+_ADAM_STATE, MUON_STATE = ("exp_avg", "exp_avg_sq"), ("momentum",)
+STATE_KINDS = {"adam": _ADAM_STATE, "lamb": _ADAM_STATE, "sgd": ("momentum",), "muon": (*_ADAM_STATE, *MUON_STATE)}
+"""The tensors that each optimizer keeps. Under muon a weight has Adam's or Muon's; see `optim.groups.treatment_of`."""
 
 
 @dataclass(frozen=True)
 class OptimizerConfig(Section):
     """Optimizer"""
 
-    optimizer: Literal["adam", "adamw", "sgd", "lamb"] = flag("adam", "adam is AdamW, as in Megatron.")
+    optimizer: Literal["adam", "adamw", "sgd", "lamb", "muon", "dist_muon"] = flag(
+        "adam",
+        "adam is AdamW, as in Megatron. muon and dist_muon are the same: Muon for the blocks' matrices, each taken "
+        "whole, and AdamW for the rest.",
+    )
     adam_beta1: float = flag(0.9, "Decay of the first moment.", low=0, high=0.999999)
     adam_beta2: float = flag(0.999, "Decay of the second moment.", low=0, high=0.99999999)
     adam_eps: float = flag(1e-8, "Added to the root of the second moment.", low=1e-30)
     sgd_momentum: float = flag(0.9, "Momentum of SGD.", low=0, high=1)
     clip_grad: float = flag(1.0, "Largest global gradient norm; 0 turns clipping off.", low=0)
     max_skipped_steps: int = flag(10, "End the run after this many non-finite steps in a row.", low=1)
+    _: KW_ONLY
+    param_groups: tuple[str, ...] = flag(
+        (),
+        "Groups such as 'embedding.*,@gain:lr-mult=10,weight-decay=0': globs over tensor names or @roles, then any of "
+        "lr-mult, wd-mult, weight-decay and optimizer=adam. The first match takes a tensor. none drops stored groups.",
+    )
+    apply_wd_to_qk_layernorm: bool = flag(False, "Decay the norms of queries and keys too.")
+    muon_lr_mult: float = flag(1.0, "Muon's learning rate as a multiple of AdamW's, which is --lr.", low=0)
+    muon_momentum: float = flag(0.9, "Decay of Muon's momentum.", low=0, high=0.999999)
+    muon_use_nesterov: bool = flag(False, "Orthogonalize Nesterov's look-ahead.", aliases=("muon_nesterov",))
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = flag(
+        "spectral", "Scale a step by the root of: the longer side; rows / columns; that, but at least 1."
+    )
+    muon_extra_scale_factor: float = flag(
+        1.0, "And by this. 0.2 gives spectral steps about the size of AdamW's.", low=0
+    )
+    muon_coefficient_type: Literal["quintic", "simple", "polar_express"] = flag(
+        "quintic", "The Newton-Schulz polynomials. simple is that of torch.optim.Muon."
+    )
+    muon_num_ns_steps: int = flag(5, "Newton-Schulz steps.", low=1, high=99)
+    muon_fp32_matmul_prec: Literal["medium", "high", "highest"] | None = flag(
+        None, "Iterate in bfloat16 (medium) or float32 (the others). Default: float32 only in a float32 run."
+    )
+    muon_no_split_qkv: bool = flag(False, "Take query, key and value as one matrix, not three.")
+    muon_split_gate_up: bool = flag(False, "Take an MLP's gate and up as two matrices, not one.")
+
+    def check(self) -> None:
+        # Parsing them now refuses a malformed group with the other flags.
+        _ = self.groups
 
     @property
     def name(self) -> str:
-        return "adam" if self.optimizer == "adamw" else self.optimizer
+        return {"adamw": "adam", "dist_muon": "muon"}.get(self.optimizer, self.optimizer)
+
+    @cached_property
+    def groups(self) -> tuple[ParamGroup, ...]:
+        return () if self.param_groups == ("none",) else tuple(map(parse_group, self.param_groups))
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Progress:
     consumed_samples: int = 0
     consumed_valid_samples: int = 0
     optimizer: str | None = None
-    """adam, sgd or lamb: whose state the checkpoint's tensors hold."""
+    """adam, sgd, lamb or muon: whose state the checkpoint's tensors hold."""
     optimizer_steps: int = 0
     """Updates made so far, for Adam's bias correction."""
     schedule: Schedule | None = None

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from anyshard.checkpoint.native.manifest import write_synced
 from anyshard.comm.group import Group
-from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.train import TrainConfig
 from anyshard.data.files.cache import Cache
 from anyshard.doctor.finding import Finding, in_bytes
 from anyshard.errors import StoreError
+from anyshard.optim.groups import state_elements
 from anyshard.run.plan import RunPlan
 from anyshard.store.paths import AnyPath, path_of
 from anyshard.store.url import Url
@@ -63,10 +63,10 @@ def check_saves(plan: RunPlan, ranks: Group) -> Iterator[Finding]:
 
 def checkpoint_bytes(plan: RunPlan) -> int:
     """Frozen weights that came from a file stay there."""
-    states = 0 if plan.config.checkpoint.no_save_optim else len(STATE_KINDS[plan.config.optimizer.name])
     frozen = 0 if plan.origin.checkpoint else plan.dtype.itemsize
     specs = plan.model.tensors().values()
-    return sum(spec.numel * (4 * (1 + states) if spec.trainable else frozen) for spec in specs)
+    state = 0 if plan.config.checkpoint.no_save_optim else state_elements(plan.config.optimizer, specs)
+    return 4 * state + sum(spec.numel * (4 if spec.trainable else frozen) for spec in specs)
 
 
 def checkpoints_at_once(plan: RunPlan) -> int:

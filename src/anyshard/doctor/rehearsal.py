@@ -27,7 +27,7 @@ from anyshard.layout.specs import tied_ranks
 from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
 from anyshard.objectives.causal import CrossEntropy
-from anyshard.optim.rules import Rates
+from anyshard.optim.update import Rates
 from anyshard.run.kernel_choice import demands_of
 from anyshard.run.plan import RunPlan
 

@@ -24,7 +24,8 @@ from anyshard.kernels.interface import Kernels
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import tied_ranks
 from anyshard.model.protocol import Model
-from anyshard.optim.rules import Rates, Update, make_rule
+from anyshard.optim.rules import make_rule
+from anyshard.optim.update import Rates, Update
 from anyshard.pipeline.executor import Executor
 from anyshard.pipeline.receives import receives_before
 from anyshard.pipeline.schedules import actions_of_rank
@@ -57,6 +58,9 @@ class Engine:
         """Turned off, steps run the model as it is evaluated."""
         self.granule = 1
         """Set by an owner whose micro-batches never cut a run of this many consecutive samples."""
+        self.counts_zeros = False
+        """Turned on, steps count what `zeros_in_gradient` returns, before the update spoils the gradients."""
+        self._zeros = torch.zeros((), dtype=torch.int64, device=mesh.device)
         self.changed = False
         """Set just before an update touches the weights. The owner clears it once its own records have followed."""
         self.staged = staged = model.build(mesh, config, kernels)
@@ -64,7 +68,9 @@ class Engine:
             staged.units, mesh, staged.weight_dtype, config, bool(optimizer), staged.weight_gradients
         )
         self.staged.after_allocation()
-        self._rule = make_rule(optimizer, mesh, self.parameters, kernels) if optimizer else None
+        self._rule = (
+            make_rule(optimizer, mesh, self.parameters, kernels, model.tensors().values()) if optimizer else None
+        )
         self._tallies = 0
         self._clip = optimizer.clip_grad if optimizer else 0.0
         # Results are the same on a replica's tensor- and context-parallel ranks, so one of them speaks for all.
@@ -144,6 +150,8 @@ class Engine:
             update = Update(number, rates, (clipping * loss_scale).float(), (~(norm + loss).isfinite()).float())
             # The host gets the figures while the update runs, and has the next step queued before that ends.
             figures = Readback(summary)
+            if self.counts_zeros:
+                self._count_zeros()
             self.changed = True
             self.parameters.update(functools.partial(self._rule, update=update))
         return figures
@@ -181,17 +189,21 @@ class Engine:
     def close(self) -> None:
         self.mesh.close()
         self.parameters.close()
+        # Muon's plan holds views of the gradients.
+        self._rule = None
 
     def weight_norm(self) -> float:
         runs = ((0, held.tensor.view(-1)) for held in self.parameters.owned(optimizer=False))
         return math.sqrt(self.mesh.world.all_reduce(PlainSums().squares(runs, self.mesh.device)))
 
     def zeros_in_gradient(self) -> int:
-        held = (
-            part for b in self.parameters.trainable for part in b.cut(b.own_gradients, b.updated, counted_only=True)
-        )
-        zeros = sum(part.box.numel - int(part.tensor.count_nonzero()) for part in held)
-        return int(self.mesh.host.all_reduce(torch.tensor(zeros)))
+        return int(self.mesh.host.all_reduce(self._zeros.to("cpu", copy=True)))
+
+    def _count_zeros(self) -> None:
+        self._zeros.zero_()
+        for bucket in self.parameters.trainable:
+            for part in bucket.cut(bucket.own_gradients, bucket.updated, counted_only=True):
+                self._zeros += part.box.numel - part.tensor.count_nonzero()
 
     def _run(
         self, schedule: str, batches: Sequence[Any], finish: Callable[[Any, Any], Tensor | None], training: bool

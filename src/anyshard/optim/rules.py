@@ -1,47 +1,23 @@
 """The update rules, applied to flat buckets."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
 from anyshard.comm.mesh import Mesh
-from anyshard.config.optimizer import STATE_KINDS, OptimizerConfig
+from anyshard.config.optimizer import OptimizerConfig
 from anyshard.kernels.interface import AdamStep, Kernels
-from anyshard.state.buckets import Bucket, overlap
+from anyshard.layout.specs import TensorSpec
+from anyshard.optim.groups import treatment_of
+from anyshard.optim.muon import Muon
+from anyshard.optim.update import Rule, Update
+from anyshard.state.buckets import overlap
 from anyshard.state.optimizer_state import OptimizerState, Updated
 from anyshard.state.parameters import Parameters
-
-
-@dataclass(frozen=True)
-class Rates:
-    lr: float
-    decoupled_lr: float
-    weight_decay: float
-
-    def of(self, bucket: Bucket) -> tuple[float, float]:
-        """Return a bucket's learning rate and weight decay."""
-        return self.decoupled_lr if bucket.kind.decoupled else self.lr, self.weight_decay * bucket.kind.decays
-
-
-@dataclass(frozen=True)
-class Update:
-    """The scalars stay on the device, so that the host need not wait for the gradient norm."""
-
-    number: int
-    """1 for the first update."""
-    rates: Rates
-    divisor: Tensor
-    """Undoes the loss scale and clips."""
-    skip: Tensor
-    """1.0 to leave weights and state as they are."""
-
-
-class Rule(Protocol):
-    def __call__(self, state: OptimizerState, update: Update) -> None:
-        """Update the master weights, and the 16-bit weights that they stand behind."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +28,7 @@ class AdamW:
     def __call__(self, state: OptimizerState, update: Update) -> None:
         settings = self.config.adam_beta1, self.config.adam_beta2, self.config.adam_eps
         for own in state:
-            step = AdamStep(update.number, *update.rates.of(own.bucket), *settings, update.divisor, update.skip)
+            step = AdamStep(update.number, *update.rates.of(own), *settings, update.divisor, update.skip)
             mean, square = own.state["exp_avg"], own.state["exp_avg_sq"]
             self.kernels.adamw(own.master, own.gradients, mean, square, own.weights, step)
 
@@ -63,7 +39,7 @@ class Sgd:
 
     def __call__(self, state: OptimizerState, update: Update) -> None:
         for own in state:
-            lr, weight_decay = update.rates.of(own.bucket)
+            lr, weight_decay = update.rates.of(own)
             sgd(
                 [own.master],
                 [own.gradients],
@@ -104,7 +80,7 @@ class Lamb:
         norms = self._sums.total(self._mesh.world.all_reduce(squares)).sqrt().float()
         trust = torch.where((norms > 0).all(dim=1), norms[:, 0] / norms[:, 1], 1.0)
         for own in state:
-            lr, weight_decay = update.rates.of(own.bucket)
+            lr, weight_decay = update.rates.of(own)
             if weight_decay:
                 for slot, offset in own.bucket.slots():
                     own.gradients[_within(own, range(slot.box.numel), offset)] *= trust[self._index[slot.name]]
@@ -123,7 +99,7 @@ class Lamb:
         square.add_(gradient.square_().sub_(square).mul_(go * (1 - beta2)))
         root = torch.div(square, 1 - beta2**update.number, out=gradient).sqrt_().add_(self._config.adam_eps)
         direction = torch.div(mean, root, out=root).div_(1 - beta1**update.number)
-        return direction.add_(own.master * update.rates.of(own.bucket)[1])
+        return direction.add_(own.master * update.rates.of(own)[1])
 
 
 def _within(own: Updated, elements: range, offset: int) -> slice:
@@ -133,9 +109,13 @@ def _within(own: Updated, elements: range, offset: int) -> slice:
     return slice(start, start + len(common))
 
 
-def make_rule(config: OptimizerConfig, mesh: Mesh, parameters: Parameters, kernels: Kernels) -> Rule:
-    """Give the parameters the rule's state, all zeros, and return the rule."""
-    parameters.optimizer_state.allocate(STATE_KINDS[config.name])
+def make_rule(
+    config: OptimizerConfig, mesh: Mesh, parameters: Parameters, kernels: Kernels, specs: Iterable[TensorSpec]
+) -> Rule:
+    """Give the parameters the rule's state, all zeros, and return the rule. specs: those of the whole model."""
+    parameters.optimizer_state.allocate(partial(treatment_of, config))
     if config.name == "lamb":
         return Lamb(config, mesh, parameters)
+    if config.name == "muon":
+        return Muon(config, mesh, parameters, specs, AdamW(config, kernels))
     return Sgd(config) if config.name == "sgd" else AdamW(config, kernels)

@@ -3,7 +3,7 @@
 import math
 
 from anyshard.config.progress import Schedule
-from anyshard.optim.rules import Rates
+from anyshard.optim.update import Rates
 
 _SHAPES = {
     "linear": lambda done: 1 - done,

@@ -48,6 +48,8 @@ class Weight:
     """The forward pass updates it, like a batch norm's statistics."""
     reused: bool
     """Its gradient may arrive in several parts for one micro-batch."""
+    is_table: bool = False
+    """Its rows are looked up, as an nn.Embedding's are."""
 
     @property
     def numel(self) -> int:
@@ -55,6 +57,7 @@ class Weight:
 
     def spec(self, name: str) -> TensorSpec:
         role: Role = "buffer" if not self.is_parameter else "matrix" if len(self.shape) > 1 else "bias"
+        role = "table" if self.is_table and self.is_parameter else role
         uses = sorted(self.sections) * (2 if self.reused else 1)
         return TensorSpec(name, tuple(map(Dim, self.shape)), role, trainable=self.trainable, used_in=tuple(uses))
 
@@ -163,6 +166,8 @@ def _axis(for_two: tuple[int, ...], for_three: tuple[int, ...]) -> int | None:
 
 def _weights(runner: Runner, passes: list[_Pass]) -> dict[str, Weight]:
     used = {name: set().union(*(each.seen.sections_of[name] for each in passes)) for name in runner.resting}
+    lookups = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    tables = {id(part.weight) for part in runner.module.modules() if isinstance(part, lookups)}
     weights = {}
     for name, tensor in runner.resting.items():
         sections = frozenset(used[name] or _sections_of_relatives(name, used))
@@ -175,7 +180,9 @@ def _weights(runner: Runner, passes: list[_Pass]) -> dict[str, Weight]:
         reused = len(sections) > 1 or any(name in each.seen.recomputed for each in passes)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         trainable = is_parameter and tensor.requires_grad
-        weights[name] = Weight(tuple(tensor.shape), tensor.dtype, sections, is_parameter, trainable, changes, reused)
+        weights[name] = Weight(
+            tuple(tensor.shape), tensor.dtype, sections, is_parameter, trainable, changes, reused, id(tensor) in tables
+        )
     if not any(weight.trainable for weight in weights.values()):
         raise InputError("the model has no parameter that requires a gradient; unfreeze some.")
     return weights

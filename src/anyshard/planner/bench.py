@@ -18,7 +18,8 @@ from anyshard.kernels.interface import Kernels
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Dim, TensorSpec, place
 from anyshard.model.protocol import Subject
-from anyshard.optim.rules import Rates, Update, make_rule
+from anyshard.optim.rules import make_rule
+from anyshard.optim.update import Rates, Update
 from anyshard.state.param import Param, Unit
 from anyshard.state.parameters import Parameters
 
@@ -77,12 +78,12 @@ class Bench:
         self, config: OptimizerConfig, dtype: torch.dtype, elements: int, kernels: Kernels
     ) -> tuple[float, float]:
         """Return the seconds per element of the update and of the gradient norm, for a model of that many."""
-        spec = TensorSpec("weight", (Dim(max(1, min(elements, _OPTIMIZER_ELEMENTS) // 64)), Dim(64)), "matrix")
+        spec = TensorSpec("weight", (Dim(max(1, min(elements, _OPTIMIZER_ELEMENTS) // 64)), Dim(64)), "table")
         mesh = Mesh(Layout(), self._device)
         param = Param(nn.Parameter(torch.empty(0, device=self._device)), (place(spec, mesh.layout, mesh.at),))
         flat = Parameters([Unit([param])], mesh, dtype, ParallelConfig())
         gradients = flat.trainable[0].own_gradients.fill_(1e-3)
-        rule = make_rule(config, mesh, flat, kernels)
+        rule = make_rule(config, mesh, flat, kernels, [spec])
         update = Update(1, Rates(1e-4, 1e-4, 0.01), *torch.tensor([1.0, 0.0], device=self._device))
 
         def step() -> list[float]:

@@ -33,7 +33,9 @@ def profile_model(job: Job, world: World, seconds: float, say: Callable[[str], N
     config, model = job.config, cast(Model, job.model)
     parameters = sum(spec.numel for spec in model.tensors().values())
     machine = this_machine(config.parallel, model.dtype).limited_to(config.planner.memory_gib)
-    demands = dataclasses.replace(model.demands(), adamw=config.optimizer.name == "adam", precision=config.precision)
+    demands = dataclasses.replace(
+        model.demands(), adamw=config.optimizer.name in ("adam", "muon"), precision=config.precision
+    )
     kernels = choose_kernels(demands, world.device, config.parallel, world.host)
     for warning in kernels.warnings:
         say(f"warning: {warning}")

@@ -17,7 +17,7 @@ def demands_of(plan: RunPlan) -> Demands:
         prefixes=config.data.prefixlm or objective == "prefix-lm",
         trees=objective == "rl",
         strips=_needs_strips(plan),
-        adamw=plan.trains and config.optimizer.name == "adam",
+        adamw=plan.trains and config.optimizer.name in ("adam", "muon"),
         precision=config.precision,
     )
 

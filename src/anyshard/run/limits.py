@@ -4,12 +4,12 @@ import dataclasses
 import math
 
 from anyshard.config.environment import usable_memory
-from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.model.tensors import count_parameters
 from anyshard.model.transformer import Transformer
+from anyshard.optim.groups import state_elements
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES
 from anyshard.run.execution import Hardware, plan_execution
 
@@ -83,9 +83,9 @@ def _snapshot_bytes(config: TrainConfig, model: Transformer, hardware: Hardware)
     """Return a rank's share of the state that a background save copies, offloaded or not."""
     if not config.checkpoint.async_save:
         return 0
-    states = 0 if config.checkpoint.no_save_optim else len(STATE_KINDS[config.optimizer.name])
-    trainable = sum(spec.numel for spec in model.tensors().values() if spec.trainable)
-    return 4 * (1 + states) * trainable // hardware.world_size
+    specs = model.tensors().values()
+    state = 0 if config.checkpoint.no_save_optim else state_elements(config.optimizer, specs)
+    return 4 * (state + sum(spec.numel for spec in specs if spec.trainable)) // hardware.world_size
 
 
 def _fits_offloaded(

@@ -34,6 +34,7 @@ from anyshard.run.length import BatchSizes
 from anyshard.run.limits import check_fits
 from anyshard.run.lr_schedule import check_length, with_schedule
 from anyshard.run.origin import Origin, candidate_origins, restart_warnings, resumed_as
+from anyshard.run.param_groups import check_optimizer
 from anyshard.run.resume import completed, starting_progress, with_optimizer
 
 DEFAULT_SEQ_LENGTH = 1024
@@ -141,6 +142,8 @@ def plan_run(
     source = starting_weights(config, origin, architecture, progress.seed or 0, notes)
     model = dataclasses.replace(model, architecture=architecture)
     warnings += _flags_without_effect(config, origin, architecture)
+    if trains:
+        warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
     execution = plan_execution(config, model, sizes.final, hardware)
     return RunPlan(
         config=config,

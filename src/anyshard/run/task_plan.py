@@ -20,6 +20,7 @@ from anyshard.run.execution import Hardware, plan_execution
 from anyshard.run.length import BatchSizes
 from anyshard.run.lr_schedule import check_length, with_schedule
 from anyshard.run.origin import Origin
+from anyshard.run.param_groups import check_optimizer
 from anyshard.run.plan import RunPlan
 from anyshard.run.resume import completed, starting_progress, with_optimizer
 
@@ -66,6 +67,9 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
         progress, last = with_schedule(config, origin, progress, sizes, len(task.dataset), fingerprint, notes)
     model = model or OwnModel(task, seed, config.precision.dtype_name)
     source = model.starting_weights(origin.checkpoint, origin.progress is not None, notes)
+    warnings = [*config.warnings, *differences(config, origin, None)]
+    if not config.run.skip_train:
+        warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
     if model.mixes:
         config = _with_fixed_micro_batch(config, origin.checkpoint if origin.progress else None, sizes.final, notes)
         notes.append(
@@ -85,7 +89,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
         last_iteration=last,
         execution=execution,
         notes=(*notes, *execution.notes),
-        warnings=(*config.warnings, *differences(config, origin, None)),
+        warnings=tuple(warnings),
     )
 
 

@@ -56,7 +56,7 @@ class Bucket:
             size += _round_up(math.prod(param.shape), ALIGNMENT)
         self.size = _round_up(size, ALIGNMENT * sharing.copies.size)
         self.updated = share(self.size, sharing.shards.size, sharing.shards.rank)
-        """The elements that this rank updates; `master`, `state` and `own_gradients` cover just these."""
+        """The elements that this rank updates; `master` and `own_gradients` cover just these."""
         self.part = share(
             self.size, sharing.copies.size, sharing.shards.rank * sharing.shard_copies.size + sharing.shard_copies.rank
         )
@@ -79,7 +79,6 @@ class Bucket:
         """The 16-bit weights that `master` stands behind; None if it is the weights."""
         self.master = own
         """`OptimizerState` replaces it where the weights have 16 bits."""
-        self.state: dict[str, Tensor] = {}
 
     def _hold_weights(self) -> tuple[range, Tensor]:
         return range(self.size), self.weights.zero_()
@@ -100,7 +99,7 @@ class Bucket:
 
     def free(self) -> None:
         self.weights = self.held_weights = self.gradients = self.own_gradients = self.master = self.master.new_empty(0)
-        self.own_sums, self.own_weights, self.state = self.master, None, {}
+        self.own_sums, self.own_weights = self.master, None
 
     def views(self, buffer: Tensor) -> Iterator[tuple[Param, Tensor]]:
         """buffer: [size]. Yields each parameter with its part of it."""
@@ -116,7 +115,7 @@ class Bucket:
         for slot, offset in self.slots():
             elements = overlap(range(slot.box.numel), covers, offset)
             if counted_only:
-                elements = overlap(slot.owned, self.part, offset)
+                elements = overlap(overlap(slot.owned, self.part, offset), covers, offset)
             position = offset + elements.start - covers.start
             for box in slot.box.cut_flat(elements.start, elements.stop):
                 yield Held(slot.name, box, buffer[position : position + box.numel].view(box.size))

@@ -1,24 +1,42 @@
 """Where master weights and the optimizer's state live, and how an update gets at them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard.comm.peers import Wait
-from anyshard.state.buckets import Bucket
+from anyshard.layout.specs import TensorSpec, state_name
+from anyshard.state.buckets import ALIGNMENT, Bucket, overlap
+from anyshard.state.param import Held
 from anyshard.state.pinned import CopyLane, host_copies
 
 OFFLOAD_PIECE = 1 << 24
 """Elements of offloaded state that come to the device at once. Three such pieces are there at a time."""
+Needed = Literal["master", "state", "both"]
+
+
+class Treatment(NamedTuple):
+    """How the optimizer treats a logical tensor."""
+
+    kinds: tuple[str, ...]
+    """Of its state."""
+    muon: bool = False
+    lr_mult: float = 1.0
+    wd_mult: float | None = None
+    """None leaves it to the tensor's role."""
+    weight_decay: float | None = None
+    """In place of the schedule's."""
 
 
 class Updated(NamedTuple):
-    """A run of the elements that a rank updates. Its tensors are flat, and on the device."""
+    """A run of the elements that a rank updates, all treated alike. Its tensors are flat."""
 
     bucket: Bucket
+    treatment: Treatment
     elements: range
     """Counted as in `Bucket.updated`."""
     master: Tensor
@@ -31,9 +49,23 @@ class Updated(NamedTuple):
         if self.weights is not None:
             self.weights.copy_(self.master)
 
+    def part(self, start: int, stop: int) -> "Updated":
+        return self.mapped(lambda tensor: tensor[start:stop])._replace(elements=self.elements[start:stop])
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Updated":
+        return self._replace(
+            master=change(self.master),
+            gradients=change(self.gradients),
+            weights=None if self.weights is None else change(self.weights),
+            state={kind: change(values) for kind, values in self.state.items()},
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (self.master, self.gradients, self.weights, *self.state.values()) if t is not None]
+
 
 class OptimizerState:
-    """Iterating gives all that the rank updates, to be changed in place.
+    """Iterating gives, on the device, all that the rank updates element by element, to be changed in place.
 
     Offloaded state is updated on the device, by the same kernels: one piece arrives and another leaves meanwhile.
     """
@@ -41,26 +73,53 @@ class OptimizerState:
     def __init__(self, buckets: Sequence[Bucket], device: torch.device, offloaded: bool) -> None:
         self.buckets, self._device, self._offloaded = buckets, device, offloaded
         self._in, self._out = CopyLane(device), CopyLane(device)
+        self.runs: list[Updated] = []
+        """Where they lie, which may be on the host. A bucket has one, unless its tensors are treated differently."""
         mastered = [bucket for bucket in buckets if bucket.has_master]
-        for bucket, master in zip(mastered, self._zeros(mastered)):
+        for bucket, master in zip(mastered, self._zeros([len(bucket.updated) for bucket in mastered])):
             bucket.master = master
 
-    def allocate(self, kinds: Sequence[str]) -> None:
-        """Give the buckets a rule's state, all zeros."""
-        zeros = iter(self._zeros([bucket for bucket in self.buckets for _ in kinds]))
-        for bucket in self.buckets:
-            bucket.state = {kind: next(zeros) for kind in kinds}
+    def allocate(self, treat: Callable[[TensorSpec], Treatment]) -> None:
+        """Give each tensor the state that its treatment asks for, all zeros."""
+        self.runs = [run for bucket in self.buckets for run in _runs(bucket, treat)]
+        zeros = iter(self._zeros([len(run.elements) for run in self.runs for _ in run.treatment.kinds]))
+        for run in self.runs:
+            run.state.update({kind: next(zeros) for kind in run.treatment.kinds})
 
     def settle(self) -> None:
         """Call it before the host reads or writes the state."""
         if self._offloaded:
             self._out.synchronize()
 
+    def boxes(self, counted_only: bool) -> list[Held]:
+        """Return the state under its logical names. `counted_only` leaves out all copies."""
+        return [
+            held._replace(name=state_name(kind, held.name))
+            for run in self.runs
+            for kind, values in run.state.items()
+            for held in run.bucket.cut(values, run.elements, counted_only)
+        ]
+
+    def muon_gradients(self) -> list[Held]:
+        return [held for run in self.runs if run.treatment.muon for held in run.bucket.cut(run.gradients, run.elements)]
+
+    def of_muon(self, needed: Needed) -> Iterator[Updated]:
+        """Yield the elements of Muon's matrices. Only what is `needed` may be touched, beside the gradients."""
+        return self._on_device([run for run in self.runs if run.treatment.muon], needed)
+
     def __iter__(self) -> Iterator[Updated]:
+        for run in self._on_device([run for run in self.runs if not run.treatment.muon], "both"):
+            yield from _in_whole_rows(run)
+
+    def _on_device(self, runs: Sequence[Updated], needed: Needed) -> Iterator[Updated]:
         if not self._offloaded:
-            yield from (Updated(b, b.updated, b.master, b.own_gradients, b.own_weights, b.state) for b in self.buckets)
+            yield from runs
             return
-        pieces = (self._fetch(b, start) for b in self.buckets for start in range(0, len(b.updated), OFFLOAD_PIECE))
+        pieces = (
+            self._fetch(run.part(start, start + OFFLOAD_PIECE), needed)
+            for run in runs
+            for start in range(0, len(run.elements), OFFLOAD_PIECE)
+        )
         left: Wait | None = None
         for current, _ in itertools.pairwise(itertools.chain(pieces, [None])):
             assert current is not None
@@ -73,21 +132,53 @@ class OptimizerState:
         if left:
             left()
 
-    def _fetch(self, bucket: Bucket, start: int) -> tuple[Updated, list[tuple[Tensor, Tensor]], Wait]:
-        span, copies = slice(start, start + OFFLOAD_PIECE), []
+    def _fetch(self, piece: Updated, needed: Needed) -> tuple[Updated, list[tuple[Tensor, Tensor]], Wait]:
+        copies = []
 
         def fetched(host: Tensor) -> Tensor:
-            copies.append((torch.empty_like(host[span], device=self._device), host[span]))
+            copies.append((torch.empty_like(host, device=self._device), host))
             return copies[-1][0]
 
-        weights = None if bucket.own_weights is None else bucket.own_weights[span]
-        master = bucket.master[span] if weights is None else fetched(bucket.master)
-        state = {kind: fetched(host) for kind, host in bucket.state.items()}
-        piece = Updated(bucket, bucket.updated[span], master, bucket.own_gradients[span], weights, state)
+        if needed != "state" and piece.weights is not None:
+            piece = piece._replace(master=fetched(piece.master))
+        if needed != "master":
+            piece = piece._replace(state={kind: fetched(host) for kind, host in piece.state.items()})
         return piece, copies, self._in.start(copies)
 
-    def _zeros(self, buckets: Sequence[Bucket]) -> list[Tensor]:
+    def _zeros(self, sizes: Iterable[int]) -> list[Tensor]:
         if not self._offloaded or self._device.type == "meta":
-            return [torch.zeros(len(bucket.updated), device=self._device) for bucket in buckets]
-        shapes = [torch.empty(len(bucket.updated), device="meta") for bucket in buckets]
+            return [torch.zeros(size, device=self._device) for size in sizes]
+        shapes = [torch.empty(size, device="meta") for size in sizes]
         return [tensor.zero_() for tensor in host_copies(shapes, pinned=self._device.type == "cuda")]
+
+
+def _runs(bucket: Bucket, treat: Callable[[TensorSpec], Treatment]) -> Iterator[Updated]:
+    """Cut what a rank updates of a bucket wherever the treatment changes. The runs have no state yet."""
+    treated = ((treat(slot.spec), offset) for slot, offset in bucket.slots())
+    starts = [next(alike) for _, alike in itertools.groupby(treated, key=lambda pair: pair[0])]
+    stops = [*(offset for _, offset in starts[1:]), bucket.size]
+    for (treatment, start), stop in zip(starts, stops):
+        if span := overlap(range(len(bucket.updated)), range(start, stop), bucket.updated.start):
+            whole = Updated(
+                bucket, treatment, bucket.updated, bucket.master, bucket.own_gradients, bucket.own_weights, {}
+            )
+            yield whole.part(span.start, span.stop)
+
+
+def _in_whole_rows(run: Updated) -> Iterator[Updated]:
+    """Yield a run so that its tensors are multiples of ALIGNMENT long, with the last elements in padded copies.
+
+    Only a run that ends or starts between the slots of one parameter, such as after the queries, needs those.
+    """
+    extra = len(run.elements) % ALIGNMENT
+    if not extra:
+        yield run
+        return
+    body = len(run.elements) - extra
+    if body:
+        yield run.part(0, body)
+    tail = run.part(body, body + extra)
+    padded = tail.mapped(lambda tensor: F.pad(tensor, (0, ALIGNMENT - extra)))
+    yield padded
+    for target, source in zip(tail.tensors(), padded.tensors()):
+        target.copy_(source[:extra])

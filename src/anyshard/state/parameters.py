@@ -9,7 +9,6 @@ from torch import Tensor
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.peers import Wait
 from anyshard.config.parallel import ParallelConfig
-from anyshard.layout.specs import state_name
 from anyshard.state.buckets import Bucket, group_into_buckets
 from anyshard.state.gradients import GradientReducer, reduce_over_copies
 from anyshard.state.optimizer_state import OptimizerState
@@ -104,6 +103,7 @@ class Parameters:
         for bucket in self.buckets:
             bucket.free()
         self._counted.clear()
+        self.optimizer_state.runs.clear()
 
     def weights(self) -> list[Held]:
         """Return the weights that the model computes with: at ZeRO stage 3, this rank's shard of them."""
@@ -114,7 +114,7 @@ class Parameters:
         """Return all that a load must fill: weights, master weights and, if asked for, optimizer state."""
         self.optimizer_state.settle()
         masters = [held for b in self.buckets if b.has_master for held in b.cut(b.master, b.updated)]
-        return self.weights() + masters + (self._state(counted_only=False) if optimizer else [])
+        return self.weights() + masters + (self.optimizer_state.boxes(counted_only=False) if optimizer else [])
 
     def fill(self, read: Callable[[list[Held]], None], optimizer: bool) -> None:
         """Have `read` fill `resident`. Weights whose masters this rank holds in full are rounded from those."""
@@ -128,7 +128,7 @@ class Parameters:
                 rounded.append(bucket)
             else:
                 wanted += bucket.cut(bucket.held_weights, bucket.held)
-        read(wanted + (self._state(counted_only=False) if optimizer else []))
+        read(wanted + (self.optimizer_state.boxes(counted_only=False) if optimizer else []))
         for bucket in rounded:
             bucket.round_weights()
         for param in self.params:
@@ -138,15 +138,7 @@ class Parameters:
         """Return this rank's part of the state, at full precision. Over all ranks, each element comes once."""
         self.optimizer_state.settle()
         weights = [held for b in self.buckets for held in b.cut(b.master, b.updated, counted_only=True)]
-        return weights + (self._state(counted_only=True) if optimizer else [])
-
-    def _state(self, counted_only: bool) -> list[Held]:
-        return [
-            held._replace(name=state_name(kind, held.name))
-            for bucket in self.trainable
-            for kind, buffer in bucket.state.items()
-            for held in bucket.cut(buffer, bucket.updated, counted_only)
-        ]
+        return weights + (self.optimizer_state.boxes(counted_only=True) if optimizer else [])
 
     def _use(self, unit: int, buckets: Sequence[Bucket]) -> None:
         self._await(buckets)

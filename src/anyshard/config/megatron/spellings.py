@@ -53,6 +53,15 @@ def _stage_map(text: str) -> dict[str, Any]:
     return {"pipeline_model_parallel_size": len(stages)}
 
 
+def _muon_tp_mode(mode: str) -> dict[str, Any]:
+    if mode == "blockwise":
+        raise InputError(
+            "--muon-tp-mode blockwise is unsupported: it takes each rank's shard for a matrix, so the result would "
+            "depend on --tp. Drop it; matrices are always taken whole, which is the same at --tp 1."
+        )
+    return {}
+
+
 _RECOMPUTE_ALL = {"recompute_granularity": "full"}
 SHARDING_STRATEGIES: dict[str, dict[str, Any]] = {
     "no_shard": {},
@@ -83,6 +92,15 @@ SPELLINGS = {
         int, "--activation-cpu-offload, if above 0", lambda count: {"activation_cpu_offload": True} if count else {}
     ),
     "yarn_correction_range_round_to_int": Spelling(bool, "What YaRN does here anyway"),
+    "muon_tp_mode": Spelling(
+        Literal["blockwise", "duplicated", "distributed"],
+        "duplicated and distributed take whole matrices, as happens here anyway; blockwise is refused",
+        _muon_tp_mode,
+    ),
+    "muon_scalar_optimizer": Spelling(Literal["adam"], "What Muon leaves goes to AdamW anyway"),
+    "no_weight_decay_cond_type": Spelling(
+        Literal["apply_wd_to_qk_layernorm"], "--apply-wd-to-qk-layernorm", lambda _: {"apply_wd_to_qk_layernorm": True}
+    ),
     # epfLLM
     "model_name": Spelling(
         Literal["gpt", "llama", "llama2", "codellama", "falcon", "mistral"],

@@ -22,13 +22,14 @@ UNSUPPORTED = {
         "retro_* ict_* biencoder_* retriever_* vision_* dino_* img_h img_w patch_dim num_channels"
     ),
     "this variant of the transformer is not supported": (
-        "spec qk_l2_norm qk_clip* mrope_section embedding_init_method_std use_mup mup_* "
+        "spec qk_l2_norm mrope_section embedding_init_method_std use_mup mup_* "
         "bert_embedder_type output_bert_embeddings *mhc_*"
     ),
     "this variant of the optimizer is not supported": (
-        "muon_* main_params_dtype exp_avg_dtype exp_avg_sq_dtype no_weight_decay_cond_type apply_wd_to_qk_layernorm "
-        "decrease_batch_size_if_needed lr_warmup_tokens"
+        "main_params_dtype exp_avg_dtype exp_avg_sq_dtype decrease_batch_size_if_needed lr_warmup_tokens"
     ),
+    "clipping needs each head's largest score over the whole step, which no attention kernel here reports; "
+    "--qk-layernorm also keeps scores bounded": "qk_clip*",
     "this way of building samples is not supported": (
         "fim_* curriculum_* data_efficiency_* random_ltd no_data_sharding legacy_tokenizer "
         "phase_transition_iterations multiple_validation_sets allow_ambiguous_pad_tokens"

@@ -1,5 +1,6 @@
 """The few lines that describe a run at its start."""
 
+from anyshard.run.param_groups import describe_groups
 from anyshard.run.plan import RunPlan
 from anyshard.store.paths import lies_in
 
@@ -41,6 +42,8 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         ("kernels", plan.kernels.describe()),
     ]
     if plan.trains:
+        groups = describe_groups(plan.config.optimizer, plan.model.tensors().values())
+        rows += [("groups" if index == 0 else "", line) for index, line in enumerate(groups)]
         on_host = f", and {execution.host_bytes / 2**30:.2f} GiB on its host" if execution.host_bytes else ""
         rows.append(("memory", f"about {execution.memory_bytes / 2**30:.2f} GiB per process{on_host}"))
     rows += [("data" if index == 0 else "", line) for index, line in enumerate(plan.data.summary)]
