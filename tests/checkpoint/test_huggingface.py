@@ -137,7 +137,7 @@ def test_both_spellings_of_rope_give_the_same_long_logits(tmp_path):
     [
         ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "short_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'.*Use the release"),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("llama", {"model_type": "llama4"}, "llama4 is not supported"),
         ("llama", {"num_attention_heads": 0}, "num_heads is 0"),

@@ -67,7 +67,7 @@ def trained(request, saved):
             flags_of(folder) | SPLIT | {"sequence_parallel": list(LATER | VARIANTS).index(name) % 2 == 1}
         )
         experts = {"ep": 2} if huggingface_assets(str(folder))[0].experts else {}
-        configs[name, "sharded"] = flags_of(folder) | {"zero": 3, **experts}
+        configs[name, "sharded"] = flags_of(folder) | {"zero_stage": 3, **experts}
     by_rank = anyshard.spawn(one_step_each, 4, list(configs.values()))
     return {
         case: (results[0][0], join_boxes([box for _, boxes in results for box in boxes]))

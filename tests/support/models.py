@@ -18,6 +18,30 @@ _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_
 
 _MOE = {**_LLAMA, "num_experts_per_tok": 2}
 _QWEN_MOE = {**_MOE, "num_experts": 5, "moe_intermediate_size": 20}
+_SIGMOID_MOE = {
+    **_MOE,
+    "n_routed_experts": 9,
+    "moe_intermediate_size": 20,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+}
+_LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 8,
+}
+_DEEPSEEK = {**_SIGMOID_MOE, **_LATENT, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+_GPT_OSS = {
+    **_MOE,
+    "num_local_experts": 5,
+    "intermediate_size": 20,
+    "head_dim": 8,
+    "sliding_window": 5,
+    "swiglu_limit": 1.5,
+}
 
 # Name: (model_type, config). All have a vocabulary of 131 and no dropout.
 CLASSIC = {
@@ -48,9 +72,30 @@ LATER = {
         | {"sliding_window": 5},
     ),
     "qwen3-moe": ("qwen3_moe", {**_QWEN_MOE, "head_dim": 12, "norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "olmoe": ("olmoe", {**_MOE, "num_experts": 5, "intermediate_size": 20, "clip_qkv": 1.5}),
+    "deepseek-v3": ("deepseek_v3", {**_DEEPSEEK, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.707}}),
+    "glm4-moe": ("glm4_moe", {**_SIGMOID_MOE, "attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2}),
+    "gpt-oss": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {**_YARN, "truncate": False}}),
 }
 # Their other settings, for the slow tests.
-VARIANTS = {}
+VARIANTS = {
+    "qwen2-moe-unbiased": (
+        "qwen2_moe",
+        {**_QWEN_MOE, "shared_expert_intermediate_size": 12, "qkv_bias": False, "norm_topk_prob": True},
+    ),
+    "qwen3-moe-window": (
+        "qwen3_moe",
+        {**_QWEN_MOE, "attention_bias": True, "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        {**_DEEPSEEK, "q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}
+        | {"n_group": 1, "topk_group": 1, "n_shared_experts": 0, "first_k_dense_replace": 0},
+    ),
+    "deepseek-dense": ("deepseek_v3", {**_DEEPSEEK, "first_k_dense_replace": 3, "rope_parameters": _YARN}),
+    "glm4-moe-lite": ("glm4_moe_lite", {**_DEEPSEEK, "mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "gpt-oss-unscaled": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {"rope_type": "default"}, "attention_bias": False}),
+}
 DECODERS = CLASSIC | LATER | VARIANTS
 ENCODERS = {"bert": ("bert", _BERT), "megatron-bert": ("megatron-bert", _BERT)}
 MODELS = DECODERS | ENCODERS

@@ -35,11 +35,20 @@ def _merged_piece(source: Checkpoint, module: str, rank: int, scale: float) -> P
     name = f"{module}.weight"
 
     def copy_to(part: Box, out: Tensor) -> None:
-        (row, column), (rows, columns) = part.offset, part.size
-        up = source.read(f"{module}.lora_b", Box((row, 0), (rows, rank)), torch.float64)
-        down = source.read(f"{module}.lora_a", Box((0, column), (rank, columns)), torch.float64)
+        if len(part.size) == 2:
+            merge(part, (), out)
+            return
+        for place, expert in enumerate(part.along(0)):
+            merge(part.narrow(0, range(expert, expert + 1)), (expert,), out[place : place + 1])
+
+    def merge(part: Box, expert: tuple[int, ...], out: Tensor) -> None:
+        """part: of [out, in], or of one expert's [1, ..., out, in]."""
+        up = source.read(f"{module}.lora_b", part.narrow(len(part.size) - 1, range(rank)), torch.float64)
+        columns = Box((*expert, 0, part.offset[-1]), (*part.size[: len(expert)], rank, part.size[-1]))
+        down, weight = source.read(f"{module}.lora_a", columns, torch.float64), source.read(name, part, torch.float64)
         # In float64, so that the rounded sum does not depend on how the reader cuts its boxes.
-        out.copy_(source.read(name, part, torch.float64).addmm_(up, down, alpha=scale).float())
+        weight.flatten(0, -2).addmm_(up.flatten(0, -2), down.flatten(0, -2), alpha=scale)
+        out.copy_(weight.float())
 
     return Piece(name, Box.whole(source.shape(name)), torch.float32, copy_to)
 

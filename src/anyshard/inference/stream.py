@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.huggingface.write import check_exportable, export_tensor, huggingface_views
+from anyshard.checkpoint.huggingface.write import check_exportable, export_dtype, export_tensor, huggingface_views
 from anyshard.checkpoint.live import read_on_first_rank
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
@@ -36,7 +36,7 @@ def stream_weights(
         for name, view in views.items():
             if not serving:
                 raise InputError("the stream of weights was read after `receive` had returned; read it within.")
-            yield name, export_tensor(live, view, dtype)
+            yield name, export_tensor(live, view, export_dtype(name, dtype))
 
     about = Checkpoint("live", Path("the running model"), architecture, {})
     specs, mesh = model_tensors(architecture), source.mesh

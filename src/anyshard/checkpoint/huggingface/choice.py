@@ -1,6 +1,8 @@
 """Choosing the family that computes a given model: the one whose config.json reads back as that model."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json
@@ -13,23 +15,33 @@ def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
     if architecture.lora:
         raise InputError("a model with LoRA adapters has no Hugging Face family; merge the adapters first.")
     families = sorted(FAMILIES.values(), key=lambda family: family.model_type != architecture.family)
-    families = [family for family in families if bool(family.experts) == bool(architecture.experts)]
-    if not (architecture.causal or architecture.token_types):
-        # transformers always looks a type up; a table of zeros changes nothing.
-        architecture = replace(architecture, token_types=2)
+    families = [f for f in families if (f.experts if architecture.experts else f.experts_optional or not f.experts)]
+    architecture = _with_idle_zeros(architecture)
     attention_biased = replace(architecture, qkv_bias=True, attention_output_bias=True)
     misses = []
     for candidate in (architecture, attention_biased, replace(attention_biased, mlp_bias=True)):
         for family in families:
-            stated = _as_stated_by(family, candidate)
+            try:
+                stated = _as_stated_by(family, candidate)
+            except InputError:  # The family has no model of these sizes at all.
+                continue
             if not (differences := _differences(candidate, stated)):
-                return family, replace(candidate, head_transform=stated.head_transform)
+                return family, replace(candidate, head_transform=stated.head_transform, latent=stated.latent)
             misses.append((family, differences))
     family, differences = min(misses, key=lambda miss: len(miss[1]))
     raise InputError(
         f"no Hugging Face family computes this model. The nearest is {family.class_name}, which cannot have "
         f"{', '.join(f'{name} = {value}' for name, value in differences.items())}. Keep it in another format."
     )
+
+
+def _with_idle_zeros(a: Architecture) -> Architecture:
+    """Add the tensors that every family of this kind has, where zeros change nothing."""
+    if not (a.causal or a.token_types):
+        a = replace(a, token_types=2)
+    if a.experts and a.experts.scores == "sigmoid":
+        a = replace(a, experts=replace(a.experts, bias=True))
+    return replace(a, sinks="learned") if a.sinks else a
 
 
 def _as_stated_by(family: Family, architecture: Architecture) -> Architecture:
@@ -54,5 +66,27 @@ def _differences(wanted: Architecture, stated: Architecture) -> Json:
         ignored.add("head_transform")
     if set(range(wanted.num_layers)) <= set(wanted.expert_layers):
         ignored.add("ffn_hidden_size")
-    others = vars(stated)
-    return {name: value for name, value in vars(wanted).items() if name not in ignored and value != others[name]}
+    # transformers has one epsilon for the latent norms, and Megatron uses the model's. The writer warns of that too.
+    if wanted.latent and wanted.latent.norm_eps is not None:
+        ignored.add("latent.norm_eps")
+    ours, theirs = _settings(wanted), _settings(stated)
+    return {name: value for name, value in ours.items() if name not in ignored and not _same(value, theirs.get(name))}
+
+
+def _settings(a: Architecture) -> Json:
+    """Return the fields one by one, as a message would name them."""
+    settings = dict(vars(a))
+    for name in ("experts", "latent", "delta"):
+        if settings[name]:
+            settings |= {f"{name}.{inner}": value for inner, value in vars(settings[name]).items()}
+        del settings[name]
+    blocks = [a.block_spec(layer) for layer in range(len(a.block_pattern) or 1)]
+    kinds = (" + ".join(f"{s.name}{s.settings or ''}" for s in (b.mixer, b.feed_forward)) for b in blocks)
+    return settings | {"block_pattern": f"({', '.join(kinds)})"}
+
+
+def _same(first: Any, second: Any) -> bool:
+    """A scale that a config holds as another number, such as its root, comes back rounded."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-10)
+    return bool(first == second)

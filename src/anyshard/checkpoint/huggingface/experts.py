@@ -36,7 +36,7 @@ class AllExperts(Part):
     def copy_from(self, copy_stored: CopyBox, box: Box, out: Tensor) -> None:
         def copy(rows: Box, into: Tensor) -> None:
             if self.transposed:
-                rows, into = Box(_transposed(rows.offset), _transposed(rows.size)), into.mT
+                rows, into = Box(swap_last(rows.offset), swap_last(rows.size)), into.mT
             copy_stored(rows, into)
 
         if not self.halves:
@@ -113,7 +113,7 @@ class Fused:
 
         part = AllExperts(name, Box.whole(shape), select, halves, self.interleaved, transposed)
         shape = (shape[0], 2 * shape[2], *shape[3:]) if halves else shape
-        return View(_transposed(shape) if transposed else shape, (part,))
+        return View(swap_last(shape) if transposed else shape, (part,))
 
 
 def slabs(view: View) -> list[View]:
@@ -153,5 +153,5 @@ def _as_halves(stored: Tensor, interleaved: bool) -> Tensor:
     return stored.unflatten(1, (-1, 2)).transpose(1, 2) if interleaved else stored.unflatten(1, (2, -1))
 
 
-def _transposed(shape: Shape) -> Shape:
+def swap_last(shape: Shape) -> Shape:
     return shape[0], shape[2], shape[1]

@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     "relu": ("relu",),
     "squared_relu": ("relu2",),
     "identity": ("linear",),
+    "quick_gelu": ("quick_gelu",),
 }
 
 
@@ -88,14 +89,16 @@ class Family:
     layer_tensors: Mapping[str, str] = field(default_factory=dict)
     """Stored tensor to logical tensor, for those of a layer whose stored name does not end in .weight or .bias."""
     experts: tuple[PerExpert | Fused, ...] = ()
-    """The forms that routers and routed experts may have in the files. The first is written."""
+    """The forms that routers and routed experts may have in the files. The first is written, and the last fused
+    one is how transformers holds them in memory."""
+    experts_optional: bool = False
+    """Whether a model without experts may be exported as this family, though it has some."""
 
     def read_config(self, config: Json) -> Json:
         """Return the Architecture fields that a config.json gives, which are all but the heads."""
         values = {key: default for key, (_, default) in self.keys.items()} | config
         values |= {key: config[alias] for alias, key in self.aliases.items() if config.get(alias) is not None}
         for key, only in {
-            "quantization_config": None,
             "pruned_heads": {},
             "per_layer_config": {},
             **self.required,
@@ -141,7 +144,19 @@ class Family:
             form = next((form for form in self.experts if start + form.sign in stored), self.experts[0])
             views |= module_views(architecture, specs, {form.router: "router"}, start, prefix)
             views |= {start + name: view for name, view in form.views(specs, prefix)}
+            if prefix + "shared.down.weight" not in specs:
+                views |= self._empty_shared_expert(start, architecture.hidden_size)
         return views
+
+    def _empty_shared_expert(self, start: str, hidden: int) -> dict[str, View]:
+        """transformers builds a family's shared expert even at width 0, and looks for its tensors."""
+        shapes = {"shared.gate": (0, hidden), "shared.up": (0, hidden), "shared.down": (hidden, 0)}
+        shapes["shared_gate"] = (1, hidden)
+        return {
+            f"{start}{name}.weight": View(shapes[source], ())
+            for name, source in self.layer.items()
+            if isinstance(source, str) and source in shapes
+        }
 
 
 def module_views(

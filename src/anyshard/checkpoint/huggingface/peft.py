@@ -1,6 +1,7 @@
 """Writing LoRA adapters as a folder that PEFT loads."""
 
 import dataclasses
+import logging
 from typing import cast
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.huggingface.choice import choose_family
+from anyshard.checkpoint.huggingface.experts import DOWN, GATE_UP, AllExperts, Fused, OneExpert
 from anyshard.checkpoint.huggingface.family import Json, Rows
 from anyshard.checkpoint.huggingface.write import export_tensor, huggingface_views, write_assets, write_json
 from anyshard.checkpoint.lora import merged
@@ -34,11 +36,13 @@ def write_peft(source: Checkpoint, destination: AnyPath, dtype: torch.dtype | No
     check_peft_exportable(a := source.architecture)
     assert a is not None and a.lora is not None
     specs, dtype = model_tensors(a), dtype or torch.float32
-    tensors: dict[str, Tensor] = {}
+    tensors, parameters = _expert_adapters(source)
     ranks: dict[str, int] = {}
     heads, transposed = set(), False
     for name, view in huggingface_views(dataclasses.replace(a, lora=None)).items():
         module, parts = name.rpartition(".")[0], cast(tuple[Rows, ...], view.parts)
+        if view.parts and isinstance(view.parts[0], OneExpert | AllExperts):
+            continue
         if pair := _adapter(source, view):
             tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = pair
             # What follows the layer's number, since GPT-2 has two modules called c_proj.
@@ -57,7 +61,7 @@ def write_peft(source: Checkpoint, destination: AnyPath, dtype: torch.dtype | No
         with TensorFileWriter(folder / "adapter_model.safetensors", declared) as file:
             for name, tensor in tensors.items():
                 file.write(_PREFIX + name, tensor.to(dtype))
-        write_json(folder / "adapter_config.json", _config(source, ranks, sorted(heads), transposed))
+        write_json(folder / "adapter_config.json", _config(source, ranks, parameters, sorted(heads), transposed))
 
 
 def _adapter(source: Checkpoint, view: View) -> tuple[Tensor, Tensor] | None:
@@ -79,13 +83,47 @@ def _adapter(source: Checkpoint, view: View) -> tuple[Tensor, Tensor] | None:
     return down, up.flatten(1)
 
 
-def _config(source: Checkpoint, ranks: dict[str, int], heads: list[str], transposed: bool) -> Json:
+def _expert_adapters(source: Checkpoint) -> tuple[dict[str, Tensor], list[str]]:
+    """Return the adapters of the routed experts, and the fused parameters of transformers that they go with.
+
+    PEFT has one pair for all experts of a parameter: A is [experts x rank, in], and B is [out, rank x experts].
+    """
+    a = source.transformer
+    if not a.experts:
+        return {}, []
+    family, _ = choose_family(dataclasses.replace(a, lora=None))
+    form = [form for form in family.experts if isinstance(form, Fused)][-1]
+    tensors, parameters = {}, set()
+    for layer in (layer for layer in a.expert_layers if layer < a.num_layers):
+        module = f"{family.base}{family.layer_prefix}.{layer}.{form.down.rpartition('.')[0]}"
+        for parameter, projection in ((form.down, DOWN), (form.gate_up, GATE_UP)):
+            if (name := f"layers.{layer}.{projection}") + ".lora_a" not in source.pieces:
+                continue
+            up = source.read(f"{name}.lora_b")
+            up = up.transpose(1, 2) if form.interleaved and projection == GATE_UP else up
+            tensors[f"{module}.lora_A.weight"] = source.read(f"{name}.lora_a").flatten(0, 1)
+            tensors[f"{module}.lora_B.weight"] = up.flatten(1, -2).permute(1, 2, 0).flatten(1)
+            parameters.add(parameter)
+            # The wrapper of a module's later parameter goes around that of its earlier one.
+            module += ".base_layer"
+    return tensors, sorted(parameters)
+
+
+def _config(
+    source: Checkpoint, ranks: dict[str, int], parameters: list[str], heads: list[str], transposed: bool
+) -> Json:
     a, base = source.architecture, source.base
     assert a is not None and a.lora is not None
     name, _, revision = (base.hub_name or "").partition("@") if base else ("", "", "")
     # vLLM sizes its buffers by r and reads no pattern, so r is the largest. The scale, alpha / rank, is one for all.
     largest = max(ranks.values(), default=a.lora.rank)
-    others = {module: rank for module, rank in ranks.items() if rank != largest}
+    others = {
+        target: rank for target, rank in (ranks | dict.fromkeys(parameters, a.lora.rank)).items() if rank != largest
+    }
+    if parameters and a.lora.dropout:
+        logging.getLogger(__name__).warning(
+            "note: PEFT has no dropout for adapters on experts, so the export says lora_dropout 0. No logit changes."
+        )
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if a.score_head or a.num_labels else "CAUSAL_LM" if a.causal else None,
@@ -93,8 +131,9 @@ def _config(source: Checkpoint, ranks: dict[str, int], heads: list[str], transpo
         "revision": revision or None,
         "r": largest,
         "lora_alpha": a.lora.alpha * largest / a.lora.rank,
-        "lora_dropout": a.lora.dropout,
+        "lora_dropout": 0.0 if parameters else a.lora.dropout,
         "target_modules": sorted(ranks),
+        **({"target_parameters": parameters} if parameters else {}),
         "rank_pattern": others,
         "alpha_pattern": {module: a.lora.alpha * rank / a.lora.rank for module, rank in others.items()},
         "modules_to_save": heads or None,

@@ -1,41 +1,26 @@
 """Opening a Hugging Face model as a checkpoint."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import torch
-from torch import Tensor
 
 from anyshard.checkpoint.huggingface.experts import DOWN, GATE_UP, one_piece
 from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json, Rows
 from anyshard.checkpoint.huggingface.files import CONFIG, locate, read_assets, read_json, weight_files
 from anyshard.checkpoint.huggingface.heads import read_heads
-from anyshard.checkpoint.stored import Checkpoint, Piece, by_name, piece_in_memory
-from anyshard.checkpoint.tensorfile import TensorFile
+from anyshard.checkpoint.huggingface.quantized import expanded, scheme_of
+from anyshard.checkpoint.huggingface.tensors import Stored, tensors_in
+from anyshard.checkpoint.stored import Checkpoint, Piece, by_name
 from anyshard.config.architecture import Architecture
-from anyshard.data.files.cache import local_file
 from anyshard.errors import DamagedCheckpointError, InputError
-from anyshard.layout.boxes import Box, Shape
+from anyshard.layout.boxes import Shape
 from anyshard.store.paths import AnyPath
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
-
-
-@dataclass(frozen=True)
-class _Stored:
-    file: AnyPath
-    shape: Shape
-    dtype: torch.dtype
-    copy_to: Callable[[Box, Tensor], object]
-
-    def last_rows(self) -> Tensor:
-        box = Box.whole(self.shape).narrow(0, range(self.shape[0])[-64:])
-        rows = torch.empty(box.size)
-        self.copy_to(box, rows)
-        return rows
 
 
 def is_huggingface(path: AnyPath) -> bool:
@@ -46,7 +31,10 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
     """Open a folder, or NAME[@REVISION] on the hub. A folder with a config and no weights has no pieces."""
     folder = locate(name_or_folder, weights=True)
     family, config = _read_family(folder)
-    stored = {_full_name(family, name): tensor for file in weight_files(folder) for name, tensor in _tensors_in(file)}
+    with _naming_config(folder):
+        scheme = scheme_of(config)
+    stored = {name: tensor for file in weight_files(folder) for name, tensor in tensors_in(file)}
+    stored = {_full_name(family, name): tensor for name, tensor in expanded(stored, scheme).items()}
     if not stored:
         return Checkpoint("hf", folder, _architecture(folder, family, config, None), {}, assets=read_assets(folder))
     config |= _settle_tying(family, config, stored)
@@ -67,41 +55,26 @@ def _read_family(folder: AnyPath) -> tuple[Family, Json]:
     config = read_json(folder / CONFIG)
     if (model_type := str(config.get("model_type"))) not in FAMILIES:
         raise InputError(
-            f"{folder / CONFIG}: model_type {model_type:.80} is not supported; anyshard has {', '.join(FAMILIES)}."
+            f"{folder / CONFIG}: model_type {model_type:.80} is not supported; anyshard has {', '.join(FAMILIES)}. "
+            "Train it as a module of your own (docs/own-models.md), or add its family (docs/families.md)."
         )
     return FAMILIES[model_type], config
 
 
 def _architecture(folder: AnyPath, family: Family, config: Json, shapes: Mapping[str, Shape] | None) -> Architecture:
-    try:
+    with _naming_config(folder):
         fields = family.read_config(config)
         return Architecture(**fields, **read_heads(family, config, fields, shapes))
+
+
+@contextlib.contextmanager
+def _naming_config(folder: AnyPath) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from None
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise InputError(f"{folder / CONFIG} has a value of the wrong kind ({error}); correct it.") from None
-
-
-def _tensors_in(path: AnyPath) -> Iterator[tuple[str, _Stored]]:
-    if not path.is_file():
-        raise DamagedCheckpointError(f"{path} is missing; download or copy the model again.")
-    if path.suffix == ".safetensors":
-        file = TensorFile(path)
-        for name, entry in file.entries.items():
-            yield name, _Stored(path, entry.shape, entry.dtype, functools.partial(file.copy_to, name))
-        return
-    local = local_file(path)
-    try:
-        with local.open("rb") as start:
-            # Files from before PyTorch 1.6 are no zip archives, and cannot be mapped.
-            tensors = torch.load(local, map_location="cpu", weights_only=True, mmap=start.read(2) == b"PK")
-        for name, tensor in tensors.items():
-            piece = piece_in_memory(name, Box.whole(tensor.shape), tensor.detach())
-            yield str(name), _Stored(path, piece.box.size, piece.dtype, piece.copy_to)
-    except Exception as error:  # A damaged pickle can raise almost anything.
-        raise DamagedCheckpointError(
-            f"{path} is damaged, or holds more than named tensors ({type(error).__name__}); use a safetensors copy."
-        ) from None
 
 
 def _full_name(family: Family, name: str) -> str:
@@ -118,7 +91,7 @@ def _stored_name(modules: Mapping[str, str], source: str) -> str:
     return next(name for name in modules if modules[name] == source)
 
 
-def _settle_tying(family: Family, config: Json, stored: dict[str, _Stored]) -> Json:
+def _settle_tying(family: Family, config: Json, stored: dict[str, Stored]) -> Json:
     """Drop the second copy of a tied embedding. If it is no copy, return the setting that unties the two."""
     head = _stored_name(family.heads, "head") + ".weight"
     embedding = family.base + _stored_name(family.trunk, "embedding") + ".weight"
@@ -132,7 +105,7 @@ def _settle_tying(family: Family, config: Json, stored: dict[str, _Stored]) -> J
 
 
 def _pieces(
-    folder: AnyPath, family: Family, architecture: Architecture, stored: Mapping[str, _Stored]
+    folder: AnyPath, family: Family, architecture: Architecture, stored: Mapping[str, Stored]
 ) -> Iterator[Piece]:
     if architecture.num_layers > len(stored):
         raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
@@ -141,6 +114,8 @@ def _pieces(
         if name not in views and not name.endswith(family.derived):
             raise InputError(f"{tensor.file} has a tensor {name}, which is no part of the model in its {CONFIG}.")
     for name, view in views.items():
+        if name not in stored and not view.parts:
+            continue
         if name not in stored:
             raise DamagedCheckpointError(f"{folder} lacks the tensor {name}, which its {CONFIG} calls for.")
         tensor = stored[name]
@@ -149,6 +124,9 @@ def _pieces(
                 f"{tensor.file}: {name} has shape {list(tensor.shape)}, but {CONFIG} calls for {list(view.shape)}."
             )
         if not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1:
-            raise InputError(f"{tensor.file}: {name} is quantized ({tensor.dtype}); use the model's original weights.")
+            raise InputError(
+                f"{tensor.file}: {name} is quantized ({tensor.dtype}), but no quantization_config says how; "
+                "use the model's original weights."
+            )
         for part in cast(tuple[Rows, ...], view.parts):
             yield Piece(part.name, part.box, tensor.dtype, functools.partial(part.copy_from, tensor.copy_to))

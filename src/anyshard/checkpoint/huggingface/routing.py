@@ -22,6 +22,13 @@ def switch(config: Json, key: str) -> bool:
     return bool(config.get(key))
 
 
+def count_of(config: Json, key: str) -> int:
+    """Return a whole number, which is 0 for null."""
+    if config.get(key) is not None and not fits(int, config[key]):
+        raise unsupported(key, config[key], "Make it a whole number from 0.")
+    return config.get(key) or 0
+
+
 def amount(config: Json, key: str) -> float:
     if not fits(float, config.get(key)):
         raise unsupported(key, config.get(key), "Make it a number from 0.")
@@ -34,11 +41,13 @@ def read_experts(
     width: str,
     is_sparse: Callable[[int], bool] = lambda layer: True,
     mixer: str = "attention",
+    balanced: bool = True,
     **settings: object,
 ) -> Json:
     """Return the fields of a model whose layers have experts where `is_sparse`.
 
     `count` and `width` are the family's keys for those two, and `settings` are further fields of `Experts`.
+    `balanced` says whether the family's class in transformers has a balancing loss.
     """
     kinds = ["experts" if is_sparse(layer) else "mlp" for layer in layers_of(config)]
     fields: Json = {"block_pattern": pattern_of([mixer] * len(kinds), kinds)}
@@ -46,7 +55,7 @@ def read_experts(
         sizes = dict(zip(("count", "top_k", "width"), values_of(config, count, "num_experts_per_tok", width)))
         given: Json = sizes | settings
         fields["experts"] = Experts(**given)
-        if "router_aux_loss_coef" in config and switch(config, "output_router_logits"):
+        if balanced and switch(config, "output_router_logits"):
             fields["balancing"] = Balancing(pooled_aux_loss=amount(config, "router_aux_loss_coef"))
     return fields
 
@@ -56,8 +65,8 @@ def experts_of(architecture: Architecture) -> Experts:
     return architecture.experts
 
 
-def write_experts(architecture: Architecture, count: str, width: str) -> Json:
-    experts, coefficient = experts_of(architecture), architecture.balancing.pooled_aux_loss
+def write_experts(architecture: Architecture, count: str, width: str, balanced: bool = True) -> Json:
+    experts, coefficient = experts_of(architecture), architecture.balancing.pooled_aux_loss if balanced else 0
     return {
         count: experts.count,
         width: experts.width,

@@ -26,7 +26,15 @@ from anyshard.model.tensors import EMBEDDING, model_tensors
 from anyshard.store.paths import AnyPath, lies_in
 
 MAX_SHARD_BYTES = 5_000_000_000
-_STALE_KEYS = ("auto_map", "_name_or_path", "transformers_version", "num_labels", "_num_labels", *ROPE_KEYS)
+_STALE_KEYS = (
+    "auto_map",
+    "quantization_config",
+    "_name_or_path",
+    "transformers_version",
+    "num_labels",
+    "_num_labels",
+    *ROPE_KEYS,
+)
 
 
 def check_exportable(architecture: Architecture) -> None:
@@ -42,6 +50,11 @@ def huggingface_views(architecture: Architecture) -> dict[str, View]:
         name: replace(view, parts=tuple(part for part in view.parts if part.name in present))
         for name, view in family.views(exported).items()
     }
+
+
+def export_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    """An expert bias stays in float32: its values lie closer together than 16 bits can tell."""
+    return torch.float32 if name.endswith("e_score_correction_bias") else dtype
 
 
 def export_tensor(source: Checkpoint, view: View, dtype: torch.dtype) -> Tensor:
@@ -75,8 +88,13 @@ def write_huggingface(
             "warning: transformers uses one activation throughout BERT, so the masked-LM head of the export has "
             f"{exported.head_transform} in place of {architecture.head_transform}; its logits differ slightly."
         )
+    if exported.latent and architecture.latent and exported.latent != architecture.latent:
+        logging.getLogger(__name__).warning(
+            f"warning: transformers gives the latent norms an epsilon of {exported.latent.norm_eps} in place of "
+            f"{architecture.latent.norm_eps}, so the export's logits differ slightly."
+        )
     views = huggingface_views(architecture)
-    dtypes = {name: dtype or source.dtype(v.parts[0].name if v.parts else EMBEDDING) for name, v in views.items()}
+    dtypes = {name: _dtype(source, name, view, dtype) for name, view in views.items()}
     sizes = {name: math.prod(view.shape) * dtypes[name].itemsize for name, view in views.items()}
     shards = _shards(sizes, max_shard_bytes)
     with new_folder(destination) as folder:
@@ -93,6 +111,12 @@ def write_huggingface(
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
             write_json(folder / (SAFETENSORS + INDEX_SUFFIX), index)
         write_json(folder / CONFIG, config)
+
+
+def _dtype(source: Checkpoint, name: str, view: View, wanted: torch.dtype | None) -> torch.dtype:
+    if view.parts and not wanted:
+        return source.dtype(view.parts[0].name)
+    return export_dtype(name, wanted or source.dtype(EMBEDDING))
 
 
 def _shards(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:

@@ -2,13 +2,19 @@
 
 from anyshard.checkpoint.huggingface.families.bert import BERT
 from anyshard.checkpoint.huggingface.families.bloom import BLOOM
+from anyshard.checkpoint.huggingface.families.deepseek_v3 import DEEPSEEK_V3
 from anyshard.checkpoint.huggingface.families.falcon import FALCON
+from anyshard.checkpoint.huggingface.families.glm4_moe import GLM4_MOE
+from anyshard.checkpoint.huggingface.families.glm4_moe_lite import GLM4_MOE_LITE
 from anyshard.checkpoint.huggingface.families.gpt2 import GPT2
 from anyshard.checkpoint.huggingface.families.gpt_neox import GPT_NEOX
+from anyshard.checkpoint.huggingface.families.gpt_oss import GPT_OSS
+from anyshard.checkpoint.huggingface.families.kimi_k2 import KIMI_K2
 from anyshard.checkpoint.huggingface.families.llama import LLAMA
 from anyshard.checkpoint.huggingface.families.megatron_bert import MEGATRON_BERT
 from anyshard.checkpoint.huggingface.families.mistral import MISTRAL
 from anyshard.checkpoint.huggingface.families.mixtral import MIXTRAL
+from anyshard.checkpoint.huggingface.families.olmoe import OLMOE
 from anyshard.checkpoint.huggingface.families.qwen2 import QWEN2
 from anyshard.checkpoint.huggingface.families.qwen2_moe import QWEN2_MOE
 from anyshard.checkpoint.huggingface.families.qwen3 import QWEN3
@@ -21,5 +27,11 @@ FAMILIES = {
         MIXTRAL,
         QWEN3_MOE,
         QWEN2_MOE,
+        OLMOE,
+        DEEPSEEK_V3,
+        KIMI_K2,
+        GLM4_MOE,
+        GLM4_MOE_LITE,
+        GPT_OSS,
     )
 }

@@ -5,9 +5,11 @@ from anyshard.checkpoint.huggingface.rope import read_rope, write_rope
 from anyshard.config.architecture import Architecture
 
 
-def read_llama_like(config: Json, *, qkv_bias: bool = False, attention_output_bias: bool = False) -> Json:
+def read_llama_like(
+    config: Json, *, qkv_bias: bool = False, attention_output_bias: bool = False, rotary_fraction: float | None = None
+) -> Json:
     biases = {"qkv_bias": qkv_bias, "attention_output_bias": attention_output_bias, "mlp_bias": False}
-    return {"norm": "rmsnorm", "gated": True, **biases, **read_rope(config)}
+    return {"norm": "rmsnorm", "gated": True, **biases, **read_rope(config, fraction=rotary_fraction)}
 
 
 def _read(config: Json) -> Json:

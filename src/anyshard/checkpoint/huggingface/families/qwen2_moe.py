@@ -8,6 +8,7 @@ from anyshard.checkpoint.huggingface.families.qwen2 import QWEN2, read_window, w
 from anyshard.checkpoint.huggingface.family import Json, unsupported, values_of
 from anyshard.checkpoint.huggingface.rope import write_rope
 from anyshard.checkpoint.huggingface.routing import (
+    count_of,
     dense_layers,
     experts_of,
     layers_of,
@@ -31,8 +32,7 @@ def read_qwen_experts(config: Json, shared: bool) -> Json:
     (step,), dense = values_of(config, "decoder_sparse_step"), config.get("mlp_only_layers") or []
     if not (isinstance(dense, list) and all(fits(int, layer) for layer in dense)):
         raise unsupported("mlp_only_layers", dense, "Make it a list of layer numbers.")
-    if not fits(int, width := config["shared_expert_intermediate_size"] if shared else 0):
-        raise unsupported("shared_expert_intermediate_size", width, "Make it a whole number.")
+    width = count_of(config, "shared_expert_intermediate_size") if shared else 0
     return read_experts(
         config,
         *_SIZES,
