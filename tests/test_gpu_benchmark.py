@@ -1,5 +1,6 @@
 """The GPU benchmark's harness and arithmetic, without a GPU or a peer."""
 
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -14,7 +15,7 @@ from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.contenders import CONTENDERS, Contender, line_up
 from benchmarks.gpu.kernels import Launch, break_down, read_trace
 from benchmarks.gpu.runs import Job, Measurement, Result, run
-from benchmarks.gpu.shapes import SHAPES
+from benchmarks.gpu.shapes import SHAPES, TOYS
 from benchmarks.gpu.targets import TARGETS
 
 
@@ -79,10 +80,18 @@ def test_the_shapes_have_the_sizes_of_the_models_they_stand_for():
     multiplied, attention = 8_030_261_248 - 128256 * 4096 - 65 * 4096, 12 * 32 * 4096 * 4096 // 2
     assert SHAPES["8b"].flops_per_token() == 6 * multiplied + attention
     assert SHAPES["8b"].flops_per_token(lora=True) == 4 * multiplied + attention
+    whole = dataclasses.replace(SHAPES["moe4"], layers=48)
+    assert whole.parameters() == 30_532_122_624
+    multiplied = 30_532_122_624 - 48 * 120 * 3 * 2048 * 768 - 151936 * 2048 - 97 * 2048 - 96 * 128
+    assert whole.flops_per_token() == 6 * multiplied + 12 * 48 * 4096 * 4096 // 2
+
+
+@pytest.mark.parametrize("toy", TOYS)
+def test_anyshard_builds_a_model_of_the_shapes_size(toy):
     sizes = []
-    with anyshard.Trainer(SHAPES["toy"].flags() | {"device": "cpu"}) as trainer:
+    with anyshard.Trainer(SHAPES[toy].flags() | {"device": "cpu"}) as trainer:
         anyshard.stream_weights(trainer.live_model, lambda weights: sizes.extend(w.numel() for _, w in weights))
-    assert sum(sizes) == SHAPES["toy"].parameters()
+    assert sum(sizes) == SHAPES[toy].parameters()
 
 
 def test_a_default_run_measures_every_target_and_trains_8b_only_with_lora():

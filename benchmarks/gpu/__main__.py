@@ -10,7 +10,7 @@ from anyshard.training.report.console import PEAK_TFLOPS
 from benchmarks.gpu import report
 from benchmarks.gpu.contenders import CONTENDERS, line_up
 from benchmarks.gpu.runs import Results, run
-from benchmarks.gpu.shapes import MAX_STEPS, SHAPES
+from benchmarks.gpu.shapes import MAX_STEPS, SHAPES, TOYS
 
 PACKAGES = ("anyshard", "torch", "triton", "torchtitan", "torchao", "transformers", "liger-kernel", "peft")
 
@@ -18,9 +18,9 @@ PACKAGES = ("anyshard", "torch", "triton", "torchtitan", "torchao", "transformer
 def parse_options(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("--shapes", nargs="+", choices=SHAPES, help="Default: all but toy; with --device cpu, toy.")
+    add("--shapes", nargs="+", choices=SHAPES, help="Default: all but the toys; with --device cpu, the toys.")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"Default: {', '.join(CONTENDERS)}.")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the harness, on the toy shape.")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the harness, on the toy shapes.")
     add("--peak-tflops", type=float, help="The card's dense bf16 peak, for MFU. Default: known for common cards.")
     add("--warmups", type=int, default=3, help="Steps before the timed ones. Default: %(default)s.")
     add("--steps", type=int, default=5, help="Timed steps, of which the median counts. Default: %(default)s.")
@@ -34,9 +34,9 @@ def parse_options(argv: list[str] | None) -> argparse.Namespace:
     if options.warmups + options.steps >= MAX_STEPS:
         parser.error(f"--warmups and --steps must come to less than {MAX_STEPS}.")
     if options.device == "cpu":
-        options.shapes = options.shapes or ["toy"]
-        if set(options.shapes) != {"toy"}:
-            parser.error("--device cpu takes only the toy shape; python -m benchmarks.speed measures a CPU.")
+        options.shapes = options.shapes or TOYS
+        if set(options.shapes) - set(TOYS):
+            parser.error("--device cpu takes only the toy shapes; python -m benchmarks.speed measures a CPU.")
     return options
 
 

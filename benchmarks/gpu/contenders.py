@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from benchmarks.gpu.shapes import LORA_RANK, Shape
+from benchmarks.gpu.shapes import LORA_RANK, SHAPES, TOYS, Shape
 
 Step = Callable[[], tuple[int, SupportsFloat]]
 """Trains on one global batch, and returns its tokens and its loss. Kernels may still be running when it returns."""
@@ -24,6 +24,9 @@ class Contender:
     lora: bool = False
     triton_only: bool = False
     """It has no plain kernels, so on a CPU it needs Triton's interpreter."""
+    dense: bool = True
+    mixtures: bool = True
+    """These two say which kinds of shape it takes."""
 
     def missing(self) -> list[str]:
         return [package for package in self.needs if importlib.util.find_spec(package) is None]
@@ -39,13 +42,16 @@ CONTENDERS = {
     "anyshard-packed": Contender("ours", {"reset_attention_mask": True, "reset_position_ids": True}),
     "anyshard-triton": Contender("ours", {"kernels": "triton"}, triton_only=True),
     "anyshard-fp8": Contender("ours", {"fp8": True}),
-    "anyshard-lora": Contender("ours", {"lora_rank": LORA_RANK}, lora=True),
+    "anyshard-lora": Contender("ours", {"lora_rank": LORA_RANK}, lora=True, mixtures=False),
     "torchtitan": Contender("titan", {}, ("torchtitan",), "anyshard"),
     "torchtitan-lean": Contender("titan", {"lean": True}, ("torchtitan",), "anyshard"),
-    "torchtitan-fp8": Contender("titan", {"fp8": True}, ("torchtitan", "torchao"), "anyshard-fp8"),
+    "torchtitan-fp8": Contender("titan", {"fp8": True}, ("torchtitan", "torchao"), "anyshard-fp8", mixtures=False),
     "transformers-liger": Contender("liger", {}, ("liger_kernel",), "anyshard", triton_only=True),
+    "transformers-grouped": Contender(
+        "liger", {"own_experts": True}, ("liger_kernel",), "anyshard", triton_only=True, dense=False
+    ),
     "peft-liger": Contender(
-        "liger", {"lora": True}, ("liger_kernel", "peft"), "anyshard-lora", lora=True, triton_only=True
+        "liger", {"lora": True}, ("liger_kernel", "peft"), "anyshard-lora", lora=True, triton_only=True, mixtures=False
     ),
 }
 
@@ -54,11 +60,13 @@ def line_up(shapes: Sequence[str] | None, contenders: Sequence[str] | None) -> l
     """The (shape, contender) pairs to run, in order. Unless both are named, 8b is for LoRA and LoRA is for 8b."""
     both_named = bool(shapes and contenders)
     pairs = []
-    for shape in dict.fromkeys(shapes or ["135m", "1b", "8b8", "8b"]):
+    for shape in dict.fromkeys(shapes or ["135m", "1b", "8b8", "8b", "moe4"]):
         for name, contender in CONTENDERS.items():
             if contenders and name not in contenders:
                 continue
-            if both_named or shape == "toy" or contender.lora == (shape == "8b"):
+            if not (contender.mixtures if SHAPES[shape].experts else contender.dense):
+                continue
+            if both_named or shape in TOYS or contender.lora == (shape == "8b"):
                 pairs.append((shape, name))
     return pairs
 

@@ -60,4 +60,5 @@ TARGETS = [
     Target("8b", "anyshard-lora", "speed", 1.2, "peft-liger"),
     # Only LoRA fits all of 8B on one card. It still draws every weight from scratch.
     Target("8b", "anyshard-lora", "start", 60),
+    Target("moe4", "anyshard", "speed", 1.1, "torchtitan"),
 ]

@@ -16,8 +16,8 @@ from torchtitan.components.quantization import Float8LinearConverter
 from torchtitan.components.quantization.utils import has_quantization
 from torchtitan.config import CompileConfig, Configurable, ParallelismConfig, TrainingConfig
 from torchtitan.distributed import parallel_dims
-from torchtitan.models import llama3
-from torchtitan.models.common import ComplexRoPE, Embedding, Linear, RMSNorm
+from torchtitan.models import llama3, qwen3
+from torchtitan.models.common import ComplexRoPE, CosSinRoPE, Embedding, Linear, RMSNorm
 from torchtitan.models.common.attention import ScaledDotProductAttention
 from torchtitan.protocols.model_spec import ModelSpec
 from torchtitan.tools import utils
@@ -57,7 +57,11 @@ def prepare(shape: Shape, device: str, fp8: bool = False, lean: bool = False) ->
     # What torchtitan's own start does, without the port that its rendezvous would open.
     torch.autograd.set_multithreading_enabled(False)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    trainer = LossKeepingTrainer(_config(shape, _model(shape, fp8, emulate=device == "cpu"), lean))
+    model = _qwen3_moe(shape) if shape.experts else _llama(shape, fp8, emulate=device == "cpu")
+    for layer in model.layers:
+        # Whole rows need no mask, so it can have cuDNN's kernel, as anyshard does, in place of flex_attention.
+        layer.attention.inner_attention = ScaledDotProductAttention.Config()
+    trainer = LossKeepingTrainer(_config(shape, model, lean))
     check_size("parameters", sum(weight.numel() for weight in trainer.model_parts[0].parameters()), shape.parameters())
     batches = _micro_batches(shape)
     trainer.step = 1  # Step 1 always logs.
@@ -71,13 +75,13 @@ def prepare(shape: Shape, device: str, fp8: bool = False, lean: bool = False) ->
     return step
 
 
-def _config(shape: Shape, model: llama3.Llama3Model.Config, lean: bool) -> Trainer.Config:
+def _config(shape: Shape, model: llama3.Llama3Model.Config | qwen3.Qwen3Model.Config, lean: bool) -> Trainer.Config:
     loss = CrossEntropyLoss.Config(global_vocab_size=shape.vocab)
     spec = ModelSpec(
-        name="llama3",
+        name="qwen3" if shape.experts else "llama3",
         flavor="benchmark",
         model=model,
-        parallelize_fn=llama3.parallelize_llama,
+        parallelize_fn=qwen3.parallelize_qwen3 if shape.experts else llama3.parallelize_llama,
         pipelining_fn=None,
         post_optimizer_build_fn=None,
         state_dict_adapter=None,
@@ -105,7 +109,7 @@ def _config(shape: Shape, model: llama3.Llama3Model.Config, lean: bool) -> Train
     )
 
 
-def _model(shape: Shape, fp8: bool, emulate: bool) -> llama3.Llama3Model.Config:
+def _llama(shape: Shape, fp8: bool, emulate: bool) -> llama3.Llama3Model.Config:
     """Put together as torchtitan's own sizes of Llama 3 are, from helpers that only the pinned release promises."""
     layers = llama3._build_llama3_layers(
         n_layers=shape.layers,
@@ -113,12 +117,9 @@ def _model(shape: Shape, fp8: bool, emulate: bool) -> llama3.Llama3Model.Config:
         n_heads=shape.heads,
         n_kv_heads=shape.kv_heads,
         hidden_dim=shape.ffn,
-        rope=ComplexRoPE.Config(dim=shape.hidden // shape.heads, max_seq_len=shape.seq_length, theta=500000),
+        rope=ComplexRoPE.Config(dim=shape.head_dim, max_seq_len=shape.seq_length, theta=500000),
         attn_backend="flex",
     )
-    for layer in layers:
-        # Whole rows need no mask, so it can have cuDNN's kernel, as anyshard does, in place of flex_attention.
-        layer.attention.inner_attention = ScaledDotProductAttention.Config()
     model = llama3.Llama3Model.Config(
         dim=shape.hidden,
         vocab_size=shape.vocab,
@@ -139,6 +140,35 @@ def _model(shape: Shape, fp8: bool, emulate: bool) -> llama3.Llama3Model.Config:
         if not has_quantization(model):
             raise RuntimeError("torchtitan converted no layer to float8")
     return model
+
+
+def _qwen3_moe(shape: Shape) -> qwen3.Qwen3Model.Config:
+    layers = qwen3._build_qwen3_moe_layers(
+        n_layers=shape.layers,
+        dim=shape.hidden,
+        n_heads=shape.heads,
+        n_kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        moe_hidden_dim=shape.ffn,
+        num_experts=shape.experts,
+        top_k=shape.top_k,
+        rope=CosSinRoPE.Config(dim=shape.head_dim, max_seq_len=shape.seq_length, theta=1e6),
+        attn_backend="flex",
+        moe_comm_backend="standard",
+    )
+    for layer in layers:
+        # No contender balances the load.
+        layer.moe.load_balance_coeff = None
+    return qwen3.Qwen3Model.Config(
+        dim=shape.hidden,
+        vocab_size=shape.vocab,
+        tok_embeddings=Embedding.Config(
+            num_embeddings=shape.vocab, embedding_dim=shape.hidden, param_init=qwen3._EMBEDDING_INIT
+        ),
+        layers=layers,
+        norm=qwen3._qwen3_norm(shape.hidden),
+        lm_head=Linear.Config(in_features=shape.hidden, out_features=shape.vocab, param_init=qwen3._LINEAR_INIT),
+    )
 
 
 def _micro_batches(shape: Shape) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
