@@ -22,7 +22,8 @@ from anyshard.run.plan import plan_model
 from benchmarks.gpu.shapes import SHAPES
 from benchmarks.meta_step import meta_batch, meta_engine, step, training, triton_launches
 
-_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "_scaled_mm"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "_scaled_mm", "_grouped_mm"}
+_PRODUCTS |= {"grouped_product", "grouped_weight_product", "grouped_fp8_weight_product"}
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
 _ONLY_WRITE = {"copy_", "zero_", "fill_"}
 _READ_ONLY_THEIR_SHAPE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
@@ -98,7 +99,7 @@ def fused_norm(x: Tensor, shape: Any, gain: Tensor, eps: float) -> Tensor:
 
 
 def count(shape: str, triton: bool = True, fp8: bool = False) -> Traffic:
-    """Count a step on an H100. Without `triton` it has the kernels that a GPU falls back to."""
+    """Count a step on an H100. Without `triton`, what lies between the products is what a GPU falls back to."""
     config = TrainConfig.from_dict(SHAPES[shape].flags())
     model, batch_size = plan_model(config, replicas=1)
     architecture, length = model.architecture, model.seq_length
@@ -118,7 +119,7 @@ def count(shape: str, triton: bool = True, fp8: bool = False) -> Traffic:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=["135m", "1b", "8b8"], help=f"Any of {', '.join(SHAPES)}.")
+    parser.add_argument("shapes", nargs="*", default=["135m", "1b", "8b8", "moe4"], help=f"Any of {', '.join(SHAPES)}.")
     print("| Shape | Kernels | GB outside products and attention | Ratio | Launches | Waits | The largest, in GB |")
     print("|---|---|---|---|---|---|---|")
     for shape in parser.parse_args().shapes:

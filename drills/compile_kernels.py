@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from anyshard.config.architecture import Architecture, Lora, pattern_of
-from anyshard.config.layers import Latent
+from anyshard.config.layers import Experts, Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.kernels.reference import ACTIVATIONS
@@ -42,6 +42,10 @@ _DEEPSEEK = dataclasses.replace(
     _QWEN, num_kv_heads=32, head_dim=192, qk_norm=False, latent=Latent(0, 512, 64, 128, norm_eps=None),
     block_pattern=pattern_of(["latent"], ["mlp"]),
 )  # fmt: skip
+# Only the first of its two projections is wide enough for FP8.
+_MIXTURE = dataclasses.replace(
+    _QWEN, experts=Experts(16, 8, 768), block_pattern=pattern_of(["attention"], ["experts"]), mlp_bias=True
+)
 
 
 class Run(NamedTuple):
@@ -57,7 +61,12 @@ def runs(everything: bool) -> Iterator[Run]:
     yield Run(_QWEN, fp8=True)
     yield Run(dataclasses.replace(_GPT2, sinks="learned", score_cap=50.0), torch.float16)
     yield Run(_DEEPSEEK, kernels="auto")
+    yield Run(_MIXTURE, fp8=True)
     if everything:
+        yield Run(dataclasses.replace(_MIXTURE, experts=Experts(512, 2, 1030), hidden_size=7168), torch.float16)
+        yield Run(dataclasses.replace(_MIXTURE, experts=Experts(5, 1, 1030), hidden_size=1027), fp8=True)
+        yield Run(dataclasses.replace(_MIXTURE, lora=Lora(8, 16)))
+        yield Run(dataclasses.replace(_MIXTURE, experts=Experts(3, 2, 37)), torch.float32)
         yield Run(_AWKWARD, torch.float32, fp8=True, trees=True)
         yield Run(dataclasses.replace(_GPT2, positions="learned", causal=False), torch.float32)
         yield Run(dataclasses.replace(_QWEN, qk_norm=False, lora=Lora(8, 16, 0.1), head_dim=64), trees=True)

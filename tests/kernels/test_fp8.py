@@ -80,6 +80,37 @@ def test_gradients_carry_the_rounding_of_their_format_and_no_more(model):
     assert finer["layers.0.down.weight"] < hybrid["layers.0.down.weight"]
 
 
+# Every token takes every expert, so that no rounding can change a choice.
+MIXTURE = SHORT | {"num_layers": 1, "num_experts": 3, "moe_router_topk": 3, "disable_bias_linear": False}
+MIXTURE |= {"init_method_std": 0.05, "global_batch_size": 3}
+
+
+def test_experts_round_too(monkeypatch):
+    flags = MIXTURE | {"train_iters": 1, "clip_grad": 0}
+    exact = {name: torch.from_numpy(values) for name, _, values in run(flags).gradients if "experts" in name}
+    # Only the experts' first matrices are this high.
+    monkeypatch.setattr(
+        fp8.Fp8, "covers", lambda self, layer, layers, shape: shape[0] == 2 * AWKWARD["ffn_hidden_size"]
+    )
+    hybrid, finer = (gradient_errors(flags | {"fp8_format": name}, exact) for name in ("hybrid", "e4m3"))
+    wide = gradient_errors(flags | {"fp8": True, "no_fp8_wgrad": True}, exact)
+    name = "layers.0.experts.gate_up.weight"
+    assert 0.01 < wide[name] < finer[name] < hybrid[name] and max(hybrid.values()) < 0.2
+
+
+@pytest.mark.slow
+def test_a_mixture_agrees_to_the_rounding_and_expert_parallelism_moves_no_scale():
+    flags = MIXTURE | {"fp8": True, "micro_batch_size": 3}
+    whole = run(flags).steps
+    assert_same_steps(run(flags | {"ep": 3, "zero_stage": 3, "recompute_activations": True}, 3).steps, whole, rel=3e-2)
+    for other in ({"tp": 2}, {"kernels": "triton"}, {"recompute_granularity": "full"}):
+        assert_same_steps(run(flags | other).steps, whole, rel=3e-2)
+    assert_same_steps(run(flags | {"lora_rank": 2}).steps, run(flags | {"lora_rank": 2, "fp8": False}).steps, rel=0.1)
+    exact = flags | {"bitwise": True, "micro_batch_size": 1, "bf16": True}
+    alone, spread = run_all(2, [exact, exact | {"ep": 2}])
+    assert_identical(spread.tensors(), alone.tensors())
+
+
 def test_first_and_last_layers_can_be_left_out():
     def losses(**flags):
         return run(SHORT | flags).column("loss")

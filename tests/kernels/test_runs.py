@@ -78,6 +78,24 @@ def test_16_bits_with_replicas_that_share_the_optimizer(precision):
     assert ours.steps[-1]["grad_norm"] == pytest.approx(expected.steps[-1]["grad_norm"], rel=3e-2)
 
 
+MIXTURE = AWKWARD | SMALL | {"num_layers": 1, "num_experts": 5, "disable_bias_linear": False, "moe_aux_loss_coeff": 0.1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"ep": 2, "recompute_activations": True},
+        {"tp": 2, "lora_rank": 2, "lora_dropout": 0.2},
+        {"tp": 2, "ep": 2, "global_batch_size": 1, "seq_length": 1},
+    ],
+    ids=["travelling", "lora", "a rank without rows"],
+)
+def test_mixtures(flags):
+    ours, expected = run(MIXTURE | flags | TRITON, 2), run(MIXTURE | flags | REFERENCE | {"tp": 1, "ep": 1})
+    assert_same_steps(ours.steps, expected.steps, rel=2e-5)
+
+
 def test_dpo_takes_log_probabilities_from_a_split_vocabulary(folder):
     flags = family_flags("llama", folder) | {"data_path": folder / "preferences.jsonl", "objective": "dpo"}
     assert_same_steps(run(flags | TRITON | {"tp": 2}).steps, run(flags | REFERENCE).steps)

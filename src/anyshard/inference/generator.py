@@ -30,6 +30,7 @@ from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
 from anyshard.layout.deal import deal
 from anyshard.model.builder import StageBuilder
+from anyshard.model.expert_linear import ExpertLinear
 from anyshard.model.linear import Linear
 from anyshard.model.stages import TransformerStages
 from anyshard.model.sublayer import sublayers_of
@@ -213,7 +214,7 @@ class Generator:
         if held < _PACKED_SHARE_OF_MEMORY * usable_memory():
             for stage in self._model.stages.values():
                 for module in stage.modules():
-                    if isinstance(module, Linear):
+                    if isinstance(module, Linear | ExpertLinear):
                         module.pack(packed)
                 if stage.heads and stage.heads.vocabulary:
                     stage.heads.vocabulary.weight.packed = packed(stage.heads.vocabulary.weight.parameter)

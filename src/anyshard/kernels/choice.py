@@ -193,7 +193,7 @@ class _Chooser:
 
             ours = GroupedProducts(major, steady=self._config.deterministic)
             if self._passes("the Triton kernel for expert products", partial(self._checker.operation, "grouped", ours)):
-                grouped, name = ours, TRITON
+                grouped, name, kernels = ours, TRITON, dataclasses.replace(kernels, pack=None)
         # It takes only large groups, so the rounding of a row would depend on how many others there are.
         allowed = self._config.kernels == "auto" and not self._config.deterministic
         if allowed and major in _HAS_CUTLASS_GROUPS and self._demands.dtype == torch.bfloat16:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -189,8 +189,8 @@ class Kernels:
     fp8: Fp8 | None = None
     grouped_fp8: GroupedFp8 | None = None
     """Given with `fp8`, whose settings it follows."""
-    pack: Callable[[Tensor], Tensor] | None = None
-    """Returns an opaque copy of a matrix that `multiply` takes as `b`, and reads faster for a few rows."""
+    pack: Callable[[Tensor], Any] | None = None
+    """Returns an opaque copy of a `b` for `products` or `grouped`, which they read faster for a few rows."""
     names: Mapping[str, str] = field(default_factory=dict)
     """The implementation of each operation that the run uses."""
     attention_names: Mapping[str, str] = field(default_factory=dict)

@@ -39,7 +39,8 @@ def _notes(plan: RunPlan) -> list[str]:
         notes.append("FP8 is emulated here: the blocks' linear layers round as FP8 does, and run slower, not faster.")
     elif kernels.fp8:
         a, least = plan.architecture, kernels.fp8.narrowest
-        if min(a.hidden_size, a.ffn_hidden_size, a.num_heads * a.head_dim) < least:
+        narrowest_mlp = min(a.ffn_hidden_size, a.experts.width) if a.experts else a.ffn_hidden_size
+        if min(a.hidden_size, narrowest_mlp, a.num_heads * a.head_dim) < least:
             which = "all of this model's matrices, which have" if a.hidden_size < least else "matrices with"
             notes.append(f"--fp8 leaves out {which} a side under {least}: it would slow them down.")
     if plan.config.parallel.compile and "activate" in kernels.names and "torch.compile" not in kernels.names.values():

@@ -38,7 +38,7 @@ class Param:
     _term: Tensor | None = None
     on_gradient: Callable[[], None] | None = None
     """Told each time that one use of the parameter has added its gradient."""
-    packed: Tensor | None = None
+    packed: Any = None
     """A copy for products without a gradient, adapters included. Whoever changes the parameter must drop it."""
     quantized: Any = None
     """Its FP8 copies, which must be dropped likewise."""

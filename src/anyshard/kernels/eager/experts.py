@@ -27,7 +27,9 @@ class CpuGroupedProducts(LoopedProducts):
     def __init__(self) -> None:
         super().__init__(CpuProducts())
 
-    def multiply(self, a: Tensor, b: Tensor, groups: Groups, bias: Tensor | None = None) -> Tensor:
+    def multiply(self, a: Tensor, b: Tensor | list[Tensor], groups: Groups, bias: Tensor | None = None) -> Tensor:
+        if isinstance(b, list):
+            return self._multiply_packed(a, b, groups, bias)
         if cpu_lacks(a.dtype):
             return super().multiply(a, b, groups, bias)
         busy, factors = list(_busy(groups, a.dtype)), b.mT
@@ -56,6 +58,13 @@ class CpuGroupedProducts(LoopedProducts):
         if overwrite:
             for expert in idle:
                 out[expert].zero_()
+
+    def _multiply_packed(self, a: Tensor, b: list[Tensor], groups: Groups, bias: Tensor | None) -> Tensor:
+        parts = [a.new_empty(0, len(b[0]))]
+        for expert, rows, _ in _busy(groups, a.dtype):
+            size, own = rows.stop - rows.start, None if bias is None else bias[expert]
+            parts.append(self._products.multiply(_window(a, rows, padded_rows(size)), b[expert], own)[:size])
+        return torch.cat(parts)
 
 
 def _busy(groups: Groups, dtype: torch.dtype) -> Iterator[tuple[int, slice, int]]:

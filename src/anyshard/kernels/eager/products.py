@@ -77,7 +77,9 @@ def can_pack(dtype: torch.dtype) -> bool:
     return onednn and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 
 
-def packed(weight: Tensor) -> Tensor:
+def packed(weight: Tensor) -> Any:
+    if weight.ndim == 3:
+        return [packed(matrix) for matrix in weight]
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _ROWS_PACKED_FOR)
 
 
