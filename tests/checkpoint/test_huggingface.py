@@ -255,6 +255,7 @@ def test_the_hub_is_asked_once_for_what_a_cached_model_lacks(tmp_path, monkeypat
         (LLAMA, {"norm_plus_one": True, "rope_scaling": RopeScaling("linear", 2)}, "llama"),
         (LLAMA, {"qkv_bias": True, "attention_output_bias": True, "mlp_bias": True}, "llama"),
         (LLAMA, {"hidden_size": 22}, "mistral"),
+        (LLAMA, {"rotary_fraction": 0.7}, "phi3"),
         (LLAMA, {"sliding_window": 7}, "mistral"),
         (LLAMA, {"qkv_bias": True, "sliding_window": 7}, "qwen2"),
         (LLAMA, {"qk_norm": True, "family": "llama"}, "qwen3"),
@@ -274,7 +275,10 @@ def test_a_model_without_a_family_gets_one_that_fits(tmp_path, base, changes, mo
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rotary_fraction": 0.7}, "rotary_fraction = 0.7"),
+        (
+            {"rotary_fraction": 0.7, "mlp_bias": True, "qkv_bias": True, "attention_output_bias": True},
+            "rotary_fraction = 0.7",
+        ),
         ({"positions": "none"}, "positions = none"),
         ({"score_head": "mlp"}, "score_head = mlp"),
     ],

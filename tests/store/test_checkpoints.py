@@ -25,6 +25,8 @@ from anyshard.state.param import Held
 from anyshard.store import lease
 from anyshard.store.files import copy, same_content
 from anyshard.store.paths import path_of
+from tests.checkpoint.test_wrappers import FLAGS as WRAPPED
+from tests.checkpoint.test_wrappers import assert_carried, save_gemma3
 from tests.support.models import save_tiny_model
 from tests.support.runs import AWKWARD, as_argv, assert_identical, assert_same_steps, read_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_tokenizer
@@ -280,3 +282,14 @@ def test_the_doctor_tries_the_bucket_and_leaves_nothing(bucket, capsys):
     assert main(["doctor", "--json", *as_argv(SMALL | {"save": bucket / "run", "export_hf": bucket / "hf"})]) == 0
     assert any(f"all ranks see {bucket}/run" in f["text"] for f in json.loads(capsys.readouterr().out)["findings"])
     assert not bucket.files()
+
+
+@pytest.mark.slow
+def test_a_vision_tower_passes_through_a_store(bucket, tmp_path):
+    save_gemma3(tmp_path / "in", odd=True)
+    flags = WRAPPED | {"hf_model": tmp_path / "in", "save": str(bucket / "run"), "save_interval": 1, "keep_last": 1}
+    for more in ({"exit_interval": 1}, {}):
+        with anyshard.Trainer(flags | more) as trainer:
+            trainer.train()
+    assert main(["checkpoint", "convert", str(bucket / "run"), str(tmp_path / "out"), "--to", "hf"]) == 0
+    assert_carried(tmp_path / "out", tmp_path / "in")

@@ -1,5 +1,7 @@
 """Tiny random transformers models of every family, with weights large enough for a mistake to show."""
 
+import copy
+
 import torch
 
 VOCAB_SIZE = 131
@@ -15,6 +17,8 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [1.2, 4.0, 9.0]}
+_GEMMA = {**_LLAMA, "head_dim": 12, "query_pre_attn_scalar": 7}
 
 _MOE = {**_LLAMA, "num_experts_per_tok": 2}
 _QWEN_MOE = {**_MOE, "num_experts": 5, "moe_intermediate_size": 20}
@@ -65,6 +69,31 @@ CLASSIC = {
 }
 # One model for each later family, with all that sets the family apart. tests/model/test_later_families.py runs them.
 LATER = {
+    "gemma2": (
+        "gemma2",
+        {**_GEMMA, "sliding_window": 5, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {**_GEMMA, "sliding_window": 5, "sliding_window_pattern": 2, "rope_local_base_freq": 50.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi3": (
+        "phi3",
+        {**_LLAMA, "sliding_window": 5, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
+        | {"rope_parameters": _LONGROPE},
+    ),
+    "olmo2": ("olmo2", _LLAMA),
+    "olmo3": (
+        "olmo3",
+        {**_LLAMA, "sliding_window": 5, "num_hidden_layers": 4, "rope_scaling": _YARN},
+    ),
+    "smollm3": ("smollm3", {**_LLAMA, "no_rope_layer_interval": 2}),
+    "granite": (
+        "granite",
+        {**_LLAMA, "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
+        | {"logits_scaling": 1.9, "tie_word_embeddings": True},
+    ),
     "mixtral": ("mixtral", {**_MOE, "num_local_experts": 5, "intermediate_size": 20, "sliding_window": 5}),
     "qwen2-moe": (
         "qwen2_moe",
@@ -95,6 +124,18 @@ VARIANTS = {
     "deepseek-dense": ("deepseek_v3", {**_DEEPSEEK, "first_k_dense_replace": 3, "rope_parameters": _YARN}),
     "glm4-moe-lite": ("glm4_moe_lite", {**_DEEPSEEK, "mlp_layer_types": ["sparse", "dense", "sparse"]}),
     "gpt-oss-unscaled": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {"rope_type": "default"}, "attention_bias": False}),
+    "gemma2-plain": (
+        "gemma2",
+        {**_GEMMA, "attention_bias": True, "attn_logit_softcapping": None, "tie_word_embeddings": False},
+    ),
+    "smollm3-windows": (
+        "smollm3",
+        {**_LLAMA, "no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": 5}
+        | {
+            "rope_parameters": _YARN
+            | {"truncate": False, "beta_fast": 2.0, "beta_slow": 0.3, "mscale": 1.3, "mscale_all_dim": 0.6}
+        },
+    ),
 }
 DECODERS = CLASSIC | LATER | VARIANTS
 ENCODERS = {"bert": ("bert", _BERT), "megatron-bert": ("megatron-bert", _BERT)}
@@ -108,7 +149,8 @@ def tiny_model(name, head=None, seed=0, **changes):
     model_type, settings = MODELS[name]
     no_special_ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     settings = {"vocab_size": VOCAB_SIZE, **no_special_ids, **settings, **changes}
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    # A config fills its defaults into the dictionaries that it is given.
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     auto = getattr(transformers, "AutoModelFor" + (head or ("CausalLM" if name in DECODERS else "PreTraining")))
     model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)

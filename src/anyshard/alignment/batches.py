@@ -85,6 +85,8 @@ class Dealer:
     """In place of `most_tokens`."""
     group: int = 1
     """This many consecutive episodes always share a micro-batch."""
+    longest_short: tuple[int, ...] = ()
+    """Each model's `Architecture.longest_short_sequence`. A row has no episodes on both sides of one."""
 
     def batches(self, episodes: Sequence[Episode], numbers: range, mesh: Mesh) -> list[EpisodeBatch]:
         """Return this replica's share of the numbered episodes, on the device."""
@@ -99,13 +101,15 @@ class Dealer:
     def _micro_batches(self, episodes: Sequence[Episode], own: range, pp: int) -> Iterator[list[_Tree]]:
         if self.most_episodes:
             size = max(1, self.most_episodes // self.group) * self.group
-            yield from (_trees(episodes, own[start : start + size], _TREE_TOKENS) for start in range(0, len(own), size))
+            yield from (
+                self._trees(episodes, own[start : start + size], _TREE_TOKENS) for start in range(0, len(own), size)
+            )
             return
         limit = min(self.most_tokens, _TREE_TOKENS)
         if self.group > 1:
-            units = [_trees(episodes, own[at : at + self.group], limit) for at in range(0, len(own), self.group)]
+            units = [self._trees(episodes, own[at : at + self.group], limit) for at in range(0, len(own), self.group)]
         else:
-            units = [[tree] for tree in _trees(episodes, own, limit)]
+            units = [[tree] for tree in self._trees(episodes, own, limit)]
         sizes = [sum(len(tree.tokens) for tree in unit) for unit in units]
         # A pipeline needs several micro-batches to keep its stages busy.
         most = self.most_tokens if pp == 1 else min(self.most_tokens, sum(sizes) // (2 * pp))
@@ -119,18 +123,20 @@ class Dealer:
         if batch:
             yield batch
 
-
-def _trees(episodes: Sequence[Episode], numbers: range, limit: int) -> list[_Tree]:
-    trees: list[_Tree] = []
-    for number in numbers:
-        episode = episodes[number]
-        shared = trees[-1].shared(episode) if trees else 0
-        added = len(episode.prompt) + len(episode.completion) - 1 - shared
-        # A long shared prompt is worth a longer row: that takes less memory than two rows would.
-        if not shared or len(trees[-1].tokens) + added > max(limit, 2 * shared):
-            trees.append(_Tree(number))
-        trees[-1].add(episode)
-    return trees
+    def _trees(self, episodes: Sequence[Episode], numbers: range, limit: int) -> list[_Tree]:
+        trees: list[_Tree] = []
+        was_long: list[bool] = []
+        for number in numbers:
+            episode = episodes[number]
+            length = len(episode.prompt) + len(episode.completion) - 1
+            long = [length > most for most in self.longest_short]
+            shared = trees[-1].shared(episode) if trees and long == was_long else 0
+            # A long shared prompt is worth a longer row: that takes less memory than two rows would.
+            if not shared or len(trees[-1].tokens) + length - shared > max(limit, 2 * shared):
+                trees.append(_Tree(number))
+            trees[-1].add(episode)
+            was_long = long
+        return trees
 
 
 def _collate(trees: Sequence[_Tree], device: torch.device) -> EpisodeBatch:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 
+from anyshard.checkpoint.huggingface.files import PROCESSOR_FILES
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.data import TokenizerConfig
@@ -31,7 +32,8 @@ def tokenizer_and_assets(
             tokenizer = None
     if tokenizer is None:
         return None, assets
-    about_model = {name: assets[name] for name in ("config.json", "generation_config.json") if name in assets}
+    names = ("config.json", "generation_config.json", *PROCESSOR_FILES)
+    about_model = {name: assets[name] for name in names if name in assets}
     assets = about_model | tokenizer.files()
     if flags.eos_token is not None:
         if "config.json" in assets:

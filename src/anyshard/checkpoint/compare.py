@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.lora import merged
-from anyshard.checkpoint.stored import Checkpoint
+from anyshard.checkpoint.stored import CARRIED, Checkpoint
 from anyshard.layout.boxes import Box, Shape
 
 _BLOCK_ELEMENTS = 1 << 22
@@ -31,7 +31,9 @@ def compare_weights(first: Checkpoint, second: Checkpoint) -> list[Difference]:
     if not all(side.architecture and side.architecture.lora for side in (first, second)):
         first, second = merged(first), merged(second)
     differences = []
-    for name in dict.fromkeys(first.weight_names + second.weight_names):
+    # A format that cannot carry tensors still holds the same model.
+    carried = first.carried_names + second.carried_names if first.carried_names and second.carried_names else []
+    for name in dict.fromkeys(first.weight_names + second.weight_names + carried):
         ours, theirs = (side.shape(name) if name in side.pieces else None for side in (first, second))
         gap = 0.0
         if ours is not None and theirs is not None and len(ours) == len(theirs):
@@ -56,6 +58,8 @@ def _largest_gap(first: Checkpoint, second: Checkpoint, name: str, common: Box) 
 
 def _comparable(side: Checkpoint, other: Checkpoint, name: str, box: Box) -> Tensor:
     values = side.read(name, box)
+    if name.startswith(CARRIED):
+        return values
     ours, theirs = (bool(each.architecture and each.architecture.norm_plus_one) for each in (side, other))
     if ours and not theirs and name.endswith("norm.weight"):
         values = (values.float() + 1).to(values.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from anyshard.checkpoint.huggingface.carrying import warn_of_loss
 from anyshard.checkpoint.huggingface.peft import write_peft
 from anyshard.checkpoint.huggingface.write import MAX_SHARD_BYTES, write_huggingface
 from anyshard.checkpoint.lora import merged
@@ -31,7 +32,7 @@ def convert(
 ) -> None:
     """Write a new folder. `progress` is told the bytes written so far, and about how many there will be."""
     source.check_understood(config.ignore_checkpoint_args)
-    source = without_padding(_carried(source, config), config.true_vocab_size)
+    source = without_padding(_converted_parts(source, config), config.true_vocab_size)
     if config.merge_lora or config.to not in ("anyshard", "peft"):
         source = _with_merged_adapters(source)
     dtype = getattr(torch, config.dtype_name) if config.dtype_name else None
@@ -55,6 +56,7 @@ def convert(
     elif config.to == "anyshard":
         write_checkpoint(source, destination, dtype, report)
     else:
+        warn_of_loss(source, "Megatron's formats hold only the model that trains")
         write_megatron(source, destination, config, dtype, report)
 
 
@@ -67,7 +69,7 @@ def _with_merged_adapters(source: Checkpoint) -> Checkpoint:
     return merged(source)
 
 
-def _carried(source: Checkpoint, config: ConvertConfig) -> Checkpoint:
+def _converted_parts(source: Checkpoint, config: ConvertConfig) -> Checkpoint:
     """Leave out what the flags or the target leave out. Optimizer state is never dropped for being unreadable."""
     if not (config.no_load_optim or config.weights_only or config.to in ("hf", "peft")):
         if source.unreadable_state:
@@ -81,7 +83,7 @@ def _carried(source: Checkpoint, config: ConvertConfig) -> Checkpoint:
         progress = dataclasses.replace(
             progress, optimizer=None, optimizer_steps=0, schedule=None, schedule_clock=0, loss_scale=None
         )
-    weights = {name: source.pieces[name] for name in source.weight_names}
+    weights = {name: source.pieces[name] for name in source.weight_names} | source.carried
     companions = source.companions if progress else {}
     return dataclasses.replace(source, pieces=weights, progress=progress, unreadable_state=None, companions=companions)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.stored import Checkpoint, Piece
+from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece
 from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import STATE_KINDS
 from anyshard.errors import DamagedCheckpointError
@@ -60,7 +60,8 @@ class Initializer:
                 added = Box.whole(spec.shape).narrow(0, range(before[spec.name].shape[0], spec.shape[0]))
                 copy_to = self._added_rows(stored, spec) if name == spec.name else lambda _, out: out.zero_()
                 pieces[name].append(Piece(name, added, stored.dtype(name), copy_to))
-        kinds = {name.partition("/")[0] for name in stored.pieces if name != weight_name(name)}
+        states = [name for name in stored.pieces if name != weight_name(name) and not name.startswith(CARRIED)]
+        kinds = {name.partition("/")[0] for name in states}
         if kinds and stored.progress and stored.progress.optimizer:
             # Under Muon, a new tensor may need a kind of state that no stored one has.
             kinds.update(STATE_KINDS.get(stored.progress.optimizer, ()))
@@ -68,7 +69,7 @@ class Initializer:
             for spec in (after[name] for name in after if name not in kept):
                 name = state_name(kind, spec.name)
                 pieces[name] = [Piece(name, Box.whole(spec.shape), torch.float32, lambda _, out: out.zero_())]
-        return dataclasses.replace(stored, architecture=architecture, pieces=pieces)
+        return dataclasses.replace(stored, architecture=architecture, pieces=pieces | stored.carried)
 
     def _piece(self, architecture: Architecture, spec: TensorSpec) -> Piece:
         std, uniform = self.std, spec.init == "adapter" or (self.xavier and spec.init in ("projection", "residual"))

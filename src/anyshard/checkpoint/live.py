@@ -18,7 +18,7 @@ def read_on_first_rank(
 ) -> None:
     """Call `read` on rank 0, while the other ranks of a host group serve the boxes that it asks for.
 
-    Every request goes to all of them, so that none waits long enough to time out.
+    The pieces of `about` join them. Every request goes to all ranks, so that none waits long enough to time out.
     """
     listed = [(name, box.offset, box.size, DTYPE_NAMES[tensor.dtype]) for name, box, tensor in held]
     by_rank = group.gather_json(listed, to=0)
@@ -41,7 +41,7 @@ def read_on_first_rank(
             for index, (name, offset, size, dtype) in enumerate(boxes)
         )
         try:
-            read(dataclasses.replace(about, pieces=pieces))
+            read(dataclasses.replace(about, pieces={**about.pieces, **pieces}))
         finally:
             group.broadcast_json(None, 0)
 

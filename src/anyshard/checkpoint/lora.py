@@ -23,7 +23,7 @@ def merged(source: Checkpoint) -> Checkpoint:
     return dataclasses.replace(
         source,
         architecture=dataclasses.replace(source.architecture, lora=None),
-        pieces=pieces,
+        pieces=pieces | source.carried,
         progress=source.progress and dataclasses.replace(source.progress, optimizer=None, optimizer_steps=0),
         settings={name: value for name, value in source.settings.items() if not name.startswith("lora_")},
         base=None,

@@ -19,6 +19,12 @@ from anyshard.model.tensors import model_tensors
 from anyshard.store.paths import AnyPath
 from anyshard.store.threads import for_each
 
+CARRIED = "carried/"
+"""Begins the name of a tensor that is no part of the model, such as a vision tower's; its Hugging Face name follows.
+
+It passes through runs and checkpoints unchanged, into the export.
+"""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -76,6 +82,14 @@ class Checkpoint:
     @property
     def weight_names(self) -> list[str]:
         return [name for name in self.pieces if weight_name(name) == name]
+
+    @property
+    def carried_names(self) -> list[str]:
+        return [name for name in self.pieces if name.startswith(CARRIED)]
+
+    @property
+    def carried(self) -> dict[str, list[Piece]]:
+        return {name: self.pieces[name] for name in self.carried_names}
 
     @property
     def transformer(self) -> Architecture:

@@ -56,6 +56,7 @@ def inspect(path: str, flags: ReadFlags) -> int:
         "best_iteration": progress.best_iteration if progress else None,
         "best_valid_loss": progress.best_valid_loss if progress else None,
         "parameters": sum(math.prod(checkpoint.shape(name)) for name in names),
+        "carried_tensors": len(checkpoint.carried_names) or None,
         "dtype": str(dtype).removeprefix("torch."),
         "layout": layout.record(),
         "has_optimizer": checkpoint.has_optimizer,

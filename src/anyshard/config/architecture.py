@@ -210,7 +210,7 @@ class Architecture:
                 "choose --kv-channels and --rotary-percent so that the number is even."
             )
         self._check_block()
-        if (scaling := self.rope_scaling) and scaling.kind == "longrope":
+        if self.positions == "rope" and (scaling := self.rope_scaling) and scaling.kind == "longrope":
             factors, pairs = (scaling.short_factors, scaling.long_factors), self.rotary_dim // 2
             if any(len(own) != pairs or not all(factor > 0 for factor in own) for own in factors):
                 raise InputError(f"longrope needs {pairs} positive numbers as short_factor, and as long_factor.")
@@ -258,6 +258,12 @@ class Architecture:
         """The extra prediction depths count on from the last layer."""
         layers = range(self.num_layers + self.prediction_depths)
         return [layer for layer in layers if self.block_spec(layer).feed_forward.name == "experts"]
+
+    @property
+    def longest_short_sequence(self) -> int | None:
+        """Under LongRoPE, all tokens of a longer sequence rotate otherwise, so it shares nothing with a short one."""
+        scaling = self.rope_scaling if self.positions == "rope" else None
+        return scaling.original_positions if scaling and scaling.kind == "longrope" else None
 
     @property
     def ties_head(self) -> bool:

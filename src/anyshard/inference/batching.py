@@ -20,6 +20,8 @@ class Decoding:
     cached: int = 0
     """Leading tokens whose keys and values are in the cache, or will be after the pass under way."""
     finished: bool = False
+    long: bool = False
+    """Whether it has passed `Architecture.longest_short_sequence`."""
 
     def add(self, token: int, log_prob: float, stop_ids: Collection[int]) -> None:
         self.tokens.append(token)
@@ -52,9 +54,12 @@ class DecodeStep:
 class DecodeBatch:
     """A batch whose finished rows give way to waiting ones. A pipeline keeps one batch in each of its stages."""
 
-    def __init__(self, waiting: deque[Decoding], slots: int, prompt_tokens: int) -> None:
+    def __init__(
+        self, waiting: deque[Decoding], slots: int, prompt_tokens: int, longest_short: int | None = None
+    ) -> None:
         """waiting: sorted by prompt, so that neighbours share the most. prompt_tokens: the most in one pass."""
         self._waiting, self._slots, self._prompt_tokens = waiting, slots, prompt_tokens
+        self._longest_short = longest_short or math.inf
         self._rows: list[Decoding] = []
         self._admitted: list[Decoding] = []
 
@@ -66,6 +71,9 @@ class DecodeBatch:
             if len(spans) == len(rows):
                 shares += self._admit(self._waiting.popleft())
             row = rows[len(spans)]
+            if not row.long and len(row.tokens) > self._longest_short:
+                # Its keys and values were those of a short sequence.
+                row.long, row.cached = True, 0
             extra = min(len(row.tokens) - row.cached - 1, room)
             spans.append(range(row.cached, row.cached + extra + 1))
             row.cached, room = spans[-1].stop, room - extra
@@ -84,8 +92,8 @@ class DecodeBatch:
         return moves
 
     def _admit(self, row: Decoding) -> list[Copy]:
-        shares = []
-        if self._admitted:
+        shares, row.long = [], len(row.tokens) > self._longest_short
+        if self._admitted and self._admitted[-1].long == row.long:
             neighbour = self._admitted[-1]
             # The prompt's last token is always fed, since the first draw needs its output.
             most = min(len(row.tokens) - 1, neighbour.cached)

@@ -12,6 +12,7 @@ from anyshard.inference.attend import attend, attend_to_latents
 from anyshard.inference.batching import Copy, DecodeStep
 from anyshard.kernels.mask import evenly_shared
 from anyshard.model.context import HeadLayout
+from anyshard.model.positions import SEQUENCE_LENGTHS
 
 # Rows attend together, padded to the longest. One more call costs about as much as reading this many positions.
 _CALL_COST = {"cpu": 400, "cuda": 32768}
@@ -62,8 +63,9 @@ class CachedAttention:
                 self._calls.append(_Call(tokens, slice(slot, slot + 1), span.start, span.stop - 1))
                 places += [(slot, position) for position in span[:-1]]
         ids = [step.rows[slot].tokens[position] for slot, position in places]
-        self._slots, self._positions, tokens_fed = torch.tensor([*zip(*places), ids]).to(device, non_blocking=True)
-        self.batch = _bare_batch(tokens_fed, self._positions)
+        columns = [*zip(*places), ids, [len(step.rows[slot].tokens) for slot, _ in places]]
+        self._slots, self._positions, tokens_fed, lengths = torch.tensor(columns).to(device, non_blocking=True)
+        self.batch = _bare_batch(tokens_fed, self._positions, lengths)
         self._biases: dict[tuple[int | None, int], tuple[int, Tensor | None]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layout: HeadLayout) -> Tensor:
@@ -146,12 +148,12 @@ def _copy(stored: Tensor, copies: Sequence[Copy]) -> None:
         stored[:, target, :, :length] = stored[:, source, :, :length]
 
 
-def _bare_batch(tokens: Tensor, positions: Tensor) -> MicroBatch:
+def _bare_batch(tokens: Tensor, positions: Tensor, lengths: Tensor) -> MicroBatch:
     """Return what a stage needs when it drops nothing, scores nothing and is handed its attention."""
     unused: tuple[str, ...] = ("segment_bounds", "segment_spans", "scored", "labels", "weights", "scored_rows")
     unused += ("first_tokens", "last_tokens")
     return MicroBatch(
         tokens=tokens, positions=positions, dropout_keys=torch.zeros_like(tokens, dtype=torch.int32), segments=(),
-        extras={}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0, filler=False,
-        scored_on_host=np.zeros(0, np.int64), first_sample=0, **dict.fromkeys(unused, tokens[:0]),
+        extras={SEQUENCE_LENGTHS: lengths}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0,
+        filler=False, scored_on_host=np.zeros(0, np.int64), first_sample=0, **dict.fromkeys(unused, tokens[:0]),
     )  # fmt: skip

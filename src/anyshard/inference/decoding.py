@@ -45,11 +45,12 @@ class Decoder:
         self._stop_ids = frozenset(sampling.stop_ids)
         self._pipeline = [mesh.layout.rank(mesh.at._replace(pp=pp)) for pp in range(mesh.layout.pp)]
 
-    def run(self, rows: Sequence[Decoding], slots: int, prompt_tokens: int) -> None:
+    def run(self, rows: Sequence[Decoding], slots: int, prompt_tokens: int, longest_short: int | None) -> None:
         """Finish the rows, with at most `slots` of them in each batch."""
         waiting, longest = deque(rows), max(row.final_length for row in rows)
         flights = [
-            _InFlight(DecodeBatch(waiting, slots, prompt_tokens), KeyValueCache(slots, longest)) for _ in self._pipeline
+            _InFlight(DecodeBatch(waiting, slots, prompt_tokens, longest_short), KeyValueCache(slots, longest))
+            for _ in self._pipeline
         ]
         first_stage, *later_stages = self._model.stages
         while flights:

@@ -206,7 +206,8 @@ class Generator:
         if before < _PASSES_WORTH_PACKING <= self._passes and self._pack_matrix:
             self._pack(self._pack_matrix)
         prompt_tokens = _PROMPT_TOKENS_PER_PASS[self.mesh.device.type]
-        Decoder(self._model, self.mesh, sampling, on_token).run(rows, slots, prompt_tokens)
+        decoder = Decoder(self._model, self.mesh, sampling, on_token)
+        decoder.run(rows, slots, prompt_tokens, self.architecture.longest_short_sequence)
 
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""

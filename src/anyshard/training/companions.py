@@ -67,6 +67,9 @@ def base_for(
         for name, spec in model_tensors(architecture).items()
         if (frozen or not spec.trainable) and name in stored.pieces and stored.shape(name) == spec.shape
     ]
+    if architecture.lora and architecture is plan.architecture and not frozen:
+        # Carried tensors would be most of a checkpoint of adapters. A base has only those with rows.
+        names += [name for name in stored.carried_names if min(stored.shape(name), default=0)]
     return pin(stored, names, world.host) if names else None
 
 

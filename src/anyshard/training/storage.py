@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import torch
+
 from anyshard.checkpoint.huggingface.peft import write_peft
 from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.checkpoint.live import read_on_first_rank
@@ -17,8 +19,10 @@ from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
 from anyshard.engine.engine import Engine
 from anyshard.errors import AnyshardError, InputError
+from anyshard.layout.boxes import Box
 from anyshard.run.exports import check_export_folders, check_exports, deliver, free_folder_near
 from anyshard.run.plan import RunPlan
+from anyshard.state.param import Held
 from anyshard.store.lease import Lease
 from anyshard.store.paths import AnyPath, path_of
 from anyshard.training.companions import Companion, outside
@@ -40,6 +44,7 @@ class Storage:
         self._lock: FolderLock | Lease | None = None
         self._saver: Saver | None = None
         self._base: Base | None = None
+        self._carried: list[Held] | None = None
         self._companions: Mapping[str, Companion] = {}
         self.saved_at: int | None = None
         """The iteration whose checkpoint --save is known to hold."""
@@ -57,9 +62,12 @@ class Storage:
         own = self._saver and iteration_folder(self._saver.root, iteration).resolve()
         self.saved_at = iteration if stored and stored.path.resolve() == own else None
 
-    def open(self, base: Base | None, companions: Mapping[str, Companion]) -> None:
+    def open(self, plan: RunPlan, base: Base | None, companions: Mapping[str, Companion]) -> None:
         """Note where the frozen weights lie, and what else to save."""
         self._base, self._companions = base, companions
+        if plan.trains:
+            # Their files may be gone by the first save, as under --keep-last.
+            self._carried_share(plan)
 
     def save(self, plan: RunPlan, engine: Engine, progress: Progress, folder: str | AnyPath | None = None) -> AnyPath:
         saver = self._saver
@@ -79,7 +87,7 @@ class Storage:
         )
         others = {role: model.describe(plan, with_optimizer) for role, model in self._companions.items()}
         path = saver.save(
-            outside(self._base, engine.parameters.owned(with_optimizer)),
+            outside(self._base, engine.parameters.owned(with_optimizer)) + self._carried_share(plan),
             dataclasses.replace(describe(plan, progress), base=self._base, companions=others),
             {role: model.held(with_optimizer) for role, model in self._companions.items()},
         )
@@ -91,7 +99,8 @@ class Storage:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_huggingface(live, place, plan.dtype))
 
-        read_on_first_rank(self._world.host, engine.parameters.owned(optimizer=False), describe(plan, None), write)
+        held = engine.parameters.owned(optimizer=False) + self._carried_share(plan)
+        read_on_first_rank(self._world.host, held, describe(plan, None), write)
 
     def export_peft(self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly) -> None:
         def write(live: Checkpoint) -> None:
@@ -129,6 +138,18 @@ class Storage:
         if self._lock:
             self._lock.close()
 
+    def _carried_share(self, plan: RunPlan) -> list[Held]:
+        """Return this rank's share of the carried tensors that no base holds. It stays in the host's memory."""
+        source, host, in_base = plan.source, self._world.host, self._base.tensors if self._base else {}
+        if self._carried is None:
+            boxes = {name: Box.whole(source.shape(name)) for name in source.carried_names if name not in in_base}
+            own = sorted(boxes, key=lambda name: (boxes[name].numel, name))[host.rank :: host.size]
+            held = [Held(name, boxes[name], torch.empty(boxes[name].size, dtype=source.dtype(name))) for name in own]
+            if boxes:
+                host.together(lambda: source.read_all(held))
+            self._carried = held
+        return self._carried
+
     def _claim(self, flags: TrainConfig) -> None:
         check_export_folders(flags)
         if self._config.save:
@@ -140,12 +161,12 @@ class Storage:
 
 
 def describe(plan: RunPlan, progress: Progress | None) -> Checkpoint:
-    """Return all that a checkpoint of the run holds but its tensors."""
+    """Return all that a checkpoint of the run holds but the tensors that ranks hold."""
     return Checkpoint(
         format=FORMAT,
         path=Path("the running model"),
         architecture=plan.model.architecture,
-        pieces={},
+        pieces=plan.source.carried,
         progress=progress,
         layout=plan.execution.layout,
         compute_dtype=plan.dtype,

@@ -210,7 +210,7 @@ class Trainer:
         watchdog = Watchdog(60 * plan.config.parallel.distributed_timeout_minutes, lambda: self._stopper.signalled_at)
         updater = Updater(plan.config, ballot)
         self._run = Run(plan, engine, plan.progress, world, resources, ballot, updater, watchdog, self._emit)
-        self._storage.open(*self._recipe.open(self._run))
+        self._storage.open(plan, *self._recipe.open(self._run))
 
     def _take_steps(self) -> str | None:
         """Return the reason to stop, if there was one."""

@@ -26,7 +26,12 @@ def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
             except InputError:  # The family has no model of these sizes at all.
                 continue
             if not (differences := _differences(candidate, stated)):
-                return family, replace(candidate, head_transform=stated.head_transform, latent=stated.latent)
+                return family, replace(
+                    candidate,
+                    head_transform=stated.head_transform,
+                    latent=stated.latent,
+                    norm_plus_one=stated.norm_plus_one,
+                )
             misses.append((family, differences))
     family, differences = min(misses, key=lambda miss: len(miss[1]))
     raise InputError(

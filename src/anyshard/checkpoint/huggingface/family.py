@@ -9,6 +9,7 @@ from torch import Tensor
 from anyshard.checkpoint.huggingface.experts import Fused, PerExpert
 from anyshard.checkpoint.views import Part, View
 from anyshard.config.architecture import Architecture
+from anyshard.config.records import fits
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box, share
 from anyshard.layout.specs import TensorSpec
@@ -80,6 +81,8 @@ class Family:
     layer: Mapping[str, str | Module]
     heads: Mapping[str, str] = field(default_factory=lambda: {"lm_head": "head", "score": "score"})
     causal_class: str = "ForCausalLM"
+    class_infix: str = ""
+    """Follows `class_name` in all classes but that one, as in Gemma3TextModel."""
     required: Mapping[str, Any] = field(default_factory=dict)
     """Keys of which only one value is supported."""
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -184,6 +187,12 @@ def values_of(fields: Json, *names: str) -> Iterator[int]:
         if not isinstance(value, int) or value < 1:
             raise InputError(f"{name} is {value!r:.80}, which no model can have.")
         yield value
+
+
+def positive(config: Json, key: str) -> float:
+    if not (fits(float, value := config[key]) and value > 0):
+        raise InputError(f"{key} is {value!r:.80}; it must be a positive number.")
+    return value
 
 
 def _read_activation(key: str, name: Any) -> str:

@@ -14,8 +14,10 @@ SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 _WEIGHTS = (SAFETENSORS, "pytorch_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _ASSETS = (
     CONFIG,
+    *PROCESSOR_FILES,
     *_VOCABULARIES,
     "merges.txt",
     "tokenizer_config.json",

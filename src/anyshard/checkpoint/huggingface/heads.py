@@ -19,6 +19,7 @@ _ENCODER_HEADS = {
 def read_heads(family: Family, config: Json, fields: Json, shapes: Mapping[str, Shape] | None) -> Json:
     """Return the heads' Architecture fields: from the stored tensors, or without them from the config's class."""
     kind = str((config.get("architectures") or [""])[0]).removeprefix(family.class_name)
+    kind = kind.removeprefix(family.class_infix)
     if kind.endswith(("ForTokenClassification", "ForQuestionAnswering")):
         raise unsupported("architectures", config["architectures"])
     if shapes is not None:
@@ -57,9 +58,9 @@ def write_heads(family: Family, architecture: Architecture, original: Json) -> J
         names = original.get("id2label") or {}
         names = names if len(names) == labels else {str(index): f"LABEL_{index}" for index in range(labels)}
         ids = {name: int(index) for index, name in names.items()}
-        return {"architectures": [family.class_name + kind], "id2label": names, "label2id": ids}
+        return {"architectures": [family.class_name + family.class_infix + kind], "id2label": names, "label2id": ids}
     if a.causal:
-        kind = family.causal_class if a.lm_head else "Model"
+        kind = family.causal_class if a.lm_head else family.class_infix + "Model"
     elif a.sentence_head:
         kind = "ForPreTraining" if a.lm_head else "ForNextSentencePrediction"
     else:

@@ -2,16 +2,20 @@
 
 import dataclasses
 import logging
+import re
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
+from anyshard.checkpoint.huggingface.carrying import usable_wrapper
 from anyshard.checkpoint.huggingface.choice import choose_family
 from anyshard.checkpoint.huggingface.experts import DOWN, GATE_UP, AllExperts, Fused, OneExpert
 from anyshard.checkpoint.huggingface.family import Json, Rows
-from anyshard.checkpoint.huggingface.write import export_tensor, huggingface_views, write_assets, write_json
+from anyshard.checkpoint.huggingface.files import CONFIG
+from anyshard.checkpoint.huggingface.wrapper import NEW, wrapped_name
+from anyshard.checkpoint.huggingface.write import export_tensor, huggingface_views, json_asset, write_assets, write_json
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.checkpoint.tensorfile import TensorFileWriter
@@ -55,13 +59,19 @@ def write_peft(source: Checkpoint, destination: AnyPath, dtype: torch.dtype | No
             rows_name(parts[0].name) in specs or (source.base and parts[0].name not in source.base.tensors)
         ):
             tensors[name] = export_tensor(merged(source), view, dtype)
+    config = _config(source, ranks, parameters, sorted(heads), transposed)
+    family, _ = choose_family(dataclasses.replace(a, lora=None))
+    if usable_wrapper(a, family, json_asset(source, CONFIG)):
+        tensors = {wrapped_name(family, name, NEW): tensor for name, tensor in tensors.items()}
+        # The vision tower has modules of the same names.
+        config["exclude_modules"] = f"(?!{re.escape(NEW)}).*"
     with new_folder(destination) as folder:
         write_assets(folder, source)
         declared = {_PREFIX + name: (tuple(tensor.shape), dtype) for name, tensor in tensors.items()}
         with TensorFileWriter(folder / "adapter_model.safetensors", declared) as file:
             for name, tensor in tensors.items():
                 file.write(_PREFIX + name, tensor.to(dtype))
-        write_json(folder / "adapter_config.json", _config(source, ranks, parameters, sorted(heads), transposed))
+        write_json(folder / "adapter_config.json", config)
 
 
 def _adapter(source: Checkpoint, view: View) -> tuple[Tensor, Tensor] | None:

@@ -14,10 +14,11 @@ from anyshard.checkpoint.huggingface.files import CONFIG, locate, read_assets, r
 from anyshard.checkpoint.huggingface.heads import read_heads
 from anyshard.checkpoint.huggingface.quantized import expanded, scheme_of
 from anyshard.checkpoint.huggingface.tensors import Stored, tensors_in
-from anyshard.checkpoint.stored import Checkpoint, Piece, by_name
+from anyshard.checkpoint.huggingface.wrapper import WRAPPERS, text_config, unwrapped_name, wrapper_of
+from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece, by_name
 from anyshard.config.architecture import Architecture
 from anyshard.errors import DamagedCheckpointError, InputError
-from anyshard.layout.boxes import Shape
+from anyshard.layout.boxes import Box, Shape
 from anyshard.store.paths import AnyPath
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
@@ -34,7 +35,7 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
     with _naming_config(folder):
         scheme = scheme_of(config)
     stored = {name: tensor for file in weight_files(folder) for name, tensor in tensors_in(file)}
-    stored = {_full_name(family, name): tensor for name, tensor in expanded(stored, scheme).items()}
+    stored, carried = _text_and_rest(folder, family, expanded(stored, scheme))
     if not stored:
         return Checkpoint("hf", folder, _architecture(folder, family, config, None), {}, assets=read_assets(folder))
     config |= _settle_tying(family, config, stored)
@@ -42,6 +43,7 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
     pieces = by_name(_pieces(folder, family, architecture, stored))
     for name in (name for name in pieces if name.endswith((GATE_UP + ".weight", DOWN + ".weight"))):
         pieces[name] = [one_piece(folder, pieces[name])]
+    pieces |= _carried_pieces(carried)
     return Checkpoint("hf", folder, architecture, pieces, assets=read_assets(folder))
 
 
@@ -51,11 +53,37 @@ def huggingface_assets(name_or_folder: str) -> tuple[Architecture, dict[str, byt
     return _architecture(folder, *_read_family(folder), None), read_assets(folder)
 
 
+def _text_and_rest(
+    folder: AnyPath, family: Family, stored: Mapping[str, Stored]
+) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    """Return the tensors of the text model, named as if it stood alone, and those of a wrapper around it."""
+    wrapped, text, rest = wrapper_of(read_json(folder / CONFIG)), {}, {}
+    for name, tensor in stored.items():
+        own = unwrapped_name(family, name) if wrapped else name
+        if own is None:
+            rest[name] = tensor
+        else:
+            text[_full_name(family, own)] = tensor
+    if rest and not text:
+        raise DamagedCheckpointError(f"{folder} has no tensors of a language_model, which its {CONFIG} calls for.")
+    return text, rest
+
+
+def _carried_pieces(stored: Mapping[str, Stored]) -> dict[str, list[Piece]]:
+    return by_name(
+        Piece(CARRIED + name, Box.whole(tensor.shape), tensor.dtype, tensor.copy_to) for name, tensor in stored.items()
+    )
+
+
 def _read_family(folder: AnyPath) -> tuple[Family, Json]:
+    """Of a wrapper, return its text model's."""
     config = read_json(folder / CONFIG)
+    with _naming_config(folder):
+        config = text_config(config)
     if (model_type := str(config.get("model_type"))) not in FAMILIES:
+        known = ", ".join([*FAMILIES, *WRAPPERS])
         raise InputError(
-            f"{folder / CONFIG}: model_type {model_type:.80} is not supported; anyshard has {', '.join(FAMILIES)}. "
+            f"{folder / CONFIG}: model_type {model_type:.80} is not supported; anyshard has {known}. "
             "Train it as a module of your own (docs/own-models.md), or add its family (docs/families.md)."
         )
     return FAMILIES[model_type], config

@@ -4,18 +4,20 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
+from anyshard.checkpoint.huggingface.carrying import carrying
 from anyshard.checkpoint.huggingface.choice import choose_family
 from anyshard.checkpoint.huggingface.experts import slabs
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from anyshard.checkpoint.huggingface.heads import write_heads
 from anyshard.checkpoint.huggingface.rope import ROPE_KEYS
+from anyshard.checkpoint.huggingface.wrapper import text_config
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.checkpoint.tensorfile import TensorFileWriter
@@ -37,6 +39,13 @@ _STALE_KEYS = (
 )
 
 
+@dataclass(frozen=True)
+class _ShiftedGain(View):
+    """Only one of the model and the family stores this gain minus one."""
+
+    added: int
+
+
 def check_exportable(architecture: Architecture) -> None:
     """Raise InputError, naming the setting, if no family of transformers computes this model."""
     choose_family(replace(architecture, lora=None))
@@ -45,11 +54,13 @@ def check_exportable(architecture: Architecture) -> None:
 def huggingface_views(architecture: Architecture) -> dict[str, View]:
     """Return the tensors of the export by their Hugging Face names. `export_tensor` builds one."""
     family, exported = choose_family(architecture)
-    present = model_tensors(architecture)
-    return {
-        name: replace(view, parts=tuple(part for part in view.parts if part.name in present))
-        for name, view in family.views(exported).items()
-    }
+    present, wanted, views = model_tensors(architecture), model_tensors(exported), {}
+    for name, view in family.views(exported).items():
+        parts = tuple(part for part in view.parts if part.name in present)
+        views[name] = replace(view, parts=parts)
+        if parts and (ours := present[parts[0].name]).role == "gain" and ours.init != wanted[ours.name].init:
+            views[name] = _ShiftedGain(view.shape, parts, 1 if ours.init == "zeros" else -1)
+    return views
 
 
 def export_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
@@ -60,8 +71,8 @@ def export_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 def export_tensor(source: Checkpoint, view: View, dtype: torch.dtype) -> Tensor:
     """Return one tensor of the export, [*view.shape]."""
     name = view.parts[0].name if view.parts else ""
-    if source.architecture and source.architecture.norm_plus_one and name.endswith("norm.weight"):
-        return view.assemble(source, torch.float32).add_(1).to(dtype)
+    if isinstance(view, _ShiftedGain):
+        return view.assemble(source, torch.float32).add_(view.added).to(dtype)
     tensor = view.assemble(source, dtype)
     if dtype == torch.float16 and name and source.dtype(name) != dtype and tensor.isinf().any():
         raise InputError(f"{name} has values beyond the range of float16; export in bfloat16 or float32.")
@@ -93,12 +104,20 @@ def write_huggingface(
             f"warning: transformers gives the latent norms an epsilon of {exported.latent.norm_eps} in place of "
             f"{architecture.latent.norm_eps}, so the export's logits differ slightly."
         )
-    views = huggingface_views(architecture)
+    original = json_asset(source, CONFIG)
+    beside = carrying(source, family, original)
+    views = {beside.name(name): view for name, view in huggingface_views(architecture).items()}
     dtypes = {name: _dtype(source, name, view, dtype) for name, view in views.items()}
+    for name, view in beside.views.items():
+        if beside.name(name) not in views:
+            views[beside.name(name)], dtypes[beside.name(name)] = view, source.dtype(view.parts[0].name)
     sizes = {name: math.prod(view.shape) * dtypes[name].itemsize for name, view in views.items()}
     shards = _shards(sizes, max_shard_bytes)
     with new_folder(destination) as folder:
         config = _config(family, exported, source, dtype or source.dtype(EMBEDDING))
+        if beside.wrapper:
+            outer = {key: value for key, value in original.items() if key not in _STALE_KEYS}
+            config = beside.wrapper.outer_config(outer, config, exported)
         write_assets(folder, source)
         for shard, names in shards.items():
             with TensorFileWriter(folder / shard, {name: (views[name].shape, dtypes[name]) for name in names}) as file:
@@ -134,7 +153,7 @@ def _shards(sizes: Mapping[str, int], limit: int) -> dict[str, list[str]]:
 
 
 def _config(family: Family, architecture: Architecture, source: Checkpoint, dtype: torch.dtype) -> Json:
-    original = _json_asset(source, CONFIG)
+    original = text_config(json_asset(source, CONFIG))
     kept = original if original.get("model_type") == family.model_type else {}
     return {
         **{key: value for key, value in kept.items() if key not in (*_STALE_KEYS, *family.aliases)},
@@ -146,13 +165,13 @@ def _config(family: Family, architecture: Architecture, source: Checkpoint, dtyp
 
 
 def exported_pad_id(source: Checkpoint) -> int | None:
-    return _special_ids(source, _json_asset(source, CONFIG), source.transformer.vocab_size)["pad_token_id"]
+    return _special_ids(source, text_config(json_asset(source, CONFIG)), source.transformer.vocab_size)["pad_token_id"]
 
 
 def _special_ids(source: Checkpoint, original: Json, vocab_size: int) -> Json:
     """Name every special id, if only as null: a missing key would stand for the id in the family's own tokenizer."""
-    tokenizer, generation = _json_asset(source, "tokenizer_config.json"), _json_asset(source, "generation_config.json")
-    added = {token["content"]: token["id"] for token in _json_asset(source, "tokenizer.json").get("added_tokens", ())}
+    tokenizer, generation = json_asset(source, "tokenizer_config.json"), json_asset(source, "generation_config.json")
+    added = {token["content"]: token["id"] for token in json_asset(source, "tokenizer.json").get("added_tokens", ())}
     ids = {}
     for token in ("bos_token", "eos_token", "pad_token"):
         key, text = token + "_id", tokenizer.get(token)
@@ -162,7 +181,7 @@ def _special_ids(source: Checkpoint, original: Json, vocab_size: int) -> Json:
     return ids
 
 
-def _json_asset(source: Checkpoint, name: str) -> Json:
+def json_asset(source: Checkpoint, name: str) -> Json:
     try:
         return dict(json.loads(source.assets.get(name, b"{}")))
     except (ValueError, TypeError):

@@ -13,7 +13,7 @@ from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.native.folder import TRACKER, iteration_folder
 from anyshard.checkpoint.native.index import Json, describe_files
 from anyshard.checkpoint.native.manifest import file_in, file_record, write_manifest, write_synced
-from anyshard.checkpoint.stored import Checkpoint
+from anyshard.checkpoint.stored import CARRIED, Checkpoint
 from anyshard.checkpoint.tensorfile import DTYPE_NAMES, TensorFileWriter, block_checksums
 from anyshard.comm.group import Group
 from anyshard.config.records import version_needed, write_record
@@ -31,11 +31,12 @@ def write_boxes(
 ) -> dict[str, dict[str, Any]]:
     """Write one rank's boxes, each fetched by its index when its turn comes, and return the files' records."""
     records = {}
-    for file, is_weight in ((f"weights-{rank:05d}.safetensors", True), (f"optimizer-{rank:05d}.safetensors", False)):
+    for kind in ("weights", "optimizer", "carried"):
+        file = f"{kind}-{rank:05d}.safetensors"
         keys = {
             f"{name}@{','.join(map(str, box.offset))}": index
             for index, (name, box, _) in enumerate(boxes)
-            if (weight_name(name) == name) == is_weight
+            if _kind_of(name) == kind
         }
         if not keys:
             continue
@@ -56,6 +57,12 @@ def write_boxes(
     return records
 
 
+def _kind_of(name: str) -> str:
+    if name.startswith(CARRIED):
+        return "carried"
+    return "weights" if weight_name(name) == name else "optimizer"
+
+
 def write_description(folder: AnyPath, about: Checkpoint, listed: Json, manifest_in: AnyPath | None = None) -> None:
     """Write the assets and, last, the manifest: beside the files, or in the folder above them.
 
@@ -68,6 +75,9 @@ def write_description(folder: AnyPath, about: Checkpoint, listed: Json, manifest
     optional: dict[str, Any] = {"index": listed["index"]} if "index" in listed else {}
     optional |= {"folder": folder.name} if manifest_in != folder else {}
     version = max(3 if optional else 1, version_needed(about.architecture, about.progress, about.layout))
+    if about.carried_names:
+        # An earlier release would take them for optimizer state, and drop them.
+        version = max(version, 4)
     optional |= {"companions": list(about.companions)} if about.companions else {}
     if base := about.base:
         places = {"path": str(base.path), "relative_path": relative_path(base.path, manifest_in.resolve()) or LINK}
@@ -114,6 +124,9 @@ def _write_copy(
     for name in source.pieces:
         whole = Box.whole(source.shape(name))
         kind = dtype if dtype and weight_name(name) == name else source.dtype(name)
+        if not whole.numel:
+            boxes.append((name, whole, kind))
+            continue
         row = math.prod(whole.size[1:])
         step = max(1, _PART_ELEMENTS // row) * row
         for start in range(0, whole.numel, step):
