@@ -75,6 +75,7 @@ def runs(everything: bool) -> Iterator[Run]:
         yield Run(dataclasses.replace(_QWEN, head_dim=256, num_heads=16, score_cap=50.0, score_scale=0.0625))
         yield Run(dataclasses.replace(_DEEPSEEK, latent=Latent(1536, 512, 64, 128, interleaved=False)), trees=True)
         yield Run(_QWEN, torch.float32)
+        yield Run(dataclasses.replace(_QWEN, activation="quick_gelu", activation_clamp=7, glu_offset=1, logit_cap=30))
         yield from (Run(dataclasses.replace(_GPT2, activation=name, gated=True), torch.float16) for name in ACTIVATIONS)
 
 

@@ -102,6 +102,14 @@ def test_the_gap_shows_a_generator_that_was_not_synced(flags):
         assert trainer.step()["logprob_gap"] > 1e-2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "olmo3", "smollm3", "granite"])
+def test_the_later_dense_families_score_tokens_as_they_drew_them(flags, tmp_path, family):
+    save_chat_model(tmp_path, family)
+    (run,) = run_rl(1, flags | {"hf_model": tmp_path, "train_iters": 2, "algorithm": "ppo"})
+    assert max(run.column("logprob_gap")) < 1e-4 < run.column("grad_norm")[-1]
+
+
 @pytest.mark.parametrize("family", ["mistral", "bloom", "gpt2"])
 def test_shared_prompts_keep_windows_alibi_and_learned_positions(flags, tmp_path, family):
     save_chat_model(tmp_path, family)

@@ -1,5 +1,6 @@
 """A model with a vision tower: its text model trains, and all else reaches the export as it was."""
 
+import copy
 import json
 import shutil
 
@@ -138,6 +139,36 @@ def test_a_reward_model_keeps_its_wrapper_and_without_a_tower_is_a_text_model(tm
         model = load_strictly(tmp_path / kind)
         assert type(model).__name__ == kind and model(TOKENS).logits.shape == (2, 1)
         assert open_checkpoint(tmp_path / kind).architecture.score_head == "linear"
+
+
+def test_new_tokens_leave_the_processor_its_own(tmp_path):
+    save_gemma3(tmp_path / "in")
+    path, named = tmp_path / "in" / "tokenizer_config.json", {"boi_token": "<|im_start|>", "eoi_token": "<|im_end|>"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"extra_special_tokens": named}))
+    flags = FLAGS | {"hf_model": tmp_path / "in", "add_tokens": ["<new>"], "train_iters": 1}
+    with anyshard.Trainer(flags | {"export_hf": tmp_path / "out"}) as trainer:
+        trainer.train()
+    assert_carried(tmp_path / "out", tmp_path / "in")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (tokenizer.boi_token_id, tokenizer.eoi_token_id, tokenizer.encode("<new>")) == (1, 2, [VOCAB_SIZE])
+    assert load_strictly(tmp_path / "out")(TOKENS).logits.shape[-1] > VOCAB_SIZE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("old_names", "text_type"), [(True, "kimi_k2"), (False, "deepseek_v3")])
+def test_kimi_k25_wraps_a_mixture(tmp_path, old_names, text_type):
+    vision = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = next(settings for kind, settings in MODELS.values() if kind == "deepseek_v3") | {"vocab_size": VOCAB_SIZE}
+    config = transformers.Kimi_K25Config(
+        text_config=copy.deepcopy(text), vision_config=vision, projection_hidden_size=16, tie_word_embeddings=False
+    )
+    model = transformers.Kimi_K25ForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "in", save_original_format=old_names)
+    edit_config(tmp_path / "in", text_config=config.text_config.to_dict() | {"model_type": text_type})
+    assert cli("checkpoint", "convert", tmp_path / "in", tmp_path / "out", "--to", "hf") == 0
+    exported = load_strictly(tmp_path / "out")
+    assert_identical(exported.state_dict(), model.state_dict())
+    assert torch.equal(exported(TOKENS).logits, load_strictly(tmp_path / "in")(TOKENS).logits)
 
 
 def test_a_wrapper_that_cannot_be_trained_is_refused_by_name(tmp_path):

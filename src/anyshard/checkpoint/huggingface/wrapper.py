@@ -1,5 +1,6 @@
 """Models that wrap a text model and a vision tower. The text model trains, and all else is carried to the export."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,13 +44,15 @@ class Wrapper:
     def outer_config(self, original: Json, text: Json, architecture: Architecture) -> Json:
         """Return the wrapper's config around that of the exported text model."""
         kind = "ForSequenceClassification" if architecture.score_head else "ForConditionalGeneration"
+        # A release may spell its class otherwise than transformers does, and servers know it by that name.
+        classes = [name for name in original.get("architectures") or () if str(name).endswith(kind)]
         of_heads = ("architectures", "id2label", "label2id")
         shared = {key: text[key] for key in (*_OF_THE_WHOLE, "label2id") if key in text and key in original}
         return {
             **{key: value for key, value in original.items() if key not in _OF_THE_WHOLE},
             **shared,
             **{key: text[key] for key in (*of_heads, "tie_word_embeddings", "dtype", "torch_dtype") if key in text},
-            "architectures": [self.class_name + kind],
+            "architectures": classes or [self.class_name + kind],
             TEXT_CONFIG: {key: value for key, value in text.items() if key not in of_heads},
         }
 
@@ -78,7 +81,8 @@ def unwrapped_name(family: Family, name: str) -> str | None:
         return name.removeprefix("language_model.")
     for prefix in (OLD, NEW, "language_model."):
         if name.startswith(prefix):
-            return family.base + name.removeprefix(prefix)
+            # transformers 5 saves the layers of Kimi's text model under the name that its tower has for them.
+            return family.base + re.sub(r"^blocks\.", f"{family.layer_prefix}.", name.removeprefix(prefix))
     return None
 
 

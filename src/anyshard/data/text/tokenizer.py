@@ -17,6 +17,9 @@ from anyshard.errors import InputError
 from anyshard.store.paths import path_of
 
 _KEPT_SETTINGS = ("model_max_length", "model_input_names", "padding_side", "clean_up_tokenization_spaces")
+_OF_PROCESSORS = ("processor_class", "image_token", "video_token", "boi_token", "eoi_token")
+_NAMED_TOKENS = ("extra_special_tokens", "model_specific_special_tokens")
+"""As dictionaries, these name the tokens that a vision model's processor asks its tokenizer for."""
 
 
 class Tokenizer:
@@ -175,7 +178,8 @@ class Tokenizer:
         settings = json_file(files, "tokenizer_config.json")
         if self._altered:
             files = {name: content for name, content in files.items() if name == "generation_config.json"}
-            settings = {name: settings[name] for name in _KEPT_SETTINGS if name in settings}
+            named = [name for name in _NAMED_TOKENS if settings.get(name) and isinstance(settings[name], dict)]
+            settings = {name: settings[name] for name in (*_KEPT_SETTINGS, *_OF_PROCESSORS, *named) if name in settings}
             settings |= self._roles | self._describe_vocabulary(files)
         if self._altered or self._new_template:
             files.pop("chat_template.json", None)
