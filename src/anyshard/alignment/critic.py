@@ -55,7 +55,7 @@ def find_value_model(plan: RunPlan, config: RlConfig) -> tuple[Checkpoint | None
     if path := config.value.value_model or config.rl.reward_model:
         start = source = open_scorer("--value-model" if config.value.value_model else "--reward-model", path)
         _check_reads_the_policy(source, plan)
-    a = source.transformer
+    a = source.transformer.trunk
     architecture = dataclasses.replace(
         a, lm_head=False, score_head=a.score_head or "linear", lora=a.lora or policy.lora
     )

@@ -132,7 +132,7 @@ def open_reward_model(plan: RunPlan, path: str) -> Checkpoint:
             f"--reward-model {path} has no tokenizer, and only {stored.transformer.vocab_size} token ids where the "
             f"policy has {plan.architecture.vocab_size}; put its tokenizer's files in its folder."
         )
-    return Initializer(0).extend(stored, dataclasses.replace(stored.transformer, lm_head=False))
+    return Initializer(0).extend(stored, dataclasses.replace(stored.transformer.trunk, lm_head=False))
 
 
 class ModelReward:

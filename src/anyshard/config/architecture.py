@@ -153,7 +153,7 @@ class Architecture:
     prediction_depths: int = later_field(0, version=4)
     """Multi-token prediction: further blocks after the final norm, each predicting one token further ahead."""
     prediction_loss: float = later_field(0.0, version=4, tags=("training",))
-    """The coefficient of their mean cross-entropy."""
+    """The coefficient of their mean cross-entropy. At 0 they are only kept, and take no memory on a device."""
 
     score_scale: float | None = later_field(None, version=4, tags=("free",))
     """Multiplies attention scores in place of 1 / sqrt(head_dim)."""
@@ -194,6 +194,12 @@ class Architecture:
                 raise InputError(f"the model's {each.name} is {value!r:.80}, which no model can have.")
         if max(self.embedding_dropout, self.attention_dropout, self.hidden_dropout) >= 1:
             raise InputError("the model's dropout is 1 or more, which would drop everything.")
+        if not 0 <= self.prediction_depths <= MAX_LAYERS or not self.prediction_loss >= 0:
+            raise InputError("the model's prediction depths, or the weight of their loss, are out of any range.")
+        if self.prediction_depths and not self.causal:
+            raise InputError(
+                "multi-token prediction needs a decoder, but this model attends both ways; drop --mtp-num-layers."
+            )
         if self.num_heads % self.num_kv_heads:
             raise InputError(
                 f"{self.num_heads} attention heads cannot share {self.num_kv_heads} key-value heads; "
@@ -252,6 +258,11 @@ class Architecture:
     def depth_layers(self) -> range:
         """The numbers of the extra prediction depths, as layers."""
         return range(self.num_layers, self.num_layers + self.prediction_depths)
+
+    @property
+    def trunk(self) -> "Architecture":
+        """The same model without extra prediction depths."""
+        return dataclasses.replace(self, prediction_depths=0, prediction_loss=0.0)
 
     @property
     def expert_layers(self) -> list[int]:

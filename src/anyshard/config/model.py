@@ -9,6 +9,7 @@ from anyshard.config.architecture import Architecture, Lora, RopeScaling
 from anyshard.config.attention import AttentionConfig
 from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
+from anyshard.config.prediction import PredictionConfig
 from anyshard.errors import InputError
 
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "identity"}
@@ -134,6 +135,7 @@ class ModelConfig(Section):
     lora_targets: tuple[str, ...] = flag((), f"Any of {', '.join(Lora.targets)}. Default: stored, or all.")
     attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig, kw_only=True)
     experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
+    prediction: PredictionConfig = dataclasses.field(default_factory=PredictionConfig, kw_only=True)
 
     def check(self) -> None:
         self.at_most_one("swiglu", "quick_geglu", "squared_relu", "openai_gelu")

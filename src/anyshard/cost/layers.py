@@ -93,6 +93,8 @@ class ModelCost:
     """The optimizer's time per element."""
     norm_seconds: float = 0.0
     """The gradient norm's time per element."""
+    trailing: tuple[LayerCost, ...] = ()
+    """Further layers that always lie on the last stage, of kinds that `layers` has too."""
 
     @property
     def sections(self) -> list[LayerCost]:
@@ -112,7 +114,8 @@ class ModelCost:
         """Return the chain with each kind of section changed."""
         new = {section: change(section) for section in self.sections}
         first, last = (new[section] if section else None for section in (self.first, self.last))
-        return dataclasses.replace(self, layers=tuple(new[layer] for layer in self.layers), first=first, last=last)
+        layers, trailing = (tuple(new[layer] for layer in own) for own in (self.layers, self.trailing))
+        return dataclasses.replace(self, layers=layers, first=first, last=last, trailing=trailing)
 
 
 def powers_of_two_to(most: int) -> list[int]:

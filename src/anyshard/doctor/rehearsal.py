@@ -26,7 +26,7 @@ from anyshard.layout.grid import Layout
 from anyshard.layout.specs import tied_ranks
 from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
-from anyshard.objectives.causal import CrossEntropy
+from anyshard.objectives.causal import CrossEntropy, for_training
 from anyshard.optim.update import Rates
 from anyshard.run.kernel_choice import demands_of
 from anyshard.run.plan import RunPlan
@@ -70,7 +70,9 @@ def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
         samples, figures = _Made(architecture), []
         for step in range(_STEPS):
             batches = micro_batches(samples, range(step * count, (step + 1) * count), mesh, size, 0, step)
-            result = engine.train_step(batches, CrossEntropy(), Rates(1e-3, 1e-3, 0.01), step + 1)
+            result = engine.train_step(
+                batches, for_training(CrossEntropy(), architecture), Rates(1e-3, 1e-3, 0.01), step + 1
+            )
             figures += [result.metrics["loss"], result.grad_norm]
         engine.parameters.settle()
         return figures

@@ -63,7 +63,7 @@ class Generator:
         max_batch_size: int = CapacityConfig.max_batch_size,
         cache_gib: float = CapacityConfig.cache_gib,
     ) -> None:
-        check_generates(architecture)
+        check_generates(architecture := architecture.trunk)
         self.architecture, self.mesh, self.dtype = architecture, mesh, dtype
         self._capacity = CapacityConfig(max_batch_size=max_batch_size, cache_gib=cache_gib)
         # A pass changes its shape at every token, which would have compiled kernels compiled again.
@@ -124,7 +124,9 @@ class Generator:
     def _on_ranks(
         cls, architecture: Architecture, dtype: torch.dtype, config: LayoutConfig, world: World, ranks: Sequence[int]
     ) -> Self | None:
-        mesh = world.mesh(Transformer(architecture, _TYPICAL_LENGTH).layout(config.parallel, len(ranks)), ranks=ranks)
+        mesh = world.mesh(
+            Transformer(architecture.trunk, _TYPICAL_LENGTH).layout(config.parallel, len(ranks)), ranks=ranks
+        )
         if not mesh.member:
             return None
         limits = config.capacity

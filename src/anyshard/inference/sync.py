@@ -76,7 +76,8 @@ class WeightSync:
         source, target = self._agreed_architectures()
         check_compatible(source, target)
         specs = model_tensors(source)
-        sides = [model.weights() if model else [] for model in (self._source, self._target)]
+        models = (self._source, self._target)
+        sides = [[box for box in model.weights() if box.name in specs] if model else [] for model in models]
 
         # Without LoRA all of them change: an expert bias does so without a gradient.
         changing = {name for name, spec in specs.items() if spec.trainable or not source.lora}
@@ -102,7 +103,7 @@ class WeightSync:
             described = model.architecture.to_json() if model and model.architecture else None
             if (described := host.broadcast_json(described, leader)) is None:
                 raise InputError(f"the {role} of a weight sync must be a transformer, not a user's own model.")
-            agreed.append(Architecture.from_json(described))
+            agreed.append(Architecture.from_json(described).trunk)
         return agreed
 
 

@@ -44,7 +44,8 @@ class Fp8:
     """A matrix with a shorter side stays in the run's precision: its casts would cost more than its product saves."""
 
     def covers(self, layer: int, layers: int, shape: tuple[int, int]) -> bool:
-        """shape: of the whole matrix, so that the layout has no say."""
+        """shape: of the whole matrix, so that the layout has no say. A prediction depth follows the last layer."""
+        layer = min(layer, layers - 1)
         return self.first_layers_kept <= layer < layers - self.last_layers_kept and min(shape) >= self.narrowest
 
     def quantize(self, x: Tensor, transpose: bool, gradient: bool = False) -> tuple[Quantized, Quantized | None]:

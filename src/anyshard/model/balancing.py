@@ -46,6 +46,10 @@ class Balancer:
         """By kind of loss: the choices in [this rank's layers, or 1 if pooled, the step's sets, experts]."""
         self._sets: dict[tuple[str, int], tuple[Tensor, range]] = {}
 
+    @property
+    def surveying(self) -> bool:
+        return self._surveying
+
     def begin(self, batches: Sequence[MicroBatch], granule: int, survey: Callable[[], None]) -> None:
         """All ranks call it together. granule: no micro-batch cuts a run of this many consecutive samples."""
         if not self._places:

@@ -26,7 +26,7 @@ class Block(nn.Module):
         self._rotary, self._scale = a.rotary(layer), a.branch_scale
         self._tp, self._meanwhile = builder.tp, builder.weight_gradients.run
         self._order, self._residual_after_norm = a.block, a.residual_after_norm
-        self._probability = a.hidden_dropout * (layer / max(a.num_layers - 1, 1) if a.lima_dropout else 1)
+        self._probability = a.hidden_dropout * (min(layer / max(a.num_layers - 1, 1), 1) if a.lima_dropout else 1)
         self._dropout, self._bitwise = builder.kernels.dropout, builder.config.bitwise
         # In the other orders, a norm's result goes on as the hidden state.
         self._selective = builder.config.recompute == "selective" and not (
@@ -66,7 +66,7 @@ class Block(nn.Module):
             return freed_until_backward(branch, [entered], again, x)
 
         if self._order.startswith("parallel"):
-            x, normed = _sum_and_input(self.mixer_norm, x, branch)
+            x, normed = sum_and_input(self.mixer_norm, x, branch)
             first = to_region(normed)
             second = to_region(self.feed_forward_norm(x)) if self.feed_forward_norm else first
             branch = self.mixer(first, context) + self.feed_forward(second, context)
@@ -82,7 +82,7 @@ class Block(nn.Module):
             if norm and self._order == "post_norm":
                 x = norm(x, finish(sublayer(to_region(x), context), site))
                 continue
-            x, normed = _sum_and_input(norm, x, branch)
+            x, normed = sum_and_input(norm, x, branch)
             entered = to_region(normed)
             branch = without_input(sublayer(entered, context), entered, norm, x)
             branch = finish(output_norm(branch) if output_norm else branch, site)
@@ -91,7 +91,7 @@ class Block(nn.Module):
         return x, branch
 
 
-def _sum_and_input(norm: Norm | None, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+def sum_and_input(norm: Norm | None, x: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the hidden state, and what the next branch reads."""
     if norm:
         return norm.of_sum(x, branch)

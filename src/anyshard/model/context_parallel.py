@@ -46,6 +46,17 @@ class TokenShare:
         scored = self.whole.scored[self.scored]
         return hidden.index_select(0, scored - self._span.start if self._span.start else scored)
 
+    def own(self, values: Tensor) -> Tensor:
+        """[tokens, ...] -> [own tokens, ...]."""
+        span = self._span or range(1)
+        return values[span.start : span.stop]
+
+    def rows_before_scored(self, hidden: Tensor, distance: int) -> tuple[Tensor, slice]:
+        """Return the rows of hidden: [own tokens, h] that lie `distance` before a scored token, and which those are."""
+        start, stop = self._span.start + distance, self._span.stop + distance
+        scored = slice(*self.whole.scored_on_host.searchsorted([start, stop]).tolist())
+        return hidden.index_select(0, self.whole.scored[scored] - start), scored
+
     def join_scored(self, values: Tensor) -> Tensor:
         """[own scored] -> [scored], on every rank."""
         if self.group.size == 1:

@@ -10,7 +10,7 @@ from anyshard.kernels.logit_blocks import CACHED, IN_PLACE
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import TensorSpec
 from anyshard.model.sublayer import Work, sublayers_of
-from anyshard.model.tensors import input_tensors, layer_tensors, output_tensors, vocabulary_dim
+from anyshard.model.tensors import depth_tensors, input_tensors, layer_tensors, output_tensors, vocabulary_dim
 
 _MIXING_EFFICIENCY = 0.5
 """Attention's rate of arithmetic, as a share of a large matrix product's."""
@@ -37,6 +37,12 @@ def layer_flops(a: Architecture, seq_length: int) -> list[float]:
 
 def head_flops(a: Architecture) -> float:
     return 2 * a.hidden_size * a.vocab_size if a.lm_head else 0
+
+
+def last_stage_flops(a: Architecture, seq_length: int) -> float:
+    """Return those of the head, and of each extra prediction depth's merge, block and use of the head."""
+    depth = 4 * a.hidden_size**2 + layer_flops(a, seq_length)[-1] + head_flops(a) if a.prediction_depths else 0
+    return head_flops(a) + a.prediction_depths * depth
 
 
 def _block_work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> tuple[int, Work]:
@@ -69,7 +75,8 @@ class Estimator:
             layers=tuple(blocks[name] for name in names),
             first=self.embedding(sizes),
             last=self.head(sizes),
-            tied=vocabulary_dim(a).widest(self.layout) * a.hidden_size if a.ties_head else 0,
+            tied=vocabulary_dim(a).widest(self.layout) * a.hidden_size if a.ties_head or a.prediction_depths else 0,
+            trailing=(blocks[names[-1]],) * a.prediction_depths,
             tp=self.layout.tp,
             cp=self.layout.cp,
             sequence_parallel=self.sequence_parallel,
@@ -97,6 +104,7 @@ class Estimator:
         return self._section(name, layer_tensors(a, layer), passes, sizes, sums)
 
     def head(self, sizes: Sequence[int]) -> LayerCost:
+        """With all of the extra prediction depths but their blocks."""
         a, element = self.architecture, self.element_bytes
         rows, products = vocabulary_dim(a).widest(self.layout) if a.lm_head else 0, 2 if a.lora else 3
 
@@ -116,7 +124,29 @@ class Estimator:
             backward = self._seconds(0, 8 * whole, 10)
             return PassCost(forward, backward, forward, kept=whole, working=logits + 3 * whole, summed=whole)
 
-        return self._section("head", output_tensors(a), [cost(n) for n in self._tokens(sizes)], sizes, (1, 0))
+        depths, specs = a.prediction_depths, {spec.name: spec for spec in output_tensors(a)}
+        specs |= {spec.name: spec for layer in a.depth_layers for spec in depth_tensors(a, layer)}
+        passes = [self._with_merges(cost(tokens * (1 + depths)), tokens) for tokens in self._tokens(sizes)]
+        return self._section("head", list(specs.values()), passes, sizes, (2 if depths else 1, 0))
+
+    def _with_merges(self, head: PassCost, tokens: int) -> PassCost:
+        a, depths = self.architecture, self.architecture.prediction_depths
+        if not depths:
+            return head
+        own = depths * self._own_bytes(tokens)
+        product = self._seconds(4 * a.hidden_size * own / self.element_bytes, 3 * own, 4 * depths)
+        weights, rest = 0.0 if a.lora else product, self._seconds(0, 16 * own, 20 * depths)
+        return head._replace(
+            forward=head.forward + product + rest,
+            backward=head.backward + product + weights + 1.5 * rest,
+            recompute=head.recompute + product + rest,
+            weights=weights,
+            # The inputs of three norms, and that of the merge, which is twice as wide.
+            kept=head.kept + 5 * own,
+            deferred=0.0 if a.lora else 3 * own,
+            # The mean of its two sums: the depths' embeddings, and the gradients of all hidden states.
+            summed=head.summed * (2 * depths + 1) / (2 * depths + 2),
+        )
 
     def _block(self, matrices: int, work: Work, tokens: int) -> PassCost:
         a, size = self.architecture, tokens * self.element_bytes

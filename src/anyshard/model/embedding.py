@@ -38,19 +38,34 @@ def _look_up(param: Param, ids: Tensor) -> Tensor:
     return _LookUp.apply(param.parameter, ids, param)
 
 
+class Words:
+    """The table of tokens."""
+
+    def __init__(self, builder: StageBuilder) -> None:
+        self._table, self._tp = builder.param(EMBEDDING), builder.tp
+        self._new_words = token_rows(builder, self._table)
+        # Gemma was trained with its scale rounded to the precision of its weights.
+        scale = torch.tensor(builder.architecture.embedding_scale, device="cpu")
+        self._scales = {dtype: float(scale.to(dtype)) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+
+    def of(self, ids: Tensor, adapters: bool) -> Tensor:
+        """ids: [tokens, ...] -> [own tokens, ..., h]."""
+        x = _look_up(self._table, ids.flatten())
+        if self._new_words and adapters:
+            x = x + _look_up(self._new_words.param, self._new_words.places_of(ids.flatten()))
+        x = self._tp.reduce_from_region(x.unflatten(0, ids.shape) if ids.ndim > 1 else x)
+        return x if self._scales[x.dtype] == 1 else x * self._scales[x.dtype]
+
+
 class Embedding(nn.Module):
     def __init__(self, builder: StageBuilder) -> None:
         super().__init__()
         self.unit, self._tp = builder.begin_unit(), builder.tp
         self.unit.read_in_backward = False
-        self._words = builder.param(EMBEDDING)
-        self._new_words = token_rows(builder, self._words)
+        self._words = Words(builder)
         self._positions = builder.optional("position_embedding.weight")
         self._types = builder.optional("token_type_embedding.weight")
         self.norm = optional_norm(builder, "embedding_norm")
-        # Gemma was trained with its scale rounded to the precision of its weights.
-        scale = torch.tensor(builder.architecture.embedding_scale, device="cpu")
-        self._scales = {dtype: float(scale.to(dtype)) for dtype in (torch.float32, torch.bfloat16, torch.float16)}
         self._norm_first = builder.architecture.norm_before_positions
         self._probability, self._dropout = builder.architecture.embedding_dropout, builder.kernels.dropout
 
@@ -58,12 +73,7 @@ class Embedding(nn.Module):
         """-> [own tokens, h]."""
         self.unit.gather()
         own = self._tp.own_tokens(len(batch.tokens))
-        x = _look_up(self._words, batch.tokens)
-        if self._new_words and adapters:
-            x = x + _look_up(self._new_words.param, self._new_words.places_of(batch.tokens))
-        x = self._tp.reduce_from_region(x)
-        if self._scales[x.dtype] != 1:
-            x = x * self._scales[x.dtype]
+        x = self._words.of(batch.tokens, adapters)
         if self.norm and self._norm_first:
             x = self.norm(x)
         if self._types:

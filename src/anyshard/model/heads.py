@@ -49,6 +49,8 @@ class Output:
     heads: Heads
     share: TokenShare
     adapters: bool = True
+    ahead: tuple[Tensor, ...] = ()
+    """Like `hidden`, of each extra prediction depth. Only a training step has them."""
 
     @property
     def vocabulary(self) -> VocabParallelHead:
@@ -63,6 +65,18 @@ class Output:
         """Return the sum over the scored tokens, as `VocabParallelHead.cross_entropy` does. weights: [scored]."""
         own = self.vocabulary.cross_entropy(self._scored, self._labels, weights[self.share.scored], loss_scale)
         return summed(self.share.group, own)
+
+    def cross_entropy_by_depth(self, weights: Tensor, loss_scale: float = 1.0) -> Tensor:
+        """weights: [1 + depths, scored] -> [1 + depths]: `cross_entropy`, and the same of each extra depth.
+
+        The output matrix is used once for all, so a backward pass through any of them gives the gradient of their sum.
+        """
+        states = enumerate((self.hidden, *self.ahead))
+        rows, scored = zip(*(self.share.rows_before_scored(hidden, depth) for depth, hidden in states))
+        labels = torch.cat([self.share.whole.labels[own] for own in scored])
+        own_weights = torch.cat([weights[depth, own] for depth, own in enumerate(scored)])
+        terms = self.vocabulary.cross_entropies(self._features(torch.cat(rows)), labels, own_weights, loss_scale)
+        return summed(self.share.group, torch.stack([part.sum() for part in terms.split([len(r) for r in rows])]))
 
     def log_probs(self, temperature: float = 1.0) -> Tensor:
         """-> [scored], float32: those of the labels."""

@@ -33,6 +33,8 @@ def made_up_section(builder: StageBuilder, name: str, seq_length: int, dtype: to
             return output
         if not a.lm_head:
             return output.hidden.float().mean()
+        if output.ahead:
+            return output.cross_entropy_by_depth(batch.weights.expand(1 + len(output.ahead), -1))[0]
         return output.cross_entropy(batch.weights)
 
     return Subject(run, inputs, builder.weight_gradients)

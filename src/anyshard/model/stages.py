@@ -13,6 +13,7 @@ from anyshard.model.block import Block
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import Attend, ForwardContext, HeadLayout
 from anyshard.model.context_parallel import TokenShare
+from anyshard.model.depths import Depths
 from anyshard.model.embedding import Embedding
 from anyshard.model.heads import Heads, Output
 from anyshard.model.positions import Rotary
@@ -29,10 +30,11 @@ class TransformerStages(StagedModel):
         names = [name for n in range(a.num_layers) for kind in sublayers_of(a, n) for name in kind.terms]
         self._balancer = builder.balancer
         self.terms = Terms([*names, *builder.balancer.names])
-        self.stages = {
-            s: TransformerStage(builder, layout.layers_of(s), s == 0, s == layout.num_stages - 1, dtype, self.terms)
-            for s in layout.stages_of(builder.mesh.at.pp)
-        }
+        self.stages: dict[int, TransformerStage] = {}
+        for stage in layout.stages_of(builder.mesh.at.pp):
+            layers, last = layout.layers_of(stage), stage == layout.num_stages - 1
+            layers = range(layers.start, a.depth_layers.stop) if last else layers
+            self.stages[stage] = TransformerStage(builder, layers, stage == 0, last, dtype, self.terms)
         self.units, self.weight_gradients, self.weight_dtype = builder.units, builder.weight_gradients, dtype
 
     def survey(self, batches: Sequence[MicroBatch], granule: int, run: Callable[[], None]) -> None:
@@ -56,7 +58,7 @@ class TransformerStages(StagedModel):
 
 
 class TransformerStage(nn.Module):
-    """Consecutive blocks; the first stage also embeds, and the last also has the heads."""
+    """Consecutive blocks; the first stage also embeds, and the last also has the prediction depths and the heads."""
 
     def __init__(
         self, builder: StageBuilder, layers: range, first: bool, last: bool, dtype: torch.dtype, terms: Terms
@@ -64,14 +66,20 @@ class TransformerStage(nn.Module):
         super().__init__()
         a, device = builder.architecture, builder.mesh.device
         self.embedding = Embedding(builder) if first else None
-        blocks = [Block(builder, layer) for layer in layers]
+        blocks = [Block(builder, layer) for layer in layers if layer < a.num_layers]
         self.blocks = nn.ModuleList(blocks)
+        self.depths = Depths(builder, layers) if last and a.prediction_depths else None
         self.heads = Heads(builder) if last else None
         self.adapters = True
-        self._groups = [(blocks[part], again) for part, again in recompute_groups(len(blocks), builder.config)]
+        self._groups = [blocks[part] for part, _ in recompute_groups(len(blocks), builder.config)]
+        blocks = blocks + (self.depths.blocks if self.depths else [])
+        # The depths count on from the stage's layers, but each is computed again by itself.
+        self._again = {
+            b for part, again in recompute_groups(len(blocks), builder.config) if again for b in blocks[part]
+        }
         self._rotary = Rotary(a, device)
         self._tp, self._cp, self._kernels, self._terms = builder.tp, builder.mesh.cp, builder.kernels, terms
-        self._offload = None
+        self._balancer, self._offload = builder.balancer, None
         if builder.config.activation_cpu_offload:
             self._offload = ActivationOffload(device, [p.parameter for block in blocks for p in block.unit.params])
         self._width, self._dtype, self._device = a.hidden_size, dtype, device
@@ -86,18 +94,26 @@ class TransformerStage(nn.Module):
         attend = attend or self._attention(share)
         context = ForwardContext(share.batch, batch, self.training, rotations, attend, self._terms, self.adapters)
         offload = self._offload.begin() if self._offload and torch.is_grad_enabled() else contextlib.nullcontext
-        branch = None
-        for blocks, recompute in self._groups:
+
+        def run(blocks: Sequence[Block], hidden: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor | None]:
             with offload():
-                if recompute:
-                    hidden, branch = recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
-                else:
-                    hidden, branch = _run_blocks(blocks, context, hidden, branch)
+                if blocks[0] in self._again:
+                    return recomputed(partial(_run_and_add, blocks, context), _added(hidden, branch)), None
+                return _run_blocks(blocks, context, hidden, branch)
+
+        branch = None
+        for blocks in self._groups:
+            hidden, branch = run(blocks, hidden, branch)
         if not self.heads:
             return _added(hidden, branch)
-        self.heads.unit.gather()
-        hidden = self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)
-        return Output(self._tp.gather_from_region(hidden, context.tokens), self.heads, share, self.adapters)
+        if self.depths and (torch.is_grad_enabled() or self._balancer.surveying):
+            states = self.depths(hidden, branch, share, context, run)
+            self.heads.unit.gather()
+        else:
+            self.heads.unit.gather()
+            states = [self.heads.final_norm(hidden, branch) if self.heads.final_norm else _added(hidden, branch)]
+        own, *ahead = (self._tp.gather_from_region(state, context.tokens) for state in states)
+        return Output(own, self.heads, share, self.adapters, tuple(ahead))
 
     def empty_input(self, batch: MicroBatch) -> Tensor:
         own = self._tp.own_tokens(len(TokenShare(self._cp, batch).batch.tokens))

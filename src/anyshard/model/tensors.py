@@ -61,7 +61,7 @@ def output_tensors(a: Architecture) -> list[TensorSpec]:
 
 
 def depth_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
-    """Return an extra prediction depth: a block and what surrounds it. The first also looks the tokens up for all."""
+    """Return what surrounds the block of an extra prediction depth. The first also looks the tokens up for all."""
     prefix, width = f"layers.{layer}.", a.hidden_size
     specs = [_embedding(a, EMBEDDING), *_token_rows(a, EMBEDDING)] if layer == a.num_layers else []
     for name in ("embedding_norm", "hidden_norm", "final_norm"):
@@ -69,17 +69,23 @@ def depth_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
     # Whole on every rank, it needs no collective, and sequence parallelism shares out its work.
     dims = Dim(width), Dim(2 * width)
     specs.append(TensorSpec(prefix + "merge.weight", dims, "matrix", "projection", partial="sequence_parallel"))
-    return _frozen_under_lora(a, specs) + layer_tensors(a, layer)
+    return _frozen_under_lora(a, specs)
 
 
 def model_tensors(a: Architecture) -> dict[str, TensorSpec]:
     by_place = {INPUT: input_tensors(a)} | {layer: layer_tensors(a, layer) for layer in range(a.num_layers)}
-    by_place |= {layer: depth_tensors(a, layer) for layer in a.depth_layers}
+    by_place |= {layer: depth_tensors(a, layer) + layer_tensors(a, layer) for layer in a.depth_layers}
     specs: dict[str, TensorSpec] = {}
     for place, own in (by_place | {OUTPUT: output_tensors(a)}).items():
         for spec in own:
             specs[spec.name] = replace(spec, used_in=(*specs.get(spec.name, spec).used_in, place))
     return specs
+
+
+def names_in_depths(a: Architecture) -> list[str]:
+    """Return the names of the tensors that only the extra prediction depths use."""
+    specs = (spec for layer in a.depth_layers for spec in depth_tensors(a, layer) + layer_tensors(a, layer))
+    return [spec.name for spec in specs if spec.name.startswith("layers.")]
 
 
 def count_parameters(a: Architecture) -> int:

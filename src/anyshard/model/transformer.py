@@ -22,7 +22,7 @@ from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Dim, TensorSpec
 from anyshard.layout.stages import grid_of, split_with_given_ends, virtual_stages
 from anyshard.model.builder import StageBuilder
-from anyshard.model.costs import Estimator, head_flops, layer_flops
+from anyshard.model.costs import Estimator, last_stage_flops, layer_flops
 from anyshard.model.made_up import made_up_section
 from anyshard.model.protocol import Subject
 from anyshard.model.stages import TransformerStages
@@ -69,7 +69,8 @@ class Transformer:
 
     @property
     def flops_per_token(self) -> float:
-        return 3 * (sum(layer_flops(self.architecture, self.seq_length)) + head_flops(self.architecture))
+        a, length = self.architecture, self.seq_length
+        return 3 * (sum(layer_flops(a, length)) + last_stage_flops(a, length))
 
     def tensors(self) -> dict[str, TensorSpec]:
         return model_tensors(self.architecture)
@@ -82,6 +83,7 @@ class Transformer:
                 f"{a.hidden_size}, {a.num_heads} heads ({a.num_kv_heads} key-value), vocabulary {a.vocab_size}"
             )
             + (f", {a.experts.top_k} of {a.experts.count} experts" if a.experts else "")
+            + (f", prediction depths {a.prediction_depths}" if a.prediction_depths else "")
             + (f", LoRA rank {a.lora.rank}" if a.lora else "")
         )
 
@@ -156,4 +158,4 @@ class Transformer:
             # Equal layers are dealt out more finely: by rank, and with a stage for a large head alone.
             costs = [statistics.fmean(costs)] * len(costs)
         # Looking up a token and adding to its row moves bytes; that takes about as long as 50 operations each.
-        return balanced_split(costs, 200 * a.hidden_size, head_flops(a), config.pp, virtual)
+        return balanced_split(costs, 200 * a.hidden_size, last_stage_flops(a, self.seq_length), config.pp, virtual)

@@ -58,8 +58,12 @@ class VocabParallelHead:
         The output matrix gets its gradient at once. So the result must reach the backward pass as a plain term of
         the loss, which is then multiplied by `loss_scale` and by nothing else.
         """
+        return self.cross_entropies(hidden, labels, weights, loss_scale).sum()
+
+    def cross_entropies(self, hidden: Tensor, labels: Tensor, weights: Tensor, loss_scale: float) -> Tensor:
+        """-> [n]: the terms of `cross_entropy`. A backward pass through any of them gives the gradient of their sum."""
         if not torch.is_grad_enabled():
-            return -(self.log_probs(hidden, labels) * weights).sum()
+            return -self.log_probs(hidden, labels) * weights
         return _CrossEntropy.apply(hidden, self.weight.parameter, labels, weights, loss_scale, self)
 
     def most_likely(self, hidden: Tensor) -> Tensor:
@@ -172,7 +176,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         log_probs, hidden_gradient = _backpropagate(vocabulary, hidden, labels, weights * loss_scale, 1.0)
         ctx.save_for_backward(hidden_gradient)
-        return -(log_probs * weights).sum()
+        return -log_probs * weights
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -112,6 +112,7 @@ def stages_of(model: ModelCost, split: tuple[int, ...], samples: float, recomput
     start = 0
     for index, count in enumerate(split):
         layers, start = model.layers[start : start + count], start + count
+        layers += model.trailing if index == len(split) - 1 else ()
         ends = (model.first if index == 0 else None, model.last if index == len(split) - 1 else None)
         stages.append(_stage(layers, ends, stages[-1].cost.output if stages else 0.0, samples, recompute))
     return stages

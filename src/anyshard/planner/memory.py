@@ -49,6 +49,7 @@ def rank_memory(
         holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         activations = _activation_bytes(own, holdings)
         in_blocks = sum(layout.layer_split[rank :: layout.pp]) * model.layers[0].parameters
+        in_blocks += sum(layer.parameters for layer in model.trailing) if rank == layout.pp - 1 else 0
         whole_weights, whole_gradients = parameters, trainable
         if choice.zero >= 2 and not choice.keep_gathered:
             # One section is in use, and the next is on its way; of the gradients, the one before.

@@ -332,6 +332,7 @@ def _candidate_splits(model: ModelCost, pp: int, virtual: int, samples: float) -
     splits = []
     for weights in (seconds, {section: section.parameters for section in model.sections}):
         first, last = (weights[end] if end else 0.0 for end in (model.first, model.last))
+        last += sum(weights[layer] for layer in model.trailing)
         splits.append(balanced_split([weights[layer] for layer in model.layers], first, last, pp, virtual))
     return list(dict.fromkeys(splits))
 

@@ -69,6 +69,10 @@ def _adjustable(architecture: Architecture) -> dict[str, Any]:
     fields = [name for name in defaults_tagged(Architecture, "dropout", "context") if name != "embedding_dropout"]
     lora = dataclasses.asdict(architecture.lora) if architecture.lora else {}
     values = {_MODEL_FLAGS.get(name, name): getattr(architecture, name) for name in fields}
+    values |= {
+        "mtp_num_layers": architecture.prediction_depths,
+        "mtp_loss_scaling_factor": architecture.prediction_loss,
+    }
     values |= {flag: getattr(architecture.balancing, name) for name, flag in _BALANCING_FLAGS.items()}
     return values | {f"lora_{name}": lora.get(name) for name in ("rank", "alpha", "dropout")}
 

@@ -28,6 +28,7 @@ from anyshard.objectives.causal import with_heads_for
 from anyshard.objectives.encoder import as_new_encoder
 from anyshard.planner.job import Job
 from anyshard.run.class_names import with_class_names, with_stored_classes
+from anyshard.run.depths import on_devices, with_depths
 from anyshard.run.differences import differences
 from anyshard.run.execution import Execution, Hardware, plan_execution
 from anyshard.run.length import BatchSizes
@@ -79,8 +80,8 @@ class RunPlan:
 
     @property
     def architecture(self) -> Architecture:
-        """For all that works on the built-in transformer only."""
-        return self.source.transformer
+        """For all that works on the built-in transformer only. It lacks the depths that `source` only keeps."""
+        return self.model.architecture or self.source.transformer
 
     @property
     def trains(self) -> bool:
@@ -111,7 +112,8 @@ def plan_run(
     architecture = base_architecture(config, origin, tokenizer)
     progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
     assert progress.seq_length and progress.global_batch_size and progress.seed is not None
-    model = Transformer.of(config, architecture, progress.seq_length)
+    # Whether the depths run follows from the data, which may take long to open. Their flags can be checked now.
+    model = Transformer.of(config, config.model.prediction.applied_to(architecture).trunk, progress.seq_length)
     model.layout(config.parallel, hardware.world_size)
     sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
     if hardware.must_fit:
@@ -129,6 +131,8 @@ def plan_run(
         assets = with_stops(assets, tokenizer.stop_ids) if data.stop_ids else assets
         architecture = _with_trained_tokens(architecture, origin, tokenizer, warnings)
     architecture = with_heads_for(data.objective, architecture, data.num_labels, not config.data.bert_no_binary_head)
+    objective = data.objective if trains else None
+    architecture = with_depths(config, architecture, objective, warnings)
     last_iteration = progress.iteration
     if trains:
         if data.train is None:
@@ -140,7 +144,7 @@ def plan_run(
     else:
         progress = dataclasses.replace(progress, schedule=None)
     source = starting_weights(config, origin, architecture, progress.seed or 0, notes)
-    model = dataclasses.replace(model, architecture=architecture)
+    model = dataclasses.replace(model, architecture=on_devices(architecture, objective))
     warnings += _flags_without_effect(config, origin, architecture)
     if trains:
         warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
@@ -168,7 +172,8 @@ def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
     origin = _origin_without_weights(config)
     config = completed(config, origin)
     tokenizer, _ = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
-    architecture = base_architecture(config, origin, tokenizer)
+    architecture, objective = base_architecture(config, origin, tokenizer), config.data.objective or "causal"
+    architecture = on_devices(with_depths(config, architecture, objective, []), objective)
     global_batch_size = starting_progress(config, origin, replicas, []).global_batch_size or 1
     return Transformer.of(config, architecture, _seq_length(config, origin, architecture)), global_batch_size
 
@@ -272,7 +277,8 @@ def starting_weights(
     if architecture.vocab_size > stored.transformer.vocab_size:
         notes.append(f"the vocabulary grows from {stored.transformer.vocab_size} to {architecture.vocab_size} ids.")
     if new := [name for name in source.weight_names if name not in stored.pieces and ".lora_" not in name]:
-        notes.append(f"{stored.path} has no {', '.join(new)}; starting from random values.")
+        more = f" and {len(new) - 8} more" if len(new) > 8 else ""
+        notes.append(f"{stored.path} has no {', '.join(new[:8])}{more}; starting from random values.")
     return source
 
 

@@ -105,6 +105,8 @@ class Unit:
     gather: Callable[[], object] = lambda: None
     """Call it before each use. `Parameters` makes it wait for values that are still on their way from other ranks."""
     read_in_backward: bool = True
+    training_only: bool = False
+    """A pass without gradients goes past it."""
     begin_backward: Callable[[], None] | None = None
 
     def ends_with(self, output: Tensor) -> None:

@@ -130,7 +130,10 @@ class Streamer:
             # A recomputation, after which the backward pass goes on.
             self._gather([unit], self._needed_after(self._in_backward))
         elif unit + 1 < len(self._units):
-            self._gather([unit], [unit + 1])
+            following = unit + 1
+            while self._units[following].training_only and not torch.is_grad_enabled():
+                following += 1
+            self._gather([unit], [following])
         else:
             # Memory is about to peak, and the last backward pass's final sum has had a forward pass to end in.
             self._await_sums()

@@ -66,4 +66,4 @@ def find_reference(plan: RunPlan) -> tuple[Checkpoint | None, Checkpoint, bool]:
         raise InputError(
             f"the reference model {stored.path} has only {found.max_positions} positions; lower --seq-length."
         )
-    return stored, Initializer(0).extend(stored, dataclasses.replace(found, score_head=None)), is_base
+    return stored, Initializer(0).extend(stored, dataclasses.replace(found.trunk, score_head=None)), is_base

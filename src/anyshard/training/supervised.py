@@ -18,7 +18,7 @@ from anyshard.engine.engine import Engine
 from anyshard.engine.loader import Prefetcher, micro_batches
 from anyshard.engine.objective import Objective
 from anyshard.errors import InputError
-from anyshard.objectives.causal import make_objective
+from anyshard.objectives.causal import for_training, make_objective
 from anyshard.objectives.preferences import Dpo, PairwiseReward
 from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
@@ -37,6 +37,7 @@ class Supervised(Recipe):
 
     def open(self, run: Run) -> tuple[Base | None, Mapping[str, Companion]]:
         self._objective, self._reference = start_objective(run.plan, run.engine, run.world, run.resources)
+        self._minimised = for_training(self._objective, run.plan.architecture)
         run.resources.callback(self._stop_prefetching)
         base = base_for(run.plan, run.plan.origin.checkpoint, run.plan.architecture, run.world)
         return base, {ROLE: self._reference.companion} if self._reference else {}
@@ -44,7 +45,7 @@ class Supervised(Recipe):
     def step(self, run: Run, numbers: range) -> Figures:
         with record_function("anyshard.data"):
             batches = self.batches(run, numbers)
-        return run.update(batches, self._objective, len(numbers))
+        return run.update(batches, self._minimised, len(numbers))
 
     def batches(self, run: Run, numbers: range) -> list[Any]:
         plan, iteration = run.plan, run.progress.iteration

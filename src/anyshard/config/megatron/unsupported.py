@@ -14,7 +14,7 @@ UNSUPPORTED = {
         "decoder_num_layers decoder_seq_length encoder_*_parallel_size pipeline_model_parallel_split_rank "
         "relative_attention_* t5_*"
     ),
-    "multi-token prediction is not supported": "mtp_*",
+    "this variant of multi-token prediction is not supported": "mtp_*",
     "state-space, hybrid and linear-attention models are not supported": (
         "mamba_* hybrid_* is_hybrid_model linear_* experimental_attention_variant dsa_* heterogeneous_layers_*"
     ),
@@ -53,7 +53,7 @@ UNSUPPORTED = {
 
 
 _OFF = {"expert_model_parallel_size": "1", "expert_tensor_parallel_size": "1", "ep_world_size": "1", "num_experts": "1"}
-_OFF |= {"mtp_num_layers": "0", "mlp_type": "standard", "hybrid_attention_ratio": "0"}
+_OFF |= {"mlp_type": "standard", "hybrid_attention_ratio": "0"}
 _OFF |= dict.fromkeys(("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "fp32")
 _OFF |= dict.fromkeys(("moe_aux_loss_coeff", "hybrid_mlp_ratio"), "0")
 

@@ -97,6 +97,8 @@ class Console:
         for key, label in (("lm_loss" if "lm_loss" in record else "loss", self._loss_name), ("sop_loss", "sop loss")):
             if good and key in record:
                 fields.append(f"{label}: {sum(step[key] for step in good) / len(good):.6E}")
+        for key in (key for key in record if good and key.startswith("mtp_")):
+            fields.append(f"{key.removesuffix('_loss')} loss: {sum(step[key] for step in good) / len(good):.6E}")
         for key in (key for key in _OF_ALIGNMENT if good and record.get(key) is not None):
             fields.append(f"{key.replace('_', ' ')}: {sum(step[key] for step in good) / len(good):.4g}")
         fields += [f"loss scale: {record.get('loss_scale', 1.0):.1f}", f"grad norm: {record['grad_norm']:.3f}"]
