@@ -71,6 +71,25 @@ def dense(model: str, options: argparse.Namespace) -> Rows:
     yield "Matrix-multiply peak", f"{own.rate * flops / 1e9:.0f} GFLOP/s", f"{peak.rate / 1e9:.0f}", f"{share:.0%}"
 
 
+def experts(model: str, options: argparse.Namespace) -> Rows:
+    """`batched_mm` is left out: it copies an expert's weights for each token, 9 GiB a layer."""
+    settings = [("eager", "eager"), ("eager", "grouped_mm")] + [("compile", "grouped_mm")] * (not options.no_compile)
+    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+        peers.save_mixture(folder)
+        flags = flags_for(folder) | {"tokenizer_type": "NullTokenizer", "vocab_size": 32767}
+        contenders = [Contender("ours", ours.training, (flags,))]
+        for variant, implementation in settings:
+            peer = loop(flags, variant, options.rounds)
+            name = f"`{implementation}` experts" + ", compiled" * (variant == "compile")
+            contenders.append(dataclasses.replace(peer, name=name, args=(*peer.args, implementation)))
+        results = race(contenders, options.rounds)
+    own = results.pop("ours")
+    for name, peer in results.items():
+        yield versus(f"Mixture, `transformers` with {name}", own, peer)
+    leanest = min(peer.peak_bytes[0] for peer in results.values())
+    yield memory_versus("Peak memory, the leanest of those", own.peak_bytes[0], leanest)
+
+
 def bf16(model: str, options: argparse.Namespace) -> Rows:
     if cpu_lacks(torch.bfloat16):
         yield "bf16", "skipped: this processor has no bfloat16 products", "", ""
@@ -197,7 +216,8 @@ def flat(model: str, options: argparse.Namespace) -> Rows:
 
 def main() -> None:
     parts = {
-        part.__name__: part for part in (dense, bf16, sft, replicas, split, sharded, context, bitwise, saving, flat)
+        part.__name__: part
+        for part in (dense, experts, bf16, sft, replicas, split, sharded, context, bitwise, saving, flat)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all.")
@@ -209,7 +229,7 @@ def main() -> None:
     options = parser.parse_args()
     print("| Model | Work, peer | anyshard | Peer | Ratio |\n|---|---|---|---|---|")
     for name in options.parts or parts:
-        for model in options.models:
+        for model in ["Qwen3-MoE 190M"] if name == "experts" else options.models:
             for row in parts[name](model, options):
                 print("| " + " | ".join([model.split("/")[-1], *row]) + " |", flush=True)
 

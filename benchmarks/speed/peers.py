@@ -16,9 +16,16 @@ from benchmarks.speed.turns import Turn
 LR = 1e-5
 
 
-def transformers_loop(model_name: str, rows: list[list[int]], batch_size: int, variant: str) -> Turn:
-    """variant: eager, compile, autocast, ddp, fsdp2 or fsdp2-reshard. rows: seq_length + 1 ids each."""
+def transformers_loop(
+    model_name: str, rows: list[list[int]], batch_size: int, variant: str, experts: str | None = None
+) -> Turn:
+    """variant: eager, compile, autocast, ddp, fsdp2 or fsdp2-reshard. rows: seq_length + 1 ids each.
+
+    experts: the `experts_implementation` of a mixture.
+    """
     model = bare = _load(model_name)
+    if experts:
+        bare.set_experts_implementation(experts)
     if "fsdp2" in variant:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -102,6 +109,18 @@ def trl_sft(model_name: str, data: str, packing: bool, seq_length: int, rows: in
         return examples
 
     return turn
+
+
+def save_mixture(folder: str) -> None:
+    """Write a Qwen3-MoE of 190M random parameters."""
+    import transformers
+
+    sizes = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2}
+    experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384, "norm_topk_prob": True}
+    config = transformers.Qwen3MoeConfig(vocab_size=32768, head_dim=64, router_aux_loss_coef=0.0, **sizes, **experts)
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
 
 
 def _load(name: str) -> Any:
