@@ -16,7 +16,7 @@ from tests.support.ranks import train_as_hosts
 from tests.support.runs import AWKWARD, GPT2, as_argv, assert_identical, assert_same_steps, run, run_all
 from tests.support.tasks import FLAGS, run_tasks, tied_task
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_fallback")]
 GPU, CPU = {"device": "cuda"}, {"device": "cpu"}
 # A rounding error in a tiny gradient moves Adam by a whole step, unless its epsilon damps that.
 SHORT = {"train_iters": 3, "adam_eps": 1e-4}
@@ -28,13 +28,6 @@ PACKED = {"reset_attention_mask": True, "reset_position_ids": True}
 def folder(tmp_path_factory):
     write_data(folder := tmp_path_factory.mktemp("gpu"))
     return folder
-
-
-@pytest.fixture(autouse=True)
-def no_fallback(capfd):
-    """A kernel that falls back gives the right run too, so the runs alone would not tell."""
-    yield
-    assert "a slower kernel takes its place" not in capfd.readouterr().err
 
 
 def task_flags(folder, family, task):

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from anyshard import Generator, Request, Sampling
 from anyshard.config.architecture import pattern_of
 from anyshard.config.layers import Experts
 from anyshard.config.parallel import ParallelConfig
@@ -14,11 +15,13 @@ from anyshard.kernels import choice, fp8
 from anyshard.kernels.checks import Checker
 from anyshard.kernels.cuda.grouped import CutlassProducts
 from anyshard.kernels.eager.experts import CpuGroupedProducts, CpuShuffling, padded_rows
+from anyshard.kernels.eager.products import can_pack, packed
 from anyshard.kernels.interface import Groups, Shuffle
 from anyshard.kernels.reference import REFERENCE
 from anyshard.kernels.reference_experts import EmulatedFp8, LoopedProducts, Shuffling
 from benchmarks.meta_step import META, training
 from tests.support.kernels import LLAMA, TOLERANCES, assert_close, assert_twins, normal
+from tests.support.runs import AWKWARD, run
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 MIXTURE = dataclasses.replace(LLAMA, experts=Experts(5, 3, 24), block_pattern=pattern_of(["attention"], ["experts"]))
@@ -121,6 +124,27 @@ def test_a_groups_bits_on_a_cpu_do_not_depend_on_its_neighbours(dtype):
             kernel.add_weight_gradient(own, gradient[rows], x[rows], alone, overwrite=True)
             assert torch.equal(own[0], total[expert])
             assert torch.equal(kernel.multiply(x[rows], weights[expert, None], alone), product[rows])
+
+
+@pytest.mark.skipif(not can_pack(F32), reason="this processor packs no weights")
+@pytest.mark.parametrize("sizes", [[0, 1, 0, 19], [0, 0, 0, 0]])
+def test_packed_matrices_give_the_same_product(sizes):
+    x, weights, bias, member = normal(sum(sizes), 35), normal(4, 21, 35), normal(4, 21), membership(sizes, "cpu")
+    expected = torch.einsum("re,enk,rk->rn", member, weights.double(), x.double()) + member @ bias.double()
+    assert_close(CpuGroupedProducts().multiply(x, packed(weights), groups_of(sizes, "cpu"), bias), expected, 1e-5)
+
+
+@pytest.mark.skipif(not can_pack(F32), reason="this processor packs no weights")
+def test_packing_merges_the_experts_adapters(tmp_path, monkeypatch):
+    flags = AWKWARD | {"num_layers": 1, "num_experts": 3, "disable_bias_linear": False, "lora_rank": 2, "lora_alpha": 6}
+    run(flags | {"train_iters": 2, "lr": 0.1, "save": tmp_path})
+    found = []
+    for passes in (1, 10**9):
+        monkeypatch.setattr("anyshard.inference.generator._PASSES_WORTH_PACKING", passes)
+        with Generator.from_flags({"load": tmp_path}) as generator:
+            found.append(generator.generate([Request([5, 9, 3], 0, 4)], Sampling(temperature=0))[0].log_probs)
+            assert any(isinstance(param.packed, list) for param in generator._parameters.params) == (passes == 1)
+    assert found[0] == pytest.approx(found[1], abs=1e-4)
 
 
 class Refusing(LoopedProducts):

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from anyshard.comm.mesh import Mesh
-from anyshard.config.architecture import Lora
+from anyshard.config.architecture import Lora, pattern_of
+from anyshard.config.layers import Experts
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.layout.grid import Layout
@@ -134,6 +135,29 @@ def test_a_1b_step_moves_under_four_tenths_of_the_first_releases_bytes():
     counted = traffic.count("1b")
     assert 300e9 < counted.between_products().total() < 0.4 * 930e9
     assert counted.launches.total() < 4200 and counted.waits == 0
+
+
+def mixture(count, width=24, **more):
+    experts = {"experts": Experts(count, 2, width), "block_pattern": pattern_of(["attention"], ["experts"])}
+    return dataclasses.replace(LLAMA, num_layers=1, **experts, **more)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"_grouped_mm": 4, "grouped_weight_product": 2}),
+        ({"card": A100}, {"grouped_product": 4, "grouped_weight_product": 2}),
+        ({"fp8": True}, {"grouped_product": 4, "grouped_fp8_weight_product": 2, "grouped_cast": 5, "grouped_scales": 5}),
+    ],
+    ids=str,
+)
+def test_an_expert_layer_takes_as_many_launches_for_any_number_of_experts(settings, expected):
+    few, many = (watch(mixture(count, 1024, hidden_size=1024), WHOLE, **settings)[0] for count in (3, 64))
+    del few["adamw_update"], few["linalg_vector_norm"], many["adamw_update"], many["linalg_vector_norm"]
+    assert few == many
+    # For each of two micro-batches, which share one cast of the two weights.
+    assert {name: count / 2 for name, count in many.items() if "grouped" in name} == expected
+    assert many["tokens_to_rows"] == many["rows_to_tokens"] == 4
 
 
 def test_the_counter_counts_each_read_and_write():

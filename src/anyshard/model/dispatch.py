@@ -15,7 +15,6 @@ from anyshard.comm.all_to_all import RowExchange
 from anyshard.comm.mesh import Mesh
 from anyshard.kernels.interface import Groups, Shuffle, Shuffling
 from anyshard.layout.boxes import share
-from anyshard.model.routing import count_choices
 
 
 class Rows(NamedTuple):
@@ -35,6 +34,9 @@ class Dispatcher:
         owned = [share(experts, layout.ep, part) for part in parts]
         reached = [expert for span in owned for expert in span]
         self._reached, self._starts = len(reached), np.cumsum([0, *map(len, owned)])
+        # A radix sort takes a pass for each byte.
+        narrow = torch.int16 if experts < 2**15 else torch.int32
+        self._edges = torch.arange(len(reached) + 1, dtype=narrow, device=mesh.device)
         self._places = None
         """[experts]: each one's place among those that this rank's rows reach. The others come after them all."""
         if layout.ep > 1:
@@ -59,16 +61,17 @@ class Dispatcher:
         places = chosen if self._places is None else self._places[chosen]
         if filler and self._places is not None:
             places = torch.full_like(places, self._reached)
-        counts, shuffle, table = count_choices(places, self._reached + 1)[:-1], _sorted(places), None
+        (in_order, shuffle), table = _sorted(places.to(self._edges.dtype)), None
+        bounds = torch.searchsorted(in_order, self._edges, out_int32=True)
         if self._places is not None:
             # The host has to wait for these, since they decide the size of what follows.
-            table = self._group.stack(counts).cpu().numpy()
+            table = self._group.stack(bounds.diff().long()).cpu().numpy()
             kept = int(table[self._group.rank].sum())
             shuffle = Shuffle(shuffle.choices[:kept], shuffle.rows.masked_fill(places == self._reached, -1))
         rows = self._shuffling.permute(x, shuffle)
         keys = None if keys is None else keys[shuffle.choices // chosen.shape[1]]
         if table is None or self._group.size == 1:
-            groups = Groups(_bounds(counts), None if table is None else table[0].tolist())
+            groups = Groups(bounds, None if table is None else table[0].tolist())
             y, beside = experts(Rows(rows, groups, keys)), shared() if shared else None
         else:
             y, beside = self._elsewhere(rows, keys, table, experts, shared)
@@ -105,24 +108,20 @@ class Dispatcher:
         return back.finish(back.start(y)), beside
 
 
-def _sorted(places: Tensor) -> Shuffle:
-    """places: [tokens, k]. The rows of one expert stay in the order of their tokens."""
-    # A radix sort takes a pass for each byte.
-    choices = places.flatten().int().argsort(stable=True)
+def _sorted(places: Tensor) -> tuple[Tensor, Shuffle]:
+    """places: [tokens, k] -> them in order, and the way there. One expert's rows stay in the order of their tokens."""
+    in_order, choices = places.flatten().sort(stable=True)
     rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=places.device))
-    return Shuffle(choices, rows.view_as(places))
+    return in_order, Shuffle(choices, rows.view_as(places))
 
 
 def _by_expert(sizes: np.ndarray, device: torch.device) -> Shuffle:
     """sizes: [ranks, own experts]: the runs in which the rows have arrived."""
     lengths = torch.from_numpy(sizes.flatten()).to(device, non_blocking=True)
     runs = torch.repeat_interleave(lengths, output_size=int(sizes.sum()))
-    return _sorted((runs % sizes.shape[1])[:, None])
+    return _sorted((runs % sizes.shape[1]).int()[:, None])[1]
 
 
 def _groups(sizes: np.ndarray, device: torch.device) -> Groups:
-    return Groups(_bounds(torch.tensor(sizes, device="cpu")).to(device, non_blocking=True), sizes.tolist())
-
-
-def _bounds(counts: Tensor) -> Tensor:
-    return torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+    bounds = torch.from_numpy(np.cumsum([0, *sizes], dtype=np.int32))
+    return Groups(bounds.to(device, non_blocking=True), sizes.tolist())
