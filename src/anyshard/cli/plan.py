@@ -87,6 +87,7 @@ def _fixed(parallel: ParallelConfig, argv: Sequence[str], devices: int) -> Fixed
         tp=parallel.tp if parallel.tp > 1 or given & {"tp", "tensor_model_parallel_size"} else None,
         pp=parallel.pp if parallel.pp > 1 or given & {"pp", "pipeline_model_parallel_size"} else None,
         cp=cp if parallel.cp > 1 or given & {"cp", "context_parallel_size"} else None,
+        ep=parallel.ep if parallel.ep > 1 or given & {"ep", "expert_model_parallel_size"} else None,
         micro_batch_size=parallel.micro_batch_size,
         schedule=parallel.pipeline_schedule,
         zero=(parallel.zero,) if parallel.zero or given & {"use_distributed_optimizer", "zero_stage"} else Fixed.zero,

@@ -5,6 +5,8 @@ Nothing here knows about transformers. The figures are measured by the profiler 
 
 import bisect
 import dataclasses
+import functools
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,10 +36,17 @@ class PassCost(NamedTuple):
     """What selective recomputation takes off `kept`."""
     traded: float = 0.0
     """What a rank sends to its context-parallel peers in the forward pass."""
+    dispatched: float = 0.0
+    """The tokens' copies that a rank deals out to experts, of which expert parallelism sends most to its peers."""
 
 
-NEVER_MEASURED = ("freed", "traded")
-"""The fields of `PassCost` that a profile leaves out."""
+class Elements(NamedTuple):
+    parameters: float = 0
+    trainable: float = 0
+
+
+NEVER_MEASURED = ("freed", "traded", "dispatched", "routed")
+"""The fields of `PassCost` and `LayerCost` that a profile leaves out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +63,8 @@ class LayerCost:
     """Elements of its largest trainable tensor."""
     sums: tuple[int, int] = (0, 0)
     """Sums over the tensor-parallel ranks in its forward and its backward pass. Their time is not in `passes`."""
+    routed: Elements = Elements()
+    """Those of its elements that belong to routed experts."""
 
     def at(self, samples: float) -> PassCost:
         """Return the cost at any size: on the line between known sizes, and in proportion beyond them."""
@@ -69,7 +80,7 @@ class LayerCost:
 
 @dataclass(frozen=True, eq=False)
 class ModelCost:
-    """A model under one degree of tensor and of context parallelism."""
+    """A model under one degree of tensor, of context and of expert parallelism."""
 
     layers: tuple[LayerCost, ...]
     """What a layer split deals out. Layers of one kind should be the same object."""
@@ -95,6 +106,12 @@ class ModelCost:
     """The gradient norm's time per element."""
     trailing: tuple[LayerCost, ...] = ()
     """Further layers that always lie on the last stage, of kinds that `layers` has too."""
+    ep: int = 1
+
+    @functools.cached_property
+    def usual(self) -> LayerCost:
+        """The most common kind of layer."""
+        return Counter(self.layers).most_common(1)[0][0]
 
     @property
     def sections(self) -> list[LayerCost]:

@@ -100,6 +100,12 @@ class Machine:
             min(self.within.gather_bandwidth, lanes * self.between.gather_bandwidth),
         )
 
+    def all_to_all(self, size: float, ranks: int, stride: int, devices: int) -> float:
+        """Return the time in which each of that many ranks, `stride` apart, deals out `size` bytes among them all."""
+        near = min(ranks, max(1, self.local_ranks(devices) // stride))
+        inside = self.within.send(size * (near - 1) / ranks)
+        return inside if near == ranks else max(inside, self.between.send(size * (ranks - near) / ranks))
+
     def stage_link(self, sender: int, receiver: int, ranks_per_stage: int, devices: int) -> Link:
         """Return the slowest link between the ranks of two pipeline stages."""
         low, high = min(sender, receiver) * ranks_per_stage, (max(sender, receiver) + 1) * ranks_per_stage - 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anyshard.config.architecture import Architecture, BlockSpec
-from anyshard.cost.layers import LayerCost, ModelCost, PassCost
+from anyshard.cost.layers import Elements, LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Speeds
 from anyshard.kernels.logit_blocks import CACHED, IN_PLACE
 from anyshard.layout.grid import Layout
@@ -79,6 +79,7 @@ class Estimator:
             trailing=(blocks[names[-1]],) * a.prediction_depths,
             tp=self.layout.tp,
             cp=self.layout.cp,
+            ep=self.layout.ep,
             sequence_parallel=self.sequence_parallel,
             weight_bytes=self.element_bytes,
             # A matrix and its transpose. A CPU emulates FP8 in float32.
@@ -99,7 +100,8 @@ class Estimator:
     def block(self, name: str, layer: int, sizes: Sequence[int]) -> LayerCost:
         a = self.architecture
         matrices, work = _block_work(a, layer, self.seq_length, self.layout)
-        passes = [self._block(matrices, work, tokens) for tokens in self._tokens(sizes)]
+        held = sum(spec.largest_box(self.layout) for spec in layer_tensors(a, layer) if spec.role == "matrix")
+        passes = [self._block(matrices, held, work, tokens) for tokens in self._tokens(sizes)]
         sums = (2, 1 if a.block == "parallel_shared_norm" else 2)
         return self._section(name, layer_tensors(a, layer), passes, sizes, sums)
 
@@ -148,16 +150,21 @@ class Estimator:
             summed=head.summed * (2 * depths + 1) / (2 * depths + 2),
         )
 
-    def _block(self, matrices: int, work: Work, tokens: int) -> PassCost:
+    def _block(self, matrices: int, held: int, work: Work, tokens: int) -> PassCost:
+        """matrices: the elements that each token is multiplied by, of the `held` ones, which are all read."""
         a, size = self.architecture, tokens * self.element_bytes
         whole, own, inner = size * a.hidden_size, self._own_bytes(tokens), size * work.activations
-        product = self._seconds(2 * tokens * matrices, matrices * self.element_bytes + 4 * whole + inner, 4)
-        weights = 0.0 if a.lora else product + self._seconds(0, 8 * matrices, 4)
+        product = self._seconds(2 * tokens * matrices, held * self.element_bytes + 4 * whole + inner, 4)
+        weights = 0.0 if a.lora else product + self._seconds(0, 8 * held, 4)
         scores = size * work.scores if self.on_cpu else 0
         mixing = self._seconds(tokens * work.mixing_flops / _MIXING_EFFICIENCY, 4 * scores, 8)
         # A norm on a branch's output and its scale each read and write it, in both branches.
         passes = (14 if a.hidden_dropout else 6) + 4 * (a.output_norms + (a.branch_scale != 1))
         rest = self._seconds(0, passes * own + inner, 24)
+        if work.dispatched:
+            # Under expert parallelism the rows are sorted twice, and the device idles while the host reads their counts.
+            sorts, idle = 1 + (self.layout.ep_copies > 1), 20 * self.speeds.call_seconds * (self.layout.ep > 1)
+            rest += self._seconds(0, 3 * sorts * size * work.dispatched, 30 * sorts) + idle
         # The norms' results are freed too, unless they go on as the hidden state.
         norms = 0 if a.block == "post_norm" or a.residual_after_norm else 1 if a.block == "parallel_shared_norm" else 2
         # Without a norm or a gather, a branch reads the hidden state itself, which is then kept only once.
@@ -171,6 +178,7 @@ class Estimator:
             selective=self._seconds(0, 5 * freed, 6),
             freed=freed,
             traded=size * work.traded,
+            dispatched=size * work.dispatched,
             # Frozen matrices do not need their inputs again, but the adapters on them do.
             kept=2 * whole + 2 * own * (a.input_norms + a.output_norms) + inner + size * work.also_kept,
             working=2 * whole + size * work.working,
@@ -185,7 +193,9 @@ class Estimator:
         elements = [spec.largest_box(self.layout) for spec in specs]
         trainable = [count for count, spec in zip(elements, specs) if spec.trainable]
         sums = sums if self.layout.tp > 1 else (0, 0)
-        return LayerCost(name, sum(elements), sum(trainable), dict(zip(sizes, passes)), max(trainable, default=0), sums)
+        routed = [(count, count * spec.trainable) for count, spec in zip(elements, specs) if spec.per_expert]
+        by_size, largest = dict(zip(sizes, passes)), max(trainable, default=0)
+        return LayerCost(name, sum(elements), sum(trainable), by_size, largest, sums, Elements(*map(sum, zip(*routed))))
 
     def _tokens(self, sizes: Sequence[int]) -> list[int]:
         return [-(-size * self.seq_length // self.layout.cp) for size in sizes]

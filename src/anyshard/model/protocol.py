@@ -85,6 +85,10 @@ class PricedModel(Protocol):
     def largest_ep(self) -> int: ...
 
     @property
+    def survey_free_size(self) -> int | None:
+        """A micro-batch size whose multiples spare a step the survey of `StagedModel`. None if none does."""
+
+    @property
     def largest_zero(self) -> int: ...
     @property
     def seq_length(self) -> int | None:
@@ -98,7 +102,7 @@ class PricedModel(Protocol):
         """Return the sizes that are worth trying."""
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
     ) -> ModelCost:
         """Return the costs on the fullest of `tp` x `cp` ranks, at the given micro-batch sizes."""
 

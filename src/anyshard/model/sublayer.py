@@ -30,6 +30,8 @@ class Work(NamedTuple):
     """Those of `activations` that selective recomputation frees."""
     traded: float = 0.0
     """Elements that context-parallel ranks send each other in the forward pass."""
+    dispatched: float = 0.0
+    """Elements that are dealt out to experts."""
 
 
 class Sublayer(nn.Module):

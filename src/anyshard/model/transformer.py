@@ -68,6 +68,11 @@ class Transformer:
         return self.architecture.experts.count if self.architecture.experts else 1
 
     @property
+    def survey_free_size(self) -> int | None:
+        balancing = self.architecture.balancing
+        return None if balancing.global_aux_loss or balancing.pooled_aux_loss else balancing.samples
+
+    @property
     def flops_per_token(self) -> float:
         a, length = self.architecture, self.seq_length
         return 3 * (sum(layer_flops(a, length)) + last_stage_flops(a, length))
@@ -129,10 +134,10 @@ class Transformer:
         return max(1, min(tokens // self.seq_length, most))
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
     ) -> ModelCost:
         element, scattered = getattr(torch, self.dtype).itemsize, sequence_parallel and tp > 1
-        estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp, cp=cp), scattered)
+        estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp, cp=cp, ep=ep), scattered)
         return estimator.costs(sizes, self.fp8)
 
     def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> TransformerStages:

@@ -53,6 +53,7 @@ class OwnModel:
     """It holds the whole model's starting values until `release`."""
 
     architecture, seq_length, largest_tp, largest_cp, largest_ep, largest_zero = None, None, 1, 1, 1, 1
+    survey_free_size = 1
 
     def __init__(self, task: Task, seed: int, dtype: str = "float32") -> None:
         self.task, self.dtype = task, dtype
@@ -120,7 +121,7 @@ class OwnModel:
         return -(-samples_per_replica // (4 * pp)) if pp > 1 else samples_per_replica
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
     ) -> ModelCost:
         return ModelCost(estimated_sections(self.anatomy, self.dtype, speeds, sizes), tied=tied_elements(self.anatomy))
 

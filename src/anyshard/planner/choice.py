@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anyshard.config.parallel import PLANNED, ParallelConfig
-from anyshard.cost.layers import LayerCost, ModelCost, PassCost
+from anyshard.config.parallel import PLANNED, ParallelConfig, largest_divisor
+from anyshard.cost.layers import Elements, LayerCost, ModelCost, PassCost
 from anyshard.layout.grid import Layout
 
 HOST_BANDWIDTH = 2.5e10
@@ -61,6 +61,12 @@ class Choice:
         """The ranks that share one copy of the state."""
         return (self.shard_size or self.layout.copies) if self.zero else 1
 
+    @property
+    def expert_shards(self) -> int:
+        """The same for the routed experts, of which there are fewer copies."""
+        apart = self.layout.ep_copies
+        return self.shards if apart == 1 else largest_divisor(self.layout.copies // apart, max(self.shards // apart, 1))
+
     def micro_batches(self, global_batch_size: int) -> tuple[int, float]:
         """Return how many micro-batches the fullest replica has, and their mean size."""
         samples = -(-global_batch_size // self.layout.dp)
@@ -74,6 +80,7 @@ class Choice:
             "tensor_model_parallel_size": layout.tp,
             "pipeline_model_parallel_size": layout.pp,
             "context_parallel_size": layout.cp,
+            "expert_model_parallel_size": layout.ep,
             "nproc_per_node": layout.world_size,
             "micro_batch_size": self.micro_batch_size,
             "pipeline_schedule": self.schedule if layout.pp > 1 else None,
@@ -104,6 +111,9 @@ class StageCost(NamedTuple):
     """Its parameters, which ZeRO stage 3 gathers at once."""
     on_host: float
     """The bytes of a micro-batch's activations that are offloaded."""
+    routed: Elements
+    largest_unrouted: float
+    """As `largest_section`, without the routed experts."""
 
 
 def stages_of(model: ModelCost, split: tuple[int, ...], samples: float, recompute: Recompute) -> list[StageCost]:
@@ -142,6 +152,8 @@ def _stage(
         max((section.largest for section in sections), default=0),
         max((section.parameters for section in sections), default=0),
         on_host,
+        Elements(*map(sum, zip(*(section.routed for section in sections)))),
+        max((section.parameters - section.routed.parameters for section in sections), default=0),
     )
 
 

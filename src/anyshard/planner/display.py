@@ -29,6 +29,8 @@ def flags_of(plan: Plan, overruled: Collection[str] = ()) -> list[str]:
     values = {"tp": settings.pop("tensor_model_parallel_size"), "pp": settings.pop("pipeline_model_parallel_size")}
     if settings.pop("context_parallel_size") > 1 or "context_parallel_size" in overruled:
         values["cp"] = layout.cp
+    if settings.pop("expert_model_parallel_size") > 1 or "expert_model_parallel_size" in overruled:
+        values["ep"] = layout.ep
     if predictor.machine.local_ranks(layout.world_size) < layout.world_size:
         # Over several hosts, the launcher starts the processes.
         del settings["nproc_per_node"]
@@ -85,6 +87,7 @@ def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
             "CP",
             "PP",
             "DP",
+            "EP",
             "micro",
             "schedule",
             "recompute",
@@ -109,6 +112,7 @@ def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
             layout.cp,
             layout.pp,
             layout.dp,
+            layout.ep,
             choice.micro_batch_size,
             schedule,
             choice.recompute,
@@ -117,7 +121,7 @@ def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
         figures = [f"{plan.step_seconds:.4g}", rate, f"{plan.memory.total / 2**30:.2f}"]
         rows.append([*map(str, cells), ", ".join(shared) or "-", ", ".join(_offloaded(choice)) or "-", *figures])
     columns = [
-        column for column in zip(*rows) if (column[0], *set(column[1:])) not in (("CP", "1"), ("offloaded", "-"))
+        column for column in zip(*rows) if (column[0], *set(column[1:])) not in (("CP", "1"), ("EP", "1"), ("offloaded", "-"))
     ]
     padded = []
     for column in columns:

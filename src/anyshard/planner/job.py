@@ -21,7 +21,7 @@ from anyshard.planner.profile import Measurement, Profile
 from anyshard.planner.search import NOTHING_FIXED, Fixed, Plan, search
 from anyshard.planner.timing import with_sums
 
-_FREE_SETTINGS = (*defaults_tagged(Architecture, "stored", "free", "heads"), "fixed_micro_batch_size")
+_FREE_SETTINGS = (*defaults_tagged(Architecture, "stored", "free", "heads", "training"), "fixed_micro_batch_size")
 """What costs nothing, and the heads, which follow from data that the profiler never sees."""
 _EXACT_SUM_BYTES = 36
 """What --bitwise moves for each element of each micro-batch's gradient."""
@@ -58,10 +58,10 @@ class Job:
         return self.model.micro_batch_sizes(self.global_batch_size, on_cpu)
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
     ) -> ModelCost:
         """Return the model's estimated costs, with the optimizer's."""
-        costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp)
+        costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp, ep)
         optimizer = self.config.optimizer.name
         state = 4 * len(STATE_KINDS[optimizer]) + (4 if costs.weight_bytes < 4 else 0)
         moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))
@@ -83,7 +83,8 @@ class Job:
         if on_cpu:
             recompute = choice.recompute._replace(offload=False)
             choice = dataclasses.replace(choice, optimizer_offload=False, recompute=recompute)
-        costs = self.costs(Speeds(1.0, 1.0, 0.0), on_cpu, layout.tp, choice.sequence_parallel, [size], layout.cp)
+        speeds = Speeds(1.0, 1.0, 0.0)
+        costs = self.costs(speeds, on_cpu, layout.tp, choice.sequence_parallel, [size], layout.cp, layout.ep)
         stages = stages_of(costs, layout.layer_split, size, choice.recompute)
         peak = max(rank.total for rank in rank_memory(costs, choice, stages, count, on_cpu, runtime))
         return peak, host_bytes(costs, choice, stages, count)
@@ -98,33 +99,40 @@ class Job:
     ) -> list[Plan]:
         if profile:
             profile.check_model(self.name, self.identity(), _FREE_SETTINGS)
-        variants = functools.partial(self._variants, machine, profile)
         given = self.config.parallel
         fixed = dataclasses.replace(
             fixed,
             shard_size=given.shard_size,
+            granule=self.model.survey_free_size or 1,
             optimizer_offload=given.optimizer_cpu_offload and not machine.on_cpu,
             activation_offload=given.activation_cpu_offload and not machine.on_cpu,
             micro_batch_size=fixed.micro_batch_size or self.fixed_micro_batch_size,
         )
         if given.bitwise:
-            fixed = dataclasses.replace(fixed, tp=given.tp, cp=given.cp, sequence_parallel=given.sequence_parallel)
+            fixed = dataclasses.replace(fixed, tp=given.tp, cp=given.cp, ep=given.ep, sequence_parallel=given.sequence_parallel)
+        variants = functools.partial(self._variants, machine, profile, fixed.ep)
         length, whole = self.model.seq_length or 1, bool(self.fixed_micro_batch_size)
         plans = search(variants, machine, self.global_batch_size, devices, fixed, None if whole else top, length)
         if whole:
             plans = sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)
         return plans[:top]
 
-    def _variants(self, machine: Machine, profile: Profile | None, tp: int, cp: int, devices: int) -> list[ModelCost]:
+    def _variants(self, machine: Machine, profile: Profile | None, only_ep: int | None, tp: int, cp: int, devices: int) -> list[ModelCost]:
         if tp > self._largest_tp or (cp > 1 and cp > (self.model.largest_cp or cp)):
             return []
         sizes = self.micro_batch_sizes(machine.on_cpu)
         speeds = machine.speeds.times(min(machine.threads(devices), machine.cores))
-        variants = [self.costs(speeds, machine.on_cpu, tp, each, sizes, cp) for each in dict.fromkeys((False, tp > 1))]
+        variants = [
+            self.costs(speeds, machine.on_cpu, tp, scattered, sizes, cp, ep)
+            for ep in _expert_sizes(self.model.largest_ep, devices, only_ep)
+            for scattered in dict.fromkeys((False, tp > 1))
+        ]
         if profile:
             nearest = profile.nearest(tp, machine.local_ranks(devices))
             corrections = [_Correction(self, profile.machine, measured) for measured in nearest]
             variants = [_corrected(costs, corrections) for costs in variants]
+        if (size := self.model.survey_free_size) != 1:
+            variants = [costs.mapped(functools.partial(_with_survey, size)) for costs in variants]
         if self.config.parallel.bitwise:
             variants = [costs.mapped(functools.partial(_with_exact_sums, speeds)) for costs in variants]
         return variants
@@ -143,6 +151,22 @@ class Job:
 def given_layout_flags(given: ParallelConfig) -> tuple[str, ...]:
     """Return the names of the layout flags that are not at their defaults."""
     return tuple(name for name, default in PLANNED.items() if getattr(given, name) != default)
+
+
+def _expert_sizes(experts: int, devices: int, only: int | None) -> list[int]:
+    """Return those that waste at most a quarter of the experts' room by dealing them out unevenly."""
+    if only:
+        return [min(only, experts)]
+    return [ep for ep in range(1, min(experts, devices) + 1) if devices % ep == 0 and -experts % ep <= experts / 3]
+
+
+def _with_survey(free_size: int | None, section: LayerCost) -> LayerCost:
+    """The search takes no size above `free_size` but its multiples."""
+    passes = {
+        size: cost._replace(backward=cost.backward + cost.recompute) if size < (free_size or math.inf) else cost
+        for size, cost in section.passes.items()
+    }
+    return dataclasses.replace(section, passes=passes)
 
 
 def _with_exact_sums(speeds: Speeds, section: LayerCost) -> LayerCost:
@@ -189,6 +213,7 @@ class _Correction:
             selective=estimate.selective and estimate.selective / estimate.forward * cost.forward,
             freed=estimate.freed and estimate.freed / estimate.kept * cost.kept,
             traded=estimate.traded,
+            dispatched=estimate.dispatched,
         )
 
 

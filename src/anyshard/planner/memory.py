@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anyshard.cost.layers import ModelCost
+from anyshard.cost.layers import Elements, ModelCost
 from anyshard.pipeline.schedules import Action, actions_of_rank, build_schedule
 from anyshard.planner.choice import Choice, StageCost
 
@@ -48,21 +48,27 @@ def rank_memory(
         parameters, trainable = rank_elements(model, own, layout.pp)
         holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         activations = _activation_bytes(own, holdings)
-        in_blocks = sum(layout.layer_split[rank :: layout.pp]) * model.layers[0].parameters
+        routed = routed_elements(own)
+        weight_share = _share(choice, parameters, routed.parameters)
+        updated = _share(choice, trainable, routed.trainable)
+        in_blocks = sum(layout.layer_split[rank :: layout.pp]) * model.usual.parameters
         in_blocks += sum(layer.parameters for layer in model.trailing) if rank == layout.pp - 1 else 0
-        whole_weights, whole_gradients = parameters, trainable
+        # Experts that no other rank has are never gathered, and are their own share.
+        alone = routed if choice.expert_shards == 1 else Elements()
+        whole_weights = parameters - (alone.parameters if choice.zero == 3 else 0)
+        whole_gradients = trainable - (alone.trainable if choice.zero >= 2 else 0)
         if choice.zero >= 2 and not choice.keep_gathered:
             # One section is in use, and the next is on its way; of the gradients, the one before.
-            passing = max(stage.largest_section for stage in own) + model.layers[0].parameters
-            whole_gradients = min(trainable, passing)
+            section = model.usual.parameters - (model.usual.routed.parameters if alone.parameters else 0)
+            passing = section + max(s.largest_unrouted if alone.parameters else s.largest_section for s in own)
+            whole_gradients = min(whole_gradients, passing)
             if choice.zero == 3:
-                whole_weights, in_blocks = min(parameters, passing), min(in_blocks, 2 * model.layers[0].parameters)
-        weights = whole_weights + (parameters / choice.shards if choice.zero == 3 else 0)
-        gradients = whole_gradients + (trainable / choice.shards if choice.zero >= 2 else 0)
+                whole_weights, in_blocks = min(whole_weights, passing), min(in_blocks, 2 * section + alone.parameters)
+        weights = whole_weights + (weight_share if choice.zero == 3 else 0)
+        gradients = whole_gradients + (updated if choice.zero >= 2 else 0)
         early, late = (
             _gloo_buffers(model, choice, own, rank, trainable) if on_cpu else (_nccl_buffers(model, choice, rank), 0.0)
         )
-        updated = trainable / choice.shards
         # Exact sums take each gradient in float32 first.
         term = 4 * max(stage.largest for stage in own) if model.gradient_bytes > 4 else 0
         yield Memory(
@@ -81,7 +87,7 @@ def host_bytes(model: ModelCost, choice: Choice, stages: Sequence[StageCost], mi
     layout, most = choice.layout, 0.0
     for rank in range(layout.pp):
         own = stages[rank :: layout.pp]
-        state = rank_elements(model, own, layout.pp)[1] / choice.shards * model.optimizer_bytes
+        state = _share(choice, rank_elements(model, own, layout.pp)[1], routed_elements(own).trainable) * model.optimizer_bytes
         holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         kept = max(sum(count * stage.on_host for count, stage in zip(holding[::3], own)) for holding in holdings)
         most = max(most, state * choice.optimizer_offload + kept)
@@ -92,6 +98,15 @@ def rank_elements(model: ModelCost, own: Sequence[StageCost], pp: int) -> tuple[
     """Return the parameters of a rank's stages, and the trainable ones. Without a pipeline, tied ones exist once."""
     parameters, trainable = sum(stage.parameters for stage in own), sum(stage.trainable for stage in own)
     return (parameters - model.tied, trainable - model.tied_trainable) if pp == 1 else (parameters, trainable)
+
+
+def routed_elements(own: Sequence[StageCost]) -> Elements:
+    return own[0].routed if len(own) == 1 else Elements(*map(sum, zip(*(stage.routed for stage in own))))
+
+
+def _share(choice: Choice, elements: float, routed: float) -> float:
+    """Return a rank's shard of some elements, among which are the routed experts'."""
+    return (elements - routed) / choice.shards + (routed / choice.expert_shards if routed else 0)
 
 
 def peak_holdings(schedule: str, pp: int, virtual: int, micro_batches: int, rank: int) -> set[Holding]:
@@ -151,6 +166,8 @@ def _nccl_buffers(model: ModelCost, choice: Choice, rank: int) -> int:
     at_an_end = rank in (0, layout.pp - 1)
     groups = (layout.tp > 1) + (layout.cp > 1) + (layout.copies > 1) + (layout.pp > 1 and at_an_end and model.tied > 0)
     groups += (choice.zero == 3) + (2 if 1 < choice.shards < layout.copies else 0)
+    if layout.ep_copies > 1:
+        groups += 1 + (layout.copies > layout.ep_copies) + (choice.zero == 3 and choice.expert_shards > 1)
     neighbours = 0 if layout.pp == 1 else 1 if at_an_end and layout.virtual == 1 else 2
     # Each direction has a communicator of its own.
     return groups * _COMMUNICATOR_BYTES + 2 * neighbours * _LINK_BYTES
@@ -165,6 +182,8 @@ def _gloo_buffers(
     """
     pp, copies, size = choice.layout.pp, choice.layout.copies, model.gradient_bytes
     tied = model.tied_trainable / choice.shards if pp > 1 and rank in (0, pp - 1) else 0
+    if choice.layout.ep_copies == copies:
+        trainable -= int(routed_elements(own).trainable)
     received = size * (1 if copies == 2 and not choice.zero else (copies - 1) / copies)
     if choice.zero >= 2:
         return received * min(trainable, max(stage.largest_section for stage in own)), size * tied

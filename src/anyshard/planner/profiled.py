@@ -47,6 +47,7 @@ class _Measured:
 
     profile: Profile
     seq_length, largest_tp, largest_cp, largest_ep, largest_zero = None, 1, 1, 1, 1
+    survey_free_size = 1
 
     @property
     def name(self) -> str:
@@ -66,6 +67,6 @@ class _Measured:
         return [1]
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1
+        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
     ) -> ModelCost:
         return ModelCost(self.profile.measurements[0].sections, tied=self.profile.model.get("tied", 0))

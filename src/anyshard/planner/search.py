@@ -5,6 +5,7 @@ import dataclasses
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,9 @@ class Fixed:
     activation_offload: bool = False
     may_offload: bool = True
     """Whether both are tried where nothing else fits."""
+    ep: int | None = None
+    granule: int = 1
+    """Micro-batches that are larger than this are multiples of it."""
 
 
 NOTHING_FIXED = Fixed()
@@ -65,6 +69,7 @@ _SAVING_MEMORY: dict[str, Any] = {
     "optimizer_offload": False,
     "activation_offload": False,
     "may_offload": True,
+    "granule": 1,
 }
 
 
@@ -108,7 +113,7 @@ def search(
     if not tried:
         raise InputError(
             f"the model has no layout on {devices} devices or fewer with the flags that were given; drop some of "
-            "--tp, --cp, --pp, --micro-batch-size and --pipeline-schedule."
+            "--tp, --cp, --ep, --pp, --micro-batch-size and --pipeline-schedule."
         )
     raise NothingFitsError(tried[0].why_nothing_fits())
 
@@ -142,24 +147,24 @@ class _Search:
             if predictors:
                 for pp in _divisors(devices // (tp * cp), fixed.pp):
                     layout = Layout(tp, pp, devices // (tp * cp * pp), cp=cp)
-                    if layout.dp <= global_batch_size and any(self._schedules(predictors[0].model, pp)):
-                        self.layouts[layout] = predictors
+                    possible = [each for each in predictors if devices // pp % each.model.ep == 0]
+                    if possible and layout.dp <= global_batch_size and any(self._schedules(possible[0].model, pp)):
+                        self.layouts[layout] = possible
 
     def plans(self, top: int | None) -> list[Plan]:
-        hopeful = [layout for layout in self.layouts if self._least_bytes(layout) <= self._limit]
         plans: list[Plan] = []
         # Short pipelines are quick to plan, and give a time that the others must beat.
-        for layout in sorted(hopeful, key=lambda layout: layout.pp):
+        for layout in sorted(self.layouts, key=lambda layout: layout.pp):
             to_beat = plans[top - 1].step_seconds * _REFINABLE if top and len(plans) >= top else math.inf
             if plan := self._best(layout, to_beat):
                 bisect.insort(plans, plan, key=lambda plan: (plan.step_seconds, plan.choice.layout.tp))
         return plans[:top]
 
     def why_nothing_fits(self) -> str:
+        every = [(predictor, layout) for layout, predictors in self.layouts.items() for predictor in predictors]
         leanest = (
             (predictor.memory(lean), lean)
-            for layout in heapq.nsmallest(3, self.layouts, key=self._least_bytes)
-            for predictor in self.layouts[layout]
+            for predictor, layout in heapq.nsmallest(6, every, key=lambda pair: self._least_bytes(*pair))
             for choice in self._choices(predictor, layout, smallest=True)
             for lean in [dataclasses.replace(choice, recompute=self._recomputations(predictor.model, choice)[-1])]
         )
@@ -179,15 +184,22 @@ class _Search:
             f"{offloaded}, needs {memory.total / 2**30:.3g} GiB ({parts}); {', or '.join(fixes)}."
         )
 
-    def _least_bytes(self, layout: Layout) -> float:
+    def _least_bytes(self, predictor: Predictor, layout: Layout) -> float:
         """Return a bound on a rank's memory: its layers' state, spread as thinly as the layout allows."""
-        model, machine = self.layouts[layout][0].model, self.layouts[layout][0].machine
+        model, machine = predictor.model, predictor.machine
         zero, shards = self._stages(model, layout)[-1], self._shards(layout)
         on_device = 0 if self._offloads or self._fixed.optimizer_offload else model.optimizer_bytes
-        per_trainable = model.gradient_bytes / (shards if zero >= 2 else 1) + on_device / shards
-        per_weight = model.weight_bytes / (shards if zero == 3 else 1)
-        state = sum(layer.parameters * per_weight + layer.trainable * per_trainable for layer in model.layers)
-        return state / layout.pp + machine.runtime_bytes
+
+        def state(parameters: float, trainable: float, shards: float) -> float:
+            per_trainable = model.gradient_bytes / (shards if zero >= 2 else 1) + on_device / shards
+            return parameters * model.weight_bytes / (shards if zero == 3 else 1) + trainable * per_trainable
+
+        expert_shards = max(shards / dataclasses.replace(layout, ep=model.ep).ep_copies, 1)
+        total = 0.0
+        for layer, count in Counter(model.layers).items():
+            others = state(layer.parameters - layer.routed.parameters, layer.trainable - layer.routed.trainable, shards)
+            total += count * (others + state(*layer.routed, expert_shards))
+        return total / layout.pp + machine.runtime_bytes
 
     def _best(self, layout: Layout, to_beat: float) -> Plan | None:
         order = itertools.count()
@@ -196,11 +208,19 @@ class _Search:
             """fitted: how many pipeline ranks the choice is known to fit."""
             return predictor.least_seconds(choice) * _handicap(choice), next(order), fitted, predictor, choice
 
-        queue = [entry(each, choice, 0) for each in self.layouts[layout] for choice in self._choices(each, layout)]
-        heapq.heapify(queue)
+        # A variant's choices are made only once its own bound is the least.
+        per_stage, queue = -(-self._batch // layout.dp) / layout.pp, list[tuple[float, int, int, Predictor, Choice]]()
+        waiting = [each for each in self.layouts[layout] if self._least_bytes(each, layout) <= self._limit]
+        waiting.sort(key=lambda each: -each.least_per_sample)
         best, least, effort = None, to_beat, 0
         tried: set[tuple[ModelCost, Choice]] = set()
-        while queue and queue[0][0] < least and effort < _SIMULATED_ACTIONS:
+        while effort < _SIMULATED_ACTIONS:
+            while waiting and waiting[-1].least_per_sample * per_stage < min(least, queue[0][0] if queue else least):
+                each = waiting.pop()
+                for choice in self._choices(each, layout):
+                    heapq.heappush(queue, entry(each, choice, 0))
+            if not queue or queue[0][0] >= least:
+                break
             bound, _, fitted, predictor, choice = heapq.heappop(queue)
             if fitted == layout.pp:
                 seconds, effort = predictor.seconds(choice), effort + predictor.effort(choice)
@@ -226,7 +246,8 @@ class _Search:
 
     def _choices(self, predictor: Predictor, layout: Layout, smallest: bool = False) -> Iterator[Choice]:
         model, fixed, samples = predictor.model, self._fixed, -(-self._batch // layout.dp)
-        sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else _sizes(samples, model.largest_micro_batch)
+        sizes = sorted({n - n % fixed.granule or n for n in _sizes(samples, model.largest_micro_batch)})
+        sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else sizes
         stages = self._stages(model, layout)
         shards = self._shards(layout)
         sharing = stages[-1:] if smallest else [stage for stage in stages if stage <= 1] or stages[:1]
@@ -236,7 +257,7 @@ class _Search:
             if virtual not in splits:
                 splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
             for split, size, shared in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
-                dealt = dataclasses.replace(layout, layer_split=split)
+                dealt = dataclasses.replace(layout, layer_split=split, ep=model.ep)
                 choice = Choice(dealt, size, schedule, shared, model.sequence_parallel, self._plain, shards)
                 yield from (dataclasses.replace(choice, optimizer_offload=offload) for offload in offloading)
 
@@ -265,7 +286,7 @@ class _Search:
 
     def _recomputations(self, model: ModelCost, choice: Choice) -> list[Recompute]:
         """Return the choices, from the fastest to the leanest."""
-        options, layers, cost = [self._plain], max(choice.layout.layer_split), model.layers[0].at(1)
+        options, layers, cost = [self._plain], max(choice.layout.layer_split), model.usual.at(1)
         if not self._fixed.recompute:
             # Selective recomputation costs less than a single whole block, so only those that free more are of use.
             matched = int(layers * cost.freed / (cost.kept - cost.output)) if cost.freed else 0
@@ -310,6 +331,7 @@ def _handicap(choice: Choice) -> float:
     return _WORTHWHILE ** (
         (choice.schedule != "1f1b")
         + choice.sequence_parallel
+        + (choice.layout.ep > 1)
         + max(choice.zero - 1, 0)
         + (choice.shards < choice.layout.copies and choice.zero > 1)
     )

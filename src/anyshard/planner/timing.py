@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anyshard.cost.layers import LayerCost, ModelCost, PassCost
+from anyshard.cost.layers import Elements, LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Link, Machine
+from anyshard.layout.grid import Layout
 from anyshard.pipeline.schedules import Action, build_schedule
 from anyshard.pipeline.simulate import Span, simulate
 from anyshard.planner.choice import HOST_BANDWIDTH, Choice, Recompute, StageCost, stages_of
-from anyshard.planner.memory import Memory, rank_elements, rank_memory
+from anyshard.planner.memory import Memory, rank_elements, rank_memory, routed_elements
 
 _MOST_ACTIONS = 4_000
 """A longer schedule is simulated until it is steady, and extended from there."""
@@ -68,16 +70,39 @@ def with_sums(model: ModelCost, link: Link, on_cpu: bool, sign: int = 1) -> Mode
     )
 
 
-def _with_trades(model: ModelCost, link: Link) -> ModelCost:
-    """Return the chain with the time of the two exchanges that context parallelism adds to each pass of a block."""
+def _with_exchanges(model: ModelCost, machine: Machine, devices: int) -> ModelCost:
+    """Return the chain with the two exchanges that context parallelism adds to each pass of a block, and experts too."""
+    link, peers = machine.group_link(model.cp, model.tp, devices), Layout(model.tp, ep=model.ep).ep_copies
 
     def changed(cost: PassCost) -> PassCost:
         seconds = 2 * link.send(cost.traded / 2) if cost.traded else 0.0
+        if cost.dispatched and peers > 1:
+            seconds += 2 * machine.all_to_all(cost.dispatched, peers, model.tp, devices)
         return cost._replace(
             forward=cost.forward + seconds, recompute=cost.recompute + seconds, backward=cost.backward + seconds
         )
 
     return model.mapped(lambda s: dataclasses.replace(s, passes={n: changed(cost) for n, cost in s.passes.items()}))
+
+
+class _Copied(NamedTuple):
+    """Some of a rank's elements, and the ranks that have them too."""
+
+    elements: Elements
+    copies: int
+    shards: int
+    stride: int
+
+
+def _by_copies(choice: Choice, whole: Elements, routed: Elements) -> list[_Copied]:
+    layout, apart = choice.layout, choice.layout.ep_copies
+    if apart == 1 or not routed.parameters:
+        return [_Copied(whole, layout.copies, choice.shards, layout.tp)]
+    others = Elements(whole.parameters - routed.parameters, whole.trainable - routed.trainable)
+    return [
+        _Copied(others, layout.copies, choice.shards, layout.tp),
+        _Copied(routed, layout.copies // apart, choice.expert_shards, layout.tp * apart),
+    ]
 
 
 @dataclass
@@ -92,7 +117,7 @@ class Predictor:
     def __post_init__(self) -> None:
         link = self.machine.group_link(self.model.tp, 1, self.devices)
         self.model = with_sums(self.model, link, self.machine.on_cpu)
-        self.model = _with_trades(self.model, self.machine.group_link(self.model.cp, self.model.tp, self.devices))
+        self.model = _with_exchanges(self.model, self.machine, self.devices)
         self._links = functools.cache(self._links_to_next)
         self._stages: dict[tuple[tuple[int, ...], float, Recompute], list[StageCost]] = {}
 
@@ -104,6 +129,16 @@ class Predictor:
         count, samples = choice.micro_batches(self.global_batch_size)
         stages, machine = self._stages_at(choice, math.ceil(samples)), self.machine
         return rank_memory(self.model, choice, stages, count, machine.on_cpu, machine.runtime_bytes)
+
+    @functools.cached_property
+    def least_per_sample(self) -> float:
+        """A bound on the time that all stages together take for a sample."""
+        model = self.model
+        uses = Counter(section for section in (model.first, *model.layers, model.last) if section)
+        return sum(
+            count * min((cost.forward + cost.backward) / size for size, cost in section.passes.items())
+            for section, count in uses.items()
+        )
 
     def least_seconds(self, choice: Choice) -> float:
         """Return a cheap bound on `seconds`: a rank awaits its first input, works, and sends its last gradient."""
@@ -197,10 +232,12 @@ class Predictor:
 
     def _streamed(self, choice: Choice, stage: StageCost) -> PassCost:
         """Return a stage's cost with the gathers and the reduction that each micro-batch takes at stages 2 and 3."""
-        shards, cost = choice.shards, stage.cost
-        link = self.machine.group_link(shards, choice.layout.tp, self.devices)
-        gather = link.all_gather(self.model.weight_bytes * stage.parameters, shards) if choice.zero == 3 else 0.0
-        reduce = link.reduce_scatter(self.model.gradient_bytes * stage.trainable, shards)
+        cost, gather, reduce = stage.cost, 0.0, 0.0
+        for elements, _, shards, stride in _by_copies(choice, Elements(stage.parameters, stage.trainable), stage.routed):
+            link = self.machine.group_link(shards, stride, self.devices)
+            gather += link.all_gather(self.model.weight_bytes * elements.parameters, shards) if choice.zero == 3 else 0.0
+            reduce += link.reduce_scatter(self.model.gradient_bytes * elements.trainable, shards)
+        link = self.machine.group_link(choice.shards, choice.layout.tp, self.devices)
 
         def beside(compute: float, traffic: float) -> float:
             if self.machine.on_cpu and link is self.machine.within:
@@ -213,26 +250,28 @@ class Predictor:
 
     def _around_step(self, choice: Choice, own: tuple[StageCost, ...]) -> tuple[float, float]:
         """Return a rank's time for its update, and for the sum and the norm of its gradients."""
-        model, layout, copies = self.model, choice.layout, choice.layout.copies
-        trainable = rank_elements(model, own, layout.pp)[1]
-        gradients, each = model.gradient_bytes * trainable, model.update_seconds
+        model, layout, each = self.model, choice.layout, self.model.update_seconds
         if choice.optimizer_offload:
             each = max(each, model.optimizer_bytes / HOST_BANDWIDTH)
-        link = self.machine.group_link(copies, layout.tp, self.devices)
-        update, reduce, gather = trainable * each, link.all_reduce(gradients, copies), 0.0
-        across, shards = 0.0, choice.shards
-        if choice.zero:
-            within = self.machine.group_link(shards, layout.tp, self.devices)
-            once = choice.zero == 1 or choice.keep_gathered
-            update, reduce = update / shards, within.reduce_scatter(gradients, shards) if once else 0.0
-            gather = within.all_gather(model.weight_bytes * trainable, shards) if once or choice.zero == 2 else 0.0
-            between = self.machine.group_link(copies // shards, layout.tp * shards, self.devices)
-            across = between.all_reduce(gradients / shards, copies // shards)
+        whole, once = Elements(*rank_elements(model, own, layout.pp)), choice.zero == 1 or choice.keep_gathered
+        update = reduce = gather = across = norm = 0.0
+        for (_, trainable), copies, shards, stride in _by_copies(choice, whole, routed_elements(own)):
+            gradients = model.gradient_bytes * trainable
+            update, norm = update + trainable * each / shards, norm + trainable * model.norm_seconds / copies
+            if shards == 1:
+                reduce += self.machine.group_link(copies, stride, self.devices).all_reduce(gradients, copies)
+                continue
+            within = self.machine.group_link(shards, stride, self.devices)
+            reduce += within.reduce_scatter(gradients, shards) if once else 0.0
+            gather += within.all_gather(model.weight_bytes * trainable, shards) if once or choice.zero == 2 else 0.0
+            between = self.machine.group_link(copies // shards, stride * shards, self.devices)
+            across += between.all_reduce(gradients / shards, copies // shards)
+        link = self.machine.group_link(layout.copies, layout.tp, self.devices)
         if not self.machine.on_cpu or link is not self.machine.within:
             # All but the bucket at the model's start overlaps with the last backward, or the first forward, pass.
-            exposed = min(1.0, max(stage.largest for stage in own) / max(trainable, 1))
+            exposed = min(1.0, max(stage.largest for stage in own) / max(whole.trainable, 1))
             reduce = max(reduce * exposed, reduce - sum(stage.cost.backward for stage in own))
             gather = max(gather * exposed, gather - sum(stage.cost.forward for stage in own))
         agreeing = self.machine.group_link(self.devices, 1, self.devices).all_reduce(0, self.devices)
-        norm = trainable * model.norm_seconds / copies + link.all_reduce(0, copies)
+        norm += link.all_reduce(0, layout.copies)
         return update + gather, reduce + across + norm + agreeing

@@ -72,7 +72,7 @@ def plan_execution(config: TrainConfig, model: Model, global_batch_size: int, ha
     def memory(flags: ParallelConfig, size: int) -> int:
         return job.memory(Choice.of(flags, layout, size), on_cpu)[0]
 
-    together = model.architecture.balancing.samples if model.architecture else 1
+    together = model.survey_free_size or 1
     size, usable = parallel.micro_batch_size or job.fixed_micro_batch_size, _USABLE_SHARE * hardware.memory_per_rank
     if size is None:
         size = model.preferred_micro_batch_size(-(-global_batch_size // layout.dp), layout.pp, on_cpu)

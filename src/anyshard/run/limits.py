@@ -47,7 +47,10 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
     def needed(flags: TrainConfig, length: int) -> int:
         if not trains:
             shards = flags.parallel.shards(hardware.world_size // model_ranks) if flags.parallel.zero == 3 else 1
-            return parameters * (4 if flags.precision.dtype_name == "float32" else 2) // (model_ranks * shards)
+            routed = sum(spec.numel for spec in model.tensors().values() if spec.per_expert)
+            apart = model.layout(flags.parallel, hardware.world_size).ep_copies
+            elements = (parameters - routed) // shards + routed // max(shards, apart)
+            return elements * (4 if flags.precision.dtype_name == "float32" else 2) // model_ranks
         return plan_execution(flags, model.with_length(length), batch_size, hardware).memory_bytes - runtime
 
     if (total := needed(config, seq_length)) <= _DOUBT * present:

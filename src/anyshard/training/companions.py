@@ -62,10 +62,11 @@ def base_for(
     # The run's own checkpoints come and go, so none may depend on another.
     if not stored.base and flags.save and lies_in(stored.path, flags.save):
         return None
+    # An expert bias is not trainable either, but only LoRA keeps it from moving.
     names = [
         name
         for name, spec in model_tensors(architecture).items()
-        if (frozen or not spec.trainable) and name in stored.pieces and stored.shape(name) == spec.shape
+        if (frozen or (architecture.lora and not spec.trainable)) and name in stored.pieces and stored.shape(name) == spec.shape
     ]
     if architecture.lora and architecture is plan.architecture and not frozen:
         # Carried tensors would be most of a checkpoint of adapters. A base has only those with rows.

@@ -123,7 +123,9 @@ def _write_copy(
     boxes: list[Declared] = []
     for name in source.pieces:
         whole = Box.whole(source.shape(name))
-        kind = dtype if dtype and weight_name(name) == name else source.dtype(name)
+        # An expert bias moves in steps too small for 16 bits.
+        casts = weight_name(name) == name and not name.endswith(".expert_bias")
+        kind = dtype if dtype and casts else source.dtype(name)
         if not whole.numel:
             boxes.append((name, whole, kind))
             continue

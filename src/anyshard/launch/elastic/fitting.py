@@ -23,8 +23,9 @@ def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]
     What the user has asked for to save memory stays, since they may know better than an estimate.
     """
     given = config.parallel
-    if given.bitwise and ranks < given.tp * given.cp:
-        return {"nproc_per_node": 0, "why": f"--bitwise keeps --tp {given.tp} x --cp {given.cp}."}
+    if given.bitwise and ranks < given.fewest_ranks // given.pp:
+        experts = f" and --ep {given.ep}" if given.ep > 1 else ""
+        return {"nproc_per_node": 0, "why": f"--bitwise keeps --tp {given.tp} x --cp {given.cp}{experts}."}
     try:
         # Hosts may lack the memory for offloading, so a job rather waits for more machines.
         flags = choose_layout(plan.job(config), ranks, may_offload=False)

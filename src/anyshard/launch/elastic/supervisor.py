@@ -137,8 +137,8 @@ class _Elastic(Supervisor):
         """Return the layout flags for this round: none if the user's own fill it. Ends the round if no layout can."""
         parallel = config.parallel
         given = (
-            parallel.ranks_per_replica
-            if parallel.bitwise or ranks.size >= parallel.ranks_per_replica
+            parallel.fewest_ranks
+            if parallel.bitwise or ranks.size >= parallel.fewest_ranks
             else parallel.ranks_per_copy
         )
         given = 1 if config.planner.auto_layout else given

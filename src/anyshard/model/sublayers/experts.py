@@ -46,7 +46,7 @@ class MixtureOfExperts(Sublayer):
         also_kept = channels if a.gated and a.activation != "silu" else 0
         # The router's few float32 tensors, each as wide as the experts are many.
         also_kept += 6 * a.experts.count
-        return Work(inner + 2 * copies, also_kept, working=inner + 2 * copies, recomputable=channels)
+        return Work(inner + 2 * copies, also_kept, working=inner + 2 * copies, recomputable=channels, dispatched=copies)
 
     @staticmethod
     def cache_per_position(a: Architecture, layer: int, layout: Layout) -> int:
