@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyshard.config.architecture import Architecture
+from anyshard.config.architecture import Architecture, pattern_of
+from anyshard.config.layers import Experts
 from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Link, Machine, Speeds
@@ -164,3 +165,17 @@ def test_the_start_up_summary_and_the_planner_agree_on_memory():
 def test_the_few_best_plans_are_those_of_the_whole_search(top):
     job, hardware = Job(TrainConfig(), Transformer(LLAMA_7B, 4096, "bfloat16"), 96), gpu_machine("h100", "bfloat16")
     assert job.plans(hardware, 24, None, top=top) == job.plans(hardware, 24, None)[:top]
+
+
+def test_a_large_mixture_gets_expert_parallelism_within_a_host():
+    kinds = pattern_of(["attention"] * 48, ["experts"] * 48)
+    qwen = Architecture(48, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
+    qwen = dataclasses.replace(qwen, block_pattern=kinds, experts=Experts(128, 8, 768))
+    job = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), 256)
+    hardware, fixed = gpu_machine("h100", "bfloat16"), Fixed(tp=1, pp=1)
+    (plan,) = job.plans(hardware, 16, None, fixed, top=1)
+    assert 1 < plan.choice.layout.ep <= 8 and plan.choice.settings()["expert_model_parallel_size"] > 1
+    assert job.memory(plan.choice, on_cpu=False)[0] == pytest.approx(plan.memory.total, 1e-3)
+    for ep in (1, 16):
+        (other,) = job.plans(hardware, 16, None, dataclasses.replace(fixed, ep=ep), top=1)
+        assert other.choice.layout.ep == ep and other.step_seconds > plan.step_seconds

@@ -109,9 +109,17 @@ class ModelCost:
     ep: int = 1
 
     @functools.cached_property
+    def kinds(self) -> Counter[LayerCost]:
+        return Counter(self.layers)
+
+    @functools.cached_property
     def usual(self) -> LayerCost:
         """The most common kind of layer."""
-        return Counter(self.layers).most_common(1)[0][0]
+        return self.kinds.most_common(1)[0][0]
+
+    @functools.cached_property
+    def usual_sample(self) -> PassCost:
+        return self.usual.at(1)
 
     @property
     def sections(self) -> list[LayerCost]:

@@ -1,6 +1,8 @@
 """Dealing layers out to pipeline stages, so that the slowest is as fast as it can be."""
 
+import bisect
 import heapq
+import itertools
 from collections.abc import Sequence
 
 Split = tuple[int, ...]
@@ -40,16 +42,18 @@ def partition(costs: Sequence[float], parts: int) -> Split:
     """Cut the costs into that many runs, none empty, with the largest sum as small as can be."""
 
     def greedy(limit: float) -> list[int]:
-        counts, load = [0], 0.0
-        for index, cost in enumerate(costs):
-            if counts[-1] and (load + cost > limit or len(costs) - index <= parts - len(counts)):
-                counts, load = [*counts, 0], 0.0
-            counts[-1] += 1
-            load += cost
+        counts, start = list[int](), 0
+        while start < len(costs):
+            # Each later run needs a cost of its own.
+            stop = min(bisect.bisect_right(sums, sums[start] + limit) - 1, len(costs) - parts + len(counts) + 1)
+            counts.append(max(min(stop, len(costs)) - start, 1))
+            start += counts[-1]
         return counts
 
-    low, high = max(costs), 2.0 * sum(costs)
-    for _ in range(40):
+    sums = [0.0, *itertools.accumulate(costs)]
+    # No run of a greedy cut ends further than one cost above the mean.
+    low, high = max(*costs, sums[-1] / parts), (sums[-1] / parts + max(costs)) * (1 + 1e-9)
+    for _ in range(24):
         middle = (low + high) / 2
         low, high = (low, middle) if len(greedy(middle)) <= parts else (middle, high)
     return tuple(greedy(high))

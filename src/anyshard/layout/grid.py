@@ -46,7 +46,7 @@ class Layout:
     @property
     def copies(self) -> int:
         """How many ranks compute with each weight."""
-        return self.size(*COPY_AXES)
+        return self.cp * self.dp
 
     @property
     def etp(self) -> int:

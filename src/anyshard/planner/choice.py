@@ -56,12 +56,12 @@ class Choice:
             config.optimizer_cpu_offload,
         )
 
-    @property
+    @functools.cached_property
     def shards(self) -> int:
         """The ranks that share one copy of the state."""
         return (self.shard_size or self.layout.copies) if self.zero else 1
 
-    @property
+    @functools.cached_property
     def expert_shards(self) -> int:
         """The same for the routed experts, of which there are fewer copies."""
         apart = self.layout.ep_copies

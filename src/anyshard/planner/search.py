@@ -2,10 +2,10 @@
 
 import bisect
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +32,8 @@ _SIMULATED_ACTIONS, _REFINING_ACTIONS = 60_000, 2_000
 """Per layout, about the most that is spent on its choices, and on each round of moving layers in the best."""
 _WORTHWHILE_SHARE, _LEAST_SHARE = 8192, 256
 """The fewest tokens of a row that CP leaves a rank: as a rule, and where nothing else fits."""
+_NEW = -1
+"""Marks a choice that has only its coarsest bound so far."""
 _SMALLER_JOBS = 8
 """How many smaller numbers of devices are tried when no layout of all of them fits in memory."""
 
@@ -184,10 +186,11 @@ class _Search:
             f"{offloaded}, needs {memory.total / 2**30:.3g} GiB ({parts}); {', or '.join(fixes)}."
         )
 
-    def _least_bytes(self, predictor: Predictor, layout: Layout) -> float:
-        """Return a bound on a rank's memory: its layers' state, spread as thinly as the layout allows."""
+    def _least_bytes(self, predictor: Predictor, layout: Layout, zero: int | None = None) -> float:
+        """Return a bound on a rank's memory: its layers' state, spread as thinly as that ZeRO stage, or any, allows."""
         model, machine = predictor.model, predictor.machine
-        zero, shards = self._stages(model, layout)[-1], self._shards(layout)
+        zero = self._stages(model, layout)[-1] if zero is None else zero
+        shards = self._shards(layout) if zero else 1
         on_device = 0 if self._offloads or self._fixed.optimizer_offload else model.optimizer_bytes
 
         def state(parameters: float, trainable: float, shards: float) -> float:
@@ -196,7 +199,7 @@ class _Search:
 
         expert_shards = max(shards / dataclasses.replace(layout, ep=model.ep).ep_copies, 1)
         total = 0.0
-        for layer, count in Counter(model.layers).items():
+        for layer, count in model.kinds.items():
             others = state(layer.parameters - layer.routed.parameters, layer.trainable - layer.routed.trainable, shards)
             total += count * (others + state(*layer.routed, expert_shards))
         return total / layout.pp + machine.runtime_bytes
@@ -205,8 +208,9 @@ class _Search:
         order = itertools.count()
 
         def entry(predictor: Predictor, choice: Choice, fitted: int) -> tuple[float, int, int, Predictor, Choice]:
-            """fitted: how many pipeline ranks the choice is known to fit."""
-            return predictor.least_seconds(choice) * _handicap(choice), next(order), fitted, predictor, choice
+            """fitted: how many pipeline ranks the choice is known to fit, or _NEW."""
+            bound = predictor.least_work(choice) if fitted == _NEW else predictor.least_seconds(choice)
+            return bound * _handicap(choice), next(order), fitted, predictor, choice
 
         # A variant's choices are made only once its own bound is the least.
         per_stage, queue = -(-self._batch // layout.dp) / layout.pp, list[tuple[float, int, int, Predictor, Choice]]()
@@ -218,10 +222,13 @@ class _Search:
             while waiting and waiting[-1].least_per_sample * per_stage < min(least, queue[0][0] if queue else least):
                 each = waiting.pop()
                 for choice in self._choices(each, layout):
-                    heapq.heappush(queue, entry(each, choice, 0))
+                    heapq.heappush(queue, entry(each, choice, _NEW))
             if not queue or queue[0][0] >= least:
                 break
             bound, _, fitted, predictor, choice = heapq.heappop(queue)
+            if fitted == _NEW:
+                heapq.heappush(queue, entry(predictor, choice, 0))
+                continue
             if fitted == layout.pp:
                 seconds, effort = predictor.seconds(choice), effort + predictor.effort(choice)
                 if seconds * _handicap(choice) < least:
@@ -238,7 +245,7 @@ class _Search:
                     )
                     if (predictor.model, further) not in tried:
                         tried.add((predictor.model, further))
-                        heapq.heappush(queue, entry(predictor, further, 0))
+                        heapq.heappush(queue, entry(predictor, further, _NEW))
             if leaner:
                 same = (bound, next(order), ranks, predictor, choice)
                 heapq.heappush(queue, same if leaner is choice else entry(predictor, leaner, ranks))
@@ -249,19 +256,22 @@ class _Search:
         sizes = sorted({n - n % fixed.granule or n for n in _sizes(samples, model.largest_micro_batch)})
         sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else sizes
         stages = self._stages(model, layout)
-        shards = self._shards(layout)
-        sharing = stages[-1:] if smallest else [stage for stage in stages if stage <= 1] or stages[:1]
+        sharing = [(stages[-1], self._shards(layout))]
+        if not smallest:
+            stages = [stage for stage in stages if self._least_bytes(predictor, layout, stage) <= self._limit]
+            sharing = [(stage, self._shards(layout)) for stage in stages if stage <= 1]
+            sharing = sharing or [(stages[0], shards) for shards in self._shard_sizes(predictor.machine, layout)]
         offloading = [True] if fixed.optimizer_offload else [self._offloads] if smallest else {False, self._offloads}
         splits: dict[int, list[tuple[int, ...]]] = {}
         for schedule, virtual in self._schedules(model, layout.pp):
             if virtual not in splits:
                 splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
-            for split, size, shared in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
+            for split, size, (shared, shards) in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
                 dealt = dataclasses.replace(layout, layer_split=split, ep=model.ep)
                 choice = Choice(dealt, size, schedule, shared, model.sequence_parallel, self._plain, shards)
                 yield from (dataclasses.replace(choice, optimizer_offload=offload) for offload in offloading)
 
-    @property
+    @functools.cached_property
     def _plain(self) -> Recompute:
         return (self._fixed.recompute or Recompute())._replace(offload=self._fixed.activation_offload)
 
@@ -286,13 +296,12 @@ class _Search:
 
     def _recomputations(self, model: ModelCost, choice: Choice) -> list[Recompute]:
         """Return the choices, from the fastest to the leanest."""
-        options, layers, cost = [self._plain], max(choice.layout.layer_split), model.usual.at(1)
+        options, layers, cost = [self._plain], max(choice.layout.layer_split), model.usual_sample
         if not self._fixed.recompute:
             # Selective recomputation costs less than a single whole block, so only those that free more are of use.
             matched = int(layers * cost.freed / (cost.kept - cost.output)) if cost.freed else 0
-            options += [Recompute("selective")] if cost.freed else []
-            options += [*(Recompute("full", "block", count) for count in range(matched + 1, layers)), Recompute("full")]
-            options = [option._replace(offload=self._plain.offload) for option in options]
+            options += [Recompute("selective", offload=self._plain.offload)] if cost.freed else []
+            options += _whole_blocks(matched + 1, layers, self._plain.offload)
         if self._offloads and not self._plain.offload:
             options.append(options[-1]._replace(offload=True))
         return options
@@ -325,6 +334,12 @@ class _Search:
 
     def _fits(self, predictor: Predictor, choice: Choice, ranks: int | None = None) -> bool:
         return all(rank.total <= self._limit for rank in itertools.islice(predictor.memory_by_rank(choice), ranks))
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole_blocks(fewest: int, layers: int, offload: bool) -> list[Recompute]:
+    some = [Recompute("full", "block", count, offload) for count in range(fewest, layers)]
+    return [*some, Recompute("full", offload=offload)]
 
 
 def _handicap(choice: Choice) -> float:

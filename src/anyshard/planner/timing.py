@@ -85,6 +85,18 @@ def _with_exchanges(model: ModelCost, machine: Machine, devices: int) -> ModelCo
     return model.mapped(lambda s: dataclasses.replace(s, passes={n: changed(cost) for n, cost in s.passes.items()}))
 
 
+class _StateSeconds(NamedTuple):
+    """What a rank's state costs in a step, whatever its passes are."""
+
+    update: float
+    gather: float
+    reduce: float
+    rest: float
+    """The sums across groups of shards, and the norm."""
+    overlaps: bool
+    """Whether the gather and the reduction can run beside passes."""
+
+
 class _Copied(NamedTuple):
     """Some of a rank's elements, and the ranks that have them too."""
 
@@ -119,6 +131,9 @@ class Predictor:
         self.model = with_sums(self.model, link, self.machine.on_cpu)
         self.model = _with_exchanges(self.model, self.machine, self.devices)
         self._links = functools.cache(self._links_to_next)
+        self._link = functools.cache(functools.partial(self.machine.group_link, devices=self.devices))
+        self._least_work: dict[object, float] = {}
+        self._of_state: dict[object, _StateSeconds] = {}
         self._stages: dict[tuple[tuple[int, ...], float, Recompute], list[StageCost]] = {}
 
     def memory(self, choice: Choice) -> Memory:
@@ -139,6 +154,16 @@ class Predictor:
             count * min((cost.forward + cost.backward) / size for size, cost in section.passes.items())
             for section, count in uses.items()
         )
+
+    def least_work(self, choice: Choice) -> float:
+        """Return a bound that holds for every schedule, split and recomputation: the mean work of the stages."""
+        key = choice.layout.pp, choice.micro_batch_size, choice.zero, choice.shard_size, choice.keep_gathered
+        if key not in self._least_work:
+            count, samples = choice.micro_batches(self.global_batch_size)
+            (whole,) = stages_of(self.model, (len(self.model.layers),), samples, Recompute())
+            cost = self._streamed(choice, whole) if choice.zero >= 2 and not choice.keep_gathered else whole.cost
+            self._least_work[key] = count * (cost.forward + cost.backward) / choice.layout.pp
+        return self._least_work[key]
 
     def least_seconds(self, choice: Choice) -> float:
         """Return a cheap bound on `seconds`: a rank awaits its first input, works, and sends its last gradient."""
@@ -234,10 +259,10 @@ class Predictor:
         """Return a stage's cost with the gathers and the reduction that each micro-batch takes at stages 2 and 3."""
         cost, gather, reduce = stage.cost, 0.0, 0.0
         for elements, _, shards, stride in _by_copies(choice, Elements(stage.parameters, stage.trainable), stage.routed):
-            link = self.machine.group_link(shards, stride, self.devices)
+            link = self._link(shards, stride)
             gather += link.all_gather(self.model.weight_bytes * elements.parameters, shards) if choice.zero == 3 else 0.0
             reduce += link.reduce_scatter(self.model.gradient_bytes * elements.trainable, shards)
-        link = self.machine.group_link(choice.shards, choice.layout.tp, self.devices)
+        link = self._link(choice.shards, choice.layout.tp)
 
         def beside(compute: float, traffic: float) -> float:
             if self.machine.on_cpu and link is self.machine.within:
@@ -250,28 +275,33 @@ class Predictor:
 
     def _around_step(self, choice: Choice, own: tuple[StageCost, ...]) -> tuple[float, float]:
         """Return a rank's time for its update, and for the sum and the norm of its gradients."""
-        model, layout, each = self.model, choice.layout, self.model.update_seconds
-        if choice.optimizer_offload:
-            each = max(each, model.optimizer_bytes / HOST_BANDWIDTH)
-        whole, once = Elements(*rank_elements(model, own, layout.pp)), choice.zero == 1 or choice.keep_gathered
-        update = reduce = gather = across = norm = 0.0
-        for (_, trainable), copies, shards, stride in _by_copies(choice, whole, routed_elements(own)):
-            gradients = model.gradient_bytes * trainable
-            update, norm = update + trainable * each / shards, norm + trainable * model.norm_seconds / copies
-            if shards == 1:
-                reduce += self.machine.group_link(copies, stride, self.devices).all_reduce(gradients, copies)
-                continue
-            within = self.machine.group_link(shards, stride, self.devices)
-            reduce += within.reduce_scatter(gradients, shards) if once else 0.0
-            gather += within.all_gather(model.weight_bytes * trainable, shards) if once or choice.zero == 2 else 0.0
-            between = self.machine.group_link(copies // shards, stride * shards, self.devices)
-            across += between.all_reduce(gradients / shards, copies // shards)
-        link = self.machine.group_link(layout.copies, layout.tp, self.devices)
-        if not self.machine.on_cpu or link is not self.machine.within:
+        whole, routed = Elements(*rank_elements(self.model, own, choice.layout.pp)), routed_elements(own)
+        key = choice.layout.pp, choice.zero, choice.shard_size, choice.keep_gathered, choice.optimizer_offload
+        if (key, whole, routed) not in self._of_state:
+            self._of_state[key, whole, routed] = self._state_seconds(choice, whole, routed)
+        update, gather, reduce, rest, overlaps = self._of_state[key, whole, routed]
+        if overlaps:
             # All but the bucket at the model's start overlaps with the last backward, or the first forward, pass.
             exposed = min(1.0, max(stage.largest for stage in own) / max(whole.trainable, 1))
             reduce = max(reduce * exposed, reduce - sum(stage.cost.backward for stage in own))
             gather = max(gather * exposed, gather - sum(stage.cost.forward for stage in own))
-        agreeing = self.machine.group_link(self.devices, 1, self.devices).all_reduce(0, self.devices)
-        norm += link.all_reduce(0, layout.copies)
-        return update + gather, reduce + across + norm + agreeing
+        return update + gather, reduce + rest
+
+    def _state_seconds(self, choice: Choice, whole: Elements, routed: Elements) -> _StateSeconds:
+        model, copies, each = self.model, choice.layout.copies, self.model.update_seconds
+        if choice.optimizer_offload:
+            each = max(each, model.optimizer_bytes / HOST_BANDWIDTH)
+        link, once = self._link(copies, model.tp), choice.zero == 1 or choice.keep_gathered
+        update = reduce = gather = 0.0
+        rest = link.all_reduce(0, copies) + self._link(self.devices, 1).all_reduce(0, self.devices)
+        for (_, trainable), copies, shards, stride in _by_copies(choice, whole, routed):
+            gradients = model.gradient_bytes * trainable
+            update, rest = update + trainable * each / shards, rest + trainable * model.norm_seconds / copies
+            if shards == 1:
+                reduce += self._link(copies, stride).all_reduce(gradients, copies)
+                continue
+            within = self._link(shards, stride)
+            reduce += within.reduce_scatter(gradients, shards) if once else 0.0
+            gather += within.all_gather(model.weight_bytes * trainable, shards) if once or choice.zero == 2 else 0.0
+            rest += self._link(copies // shards, stride * shards).all_reduce(gradients / shards, copies // shards)
+        return _StateSeconds(update, gather, reduce, rest, not self.machine.on_cpu or link is not self.machine.within)
