@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyshard.config.architecture import Architecture, Lora
+from anyshard.config.architecture import Architecture, Lora, pattern_of
+from anyshard.config.layers import Experts
 from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Speeds
 from anyshard.cost.splits import split_layers
 from anyshard.layout.grid import Layout
+from anyshard.model.tensors import count_parameters
 from anyshard.model.transformer import Transformer
 from anyshard.pipeline.schedules import build_schedule
 from anyshard.planner.choice import Choice, Recompute, stages_of
@@ -23,7 +25,7 @@ MODEL = Architecture(6, 24, 48, 6, 2, 4, 132, 17, gated=True)
 
 def memory_of(choice, architecture=MODEL, micro_batches=4, dtype="float32", **flags):
     job = Job(TrainConfig.from_dict(flags), Transformer(architecture, 17, dtype), 1)
-    model = job.costs(Speeds(1, 1, 0), True, choice.layout.tp, choice.sequence_parallel, [1])
+    model = job.costs(Speeds(1, 1, 0), True, choice.layout.tp, choice.sequence_parallel, [1], ep=choice.layout.ep)
     stages = stages_of(model, choice.layout.layer_split, 1, choice.recompute)
     return list(rank_memory(model, choice, stages, micro_batches, on_cpu=True, runtime_bytes=0))
 
@@ -68,6 +70,20 @@ def test_state_takes_the_bytes_per_parameter_of_megatrons_table():
     assert [per_parameter(shared) for shared in (False, True)] == [16, 8 + 8 / 4]
     assert [per_parameter(shared, dtype="bfloat16") for shared in (False, True)] == [18, 6 + 12 / 4]
     assert per_parameter(False, optimizer="sgd") == 12
+
+
+@pytest.mark.parametrize(("ep", "zero"), [(1, 1), (2, 0), (2, 1), (4, 1), (4, 3)])
+def test_experts_are_held_and_sharded_by_fewer_ranks(ep, zero):
+    kinds = pattern_of(["attention"], ["experts"])
+    mixture = dataclasses.replace(MODEL, block_pattern=kinds, experts=Experts(8, 2, 10), mlp_bias=False)
+    routed = 6 * 8 * 3 * 10 * 24
+    others = count_parameters(mixture) - routed
+    (rank,) = memory_of(Choice(Layout(1, 1, 4, (6,), ep=ep), 1, zero=zero), mixture)
+    assert rank.optimizer == 8 * ((others + routed) / 4 if zero else others + routed / ep)
+    if zero < 3:
+        assert rank.weights == rank.gradients == 4 * (others + routed / ep)
+    else:
+        assert 4 * (others + routed) / 4 < rank.weights < 4 * (others + routed / ep)
 
 
 def test_only_adapters_have_gradients_under_lora():

@@ -167,15 +167,12 @@ def test_the_few_best_plans_are_those_of_the_whole_search(top):
     assert job.plans(hardware, 24, None, top=top) == job.plans(hardware, 24, None)[:top]
 
 
-def test_a_large_mixture_gets_expert_parallelism_within_a_host():
-    kinds = pattern_of(["attention"] * 48, ["experts"] * 48)
-    qwen = Architecture(48, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
-    qwen = dataclasses.replace(qwen, block_pattern=kinds, experts=Experts(128, 8, 768))
-    job = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), 256)
-    hardware, fixed = gpu_machine("h100", "bfloat16"), Fixed(tp=1, pp=1)
-    (plan,) = job.plans(hardware, 16, None, fixed, top=1)
-    assert 1 < plan.choice.layout.ep <= 8 and plan.choice.settings()["expert_model_parallel_size"] > 1
-    assert job.memory(plan.choice, on_cpu=False)[0] == pytest.approx(plan.memory.total, 1e-3)
-    for ep in (1, 16):
-        (other,) = job.plans(hardware, 16, None, dataclasses.replace(fixed, ep=ep), top=1)
-        assert other.choice.layout.ep == ep and other.step_seconds > plan.step_seconds
+def test_a_mixture_gets_expert_parallelism_unless_its_tokens_would_cross_hosts():
+    qwen = Architecture(12, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
+    qwen = dataclasses.replace(qwen, block_pattern=pattern_of(["attention"], ["experts"]), experts=Experts(128, 8, 768))
+    job, hardware = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), 64), gpu_machine("h100", "bfloat16")
+    best, none, across = (job.plans(hardware, 16, None, Fixed(tp=1, pp=1, ep=ep), top=1)[0] for ep in (None, 1, 16))
+    assert 1 < best.choice.layout.ep == best.choice.settings()["expert_model_parallel_size"] <= 8
+    assert best.step_seconds < min(none.step_seconds, across.step_seconds)
+    assert (none.choice.layout.ep, across.choice.layout.ep) == (1, 16)
+    assert job.memory(best.choice, on_cpu=False)[0] == pytest.approx(best.memory.total, 1e-3)

@@ -162,7 +162,7 @@ class Estimator:
         passes = (14 if a.hidden_dropout else 6) + 4 * (a.output_norms + (a.branch_scale != 1))
         rest = self._seconds(0, passes * own + inner, 24)
         if work.dispatched:
-            # Under expert parallelism the rows are sorted twice, and the device idles while the host reads their counts.
+            # Under expert parallelism rows are sorted twice, and the device idles while the host reads their counts.
             sorts, idle = 1 + (self.layout.ep_copies > 1), 20 * self.speeds.call_seconds * (self.layout.ep > 1)
             rest += self._seconds(0, 3 * sorts * size * work.dispatched, 30 * sorts) + idle
         # The norms' results are freed too, unless they go on as the hidden state.

@@ -102,7 +102,14 @@ class PricedModel(Protocol):
         """Return the sizes that are worth trying."""
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
+        self,
+        speeds: Speeds,
+        on_cpu: bool,
+        tp: int,
+        sequence_parallel: bool,
+        sizes: Sequence[int],
+        cp: int = 1,
+        ep: int = 1,
     ) -> ModelCost:
         """Return the costs on the fullest of `tp` x `cp` ranks, at the given micro-batch sizes."""
 

@@ -134,10 +134,19 @@ class Transformer:
         return max(1, min(tokens // self.seq_length, most))
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
+        self,
+        speeds: Speeds,
+        on_cpu: bool,
+        tp: int,
+        sequence_parallel: bool,
+        sizes: Sequence[int],
+        cp: int = 1,
+        ep: int = 1,
     ) -> ModelCost:
         element, scattered = getattr(torch, self.dtype).itemsize, sequence_parallel and tp > 1
-        estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp, cp=cp, ep=ep), scattered)
+        estimator = Estimator(
+            self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp, cp=cp, ep=ep), scattered
+        )
         return estimator.costs(sizes, self.fp8)
 
     def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> TransformerStages:

@@ -121,7 +121,14 @@ class OwnModel:
         return -(-samples_per_replica // (4 * pp)) if pp > 1 else samples_per_replica
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
+        self,
+        speeds: Speeds,
+        on_cpu: bool,
+        tp: int,
+        sequence_parallel: bool,
+        sizes: Sequence[int],
+        cp: int = 1,
+        ep: int = 1,
     ) -> ModelCost:
         return ModelCost(estimated_sections(self.anatomy, self.dtype, speeds, sizes), tied=tied_elements(self.anatomy))
 

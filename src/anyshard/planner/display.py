@@ -121,7 +121,9 @@ def table(plans: Sequence[Plan], tokens_per_step: int | None = None) -> str:
         figures = [f"{plan.step_seconds:.4g}", rate, f"{plan.memory.total / 2**30:.2f}"]
         rows.append([*map(str, cells), ", ".join(shared) or "-", ", ".join(_offloaded(choice)) or "-", *figures])
     columns = [
-        column for column in zip(*rows) if (column[0], *set(column[1:])) not in (("CP", "1"), ("EP", "1"), ("offloaded", "-"))
+        column
+        for column in zip(*rows)
+        if (column[0], *set(column[1:])) not in (("CP", "1"), ("EP", "1"), ("offloaded", "-"))
     ]
     padded = []
     for column in columns:

@@ -58,7 +58,14 @@ class Job:
         return self.model.micro_batch_sizes(self.global_batch_size, on_cpu)
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
+        self,
+        speeds: Speeds,
+        on_cpu: bool,
+        tp: int,
+        sequence_parallel: bool,
+        sizes: Sequence[int],
+        cp: int = 1,
+        ep: int = 1,
     ) -> ModelCost:
         """Return the model's estimated costs, with the optimizer's."""
         costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp, ep)
@@ -109,7 +116,9 @@ class Job:
             micro_batch_size=fixed.micro_batch_size or self.fixed_micro_batch_size,
         )
         if given.bitwise:
-            fixed = dataclasses.replace(fixed, tp=given.tp, cp=given.cp, ep=given.ep, sequence_parallel=given.sequence_parallel)
+            fixed = dataclasses.replace(
+                fixed, tp=given.tp, cp=given.cp, ep=given.ep, sequence_parallel=given.sequence_parallel
+            )
         variants = functools.partial(self._variants, machine, profile, fixed.ep)
         length, whole = self.model.seq_length or 1, bool(self.fixed_micro_batch_size)
         plans = search(variants, machine, self.global_batch_size, devices, fixed, None if whole else top, length)
@@ -117,7 +126,9 @@ class Job:
             plans = sorted(map(self._with_whole_micro_batches, plans), key=lambda plan: plan.step_seconds)
         return plans[:top]
 
-    def _variants(self, machine: Machine, profile: Profile | None, only_ep: int | None, tp: int, cp: int, devices: int) -> list[ModelCost]:
+    def _variants(
+        self, machine: Machine, profile: Profile | None, only_ep: int | None, tp: int, cp: int, devices: int
+    ) -> list[ModelCost]:
         if tp > self._largest_tp or (cp > 1 and cp > (self.model.largest_cp or cp)):
             return []
         sizes = self.micro_batch_sizes(machine.on_cpu)

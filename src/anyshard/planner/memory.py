@@ -51,7 +51,7 @@ def rank_memory(
         routed = routed_elements(own)
         weight_share = _share(choice, parameters, routed.parameters)
         updated = _share(choice, trainable, routed.trainable)
-        in_blocks = sum(layout.layer_split[rank :: layout.pp]) * model.usual.parameters
+        in_blocks: float = sum(layout.layer_split[rank :: layout.pp]) * model.usual.parameters
         in_blocks += sum(layer.parameters for layer in model.trailing) if rank == layout.pp - 1 else 0
         # Experts that no other rank has are never gathered, and are their own share.
         alone = routed if choice.expert_shards == 1 else Elements()
@@ -87,7 +87,10 @@ def host_bytes(model: ModelCost, choice: Choice, stages: Sequence[StageCost], mi
     layout, most = choice.layout, 0.0
     for rank in range(layout.pp):
         own = stages[rank :: layout.pp]
-        state = _share(choice, rank_elements(model, own, layout.pp)[1], routed_elements(own).trainable) * model.optimizer_bytes
+        state = (
+            _share(choice, rank_elements(model, own, layout.pp)[1], routed_elements(own).trainable)
+            * model.optimizer_bytes
+        )
         holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         kept = max(sum(count * stage.on_host for count, stage in zip(holding[::3], own)) for holding in holdings)
         most = max(most, state * choice.optimizer_offload + kept)

@@ -67,6 +67,13 @@ class _Measured:
         return [1]
 
     def costs(
-        self, speeds: Speeds, on_cpu: bool, tp: int, sequence_parallel: bool, sizes: Sequence[int], cp: int = 1, ep: int = 1
+        self,
+        speeds: Speeds,
+        on_cpu: bool,
+        tp: int,
+        sequence_parallel: bool,
+        sizes: Sequence[int],
+        cp: int = 1,
+        ep: int = 1,
     ) -> ModelCost:
         return ModelCost(self.profile.measurements[0].sections, tied=self.profile.model.get("tied", 0))

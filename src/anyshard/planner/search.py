@@ -266,7 +266,9 @@ class _Search:
         for schedule, virtual in self._schedules(model, layout.pp):
             if virtual not in splits:
                 splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
-            for split, size, (shared, shards) in itertools.product(splits[virtual], sizes[:1] if smallest else sizes, sharing):
+            for split, size, (shared, shards) in itertools.product(
+                splits[virtual], sizes[:1] if smallest else sizes, sharing
+            ):
                 dealt = dataclasses.replace(layout, layer_split=split, ep=model.ep)
                 choice = Choice(dealt, size, schedule, shared, model.sequence_parallel, self._plain, shards)
                 yield from (dataclasses.replace(choice, optimizer_offload=offload) for offload in offloading)

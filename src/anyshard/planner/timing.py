@@ -71,7 +71,7 @@ def with_sums(model: ModelCost, link: Link, on_cpu: bool, sign: int = 1) -> Mode
 
 
 def _with_exchanges(model: ModelCost, machine: Machine, devices: int) -> ModelCost:
-    """Return the chain with the two exchanges that context parallelism adds to each pass of a block, and experts too."""
+    """Return the chain with the two exchanges that context and expert parallelism each add to a block's pass."""
     link, peers = machine.group_link(model.cp, model.tp, devices), Layout(model.tp, ep=model.ep).ep_copies
 
     def changed(cost: PassCost) -> PassCost:
@@ -258,9 +258,13 @@ class Predictor:
     def _streamed(self, choice: Choice, stage: StageCost) -> PassCost:
         """Return a stage's cost with the gathers and the reduction that each micro-batch takes at stages 2 and 3."""
         cost, gather, reduce = stage.cost, 0.0, 0.0
-        for elements, _, shards, stride in _by_copies(choice, Elements(stage.parameters, stage.trainable), stage.routed):
+        for elements, _, shards, stride in _by_copies(
+            choice, Elements(stage.parameters, stage.trainable), stage.routed
+        ):
             link = self._link(shards, stride)
-            gather += link.all_gather(self.model.weight_bytes * elements.parameters, shards) if choice.zero == 3 else 0.0
+            gather += (
+                link.all_gather(self.model.weight_bytes * elements.parameters, shards) if choice.zero == 3 else 0.0
+            )
             reduce += link.reduce_scatter(self.model.gradient_bytes * elements.trainable, shards)
         link = self._link(choice.shards, choice.layout.tp)
 

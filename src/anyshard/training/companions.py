@@ -66,7 +66,9 @@ def base_for(
     names = [
         name
         for name, spec in model_tensors(architecture).items()
-        if (frozen or (architecture.lora and not spec.trainable)) and name in stored.pieces and stored.shape(name) == spec.shape
+        if (frozen or (architecture.lora and not spec.trainable))
+        and name in stored.pieces
+        and stored.shape(name) == spec.shape
     ]
     if architecture.lora and architecture is plan.architecture and not frozen:
         # Carried tensors would be most of a checkpoint of adapters. A base has only those with rows.
