@@ -29,7 +29,7 @@ def logits(model):
 def load_hf(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
 
 
 def load_peft(base, folder):
@@ -57,6 +57,16 @@ def trained(tmp_path):
         ("gpt2", {}),
         ("pythia", {"lora_targets": ["query", "value"], "lr": 0.04}),
         ("falcon-40b", {}),
+        ("deepseek-v3", {"lora_dropout": 0.1}),
+        *(
+            pytest.param(family, changes, marks=pytest.mark.slow)
+            for family, changes in (
+                ("mixtral", {"tp": 2, "ep": 2}),
+                ("qwen2-moe", {"lora_targets": ["down"], "lr": 0.04}),
+                ("granitemoe", {"lora_targets": ["gate", "up"], "lr": 0.1}),
+                ("gpt-oss", {"tp": 2}),
+            )
+        ),
     ],
 )
 def test_peft_and_the_merged_export_compute_what_was_trained(tmp_path, family, changes):
@@ -86,7 +96,9 @@ def test_peft_and_the_merged_export_compute_what_was_trained(tmp_path, family, c
     assert config["base_model_name_or_path"] == str(tmp_path / "base")
     # vLLM reads only r and lora_alpha.
     adapters = load_file(folders["export_peft"] / "adapter_model.safetensors")
-    assert config["r"] == max(len(matrix) for name, matrix in adapters.items() if "lora_A" in name)
+    experts = getattr(open_checkpoint(folders["save"]).architecture.experts, "count", 1)
+    ranks = [len(a) // (experts if ".experts." in name else 1) for name, a in adapters.items() if "lora_A" in name]
+    assert config["r"] == max(ranks)
     assert config["lora_alpha"] / config["r"] == pytest.approx(5 / FLAGS["lora_rank"])
 
 

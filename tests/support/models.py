@@ -102,6 +102,11 @@ LATER = {
     ),
     "qwen3-moe": ("qwen3_moe", {**_QWEN_MOE, "head_dim": 12, "norm_topk_prob": True, "mlp_only_layers": [1]}),
     "olmoe": ("olmoe", {**_MOE, "num_experts": 5, "intermediate_size": 20, "clip_qkv": 1.5}),
+    "granitemoe": (
+        "granitemoe",
+        {**_MOE, "num_local_experts": 5, "intermediate_size": 20, "tie_word_embeddings": True, "logits_scaling": 3.0}
+        | {"embedding_multiplier": 2.0, "residual_multiplier": 0.7, "attention_multiplier": 0.2},
+    ),
     "deepseek-v3": ("deepseek_v3", {**_DEEPSEEK, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.707}}),
     "glm4-moe": ("glm4_moe", {**_SIGMOID_MOE, "attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2}),
     "gpt-oss": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {**_YARN, "truncate": False}}),
@@ -122,7 +127,7 @@ VARIANTS = {
         | {"n_group": 1, "topk_group": 1, "n_shared_experts": 0, "first_k_dense_replace": 0},
     ),
     "deepseek-dense": ("deepseek_v3", {**_DEEPSEEK, "first_k_dense_replace": 3, "rope_parameters": _YARN}),
-    "glm4-moe-lite": ("glm4_moe_lite", {**_DEEPSEEK, "mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "glm4-moe-lite": ("glm4_moe_lite", {**_DEEPSEEK}),
     "gpt-oss-unscaled": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {"rope_type": "default"}, "attention_bias": False}),
     "gemma2-plain": (
         "gemma2",

@@ -147,7 +147,10 @@ def mixture(count, width=24, **more):
     [
         ({}, {"_grouped_mm": 4, "grouped_weight_product": 2}),
         ({"card": A100}, {"grouped_product": 4, "grouped_weight_product": 2}),
-        ({"fp8": True}, {"grouped_product": 4, "grouped_fp8_weight_product": 2, "grouped_cast": 5, "grouped_scales": 5}),
+        (
+            {"fp8": True},
+            {"grouped_product": 4, "grouped_fp8_weight_product": 2, "grouped_cast": 5, "grouped_scales": 5},
+        ),
     ],
     ids=str,
 )

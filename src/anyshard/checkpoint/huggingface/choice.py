@@ -1,6 +1,7 @@
 """Choosing the family that computes a given model: the one whose config.json reads back as that model."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +39,22 @@ def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
         f"no Hugging Face family computes this model. The nearest is {family.class_name}, which cannot have "
         f"{', '.join(f'{name} = {value}' for name, value in differences.items())}. Keep it in another format."
     )
+
+
+def caveats(family: Family, wanted: Architecture, exported: Architecture) -> Iterator[str]:
+    """Yield what a user should know of the export that `choose_family` has settled on."""
+    if exported.head_transform != wanted.head_transform:
+        yield (
+            "transformers uses one activation throughout BERT, so the masked-LM head of the export has "
+            f"{exported.head_transform} in place of {wanted.head_transform}; its logits differ slightly."
+        )
+    if exported.latent and wanted.latent and exported.latent != wanted.latent:
+        yield (
+            f"transformers gives the latent norms an epsilon of {exported.latent.norm_eps} in place of "
+            f"{wanted.latent.norm_eps}, so the export's logits differ slightly."
+        )
+    if wanted.score_head and not family.scores:
+        yield f"transformers has no class for a {family.class_name} reward model; only anyshard loads this one."
 
 
 def _with_idle_zeros(a: Architecture) -> Architecture:

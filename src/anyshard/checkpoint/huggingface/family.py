@@ -94,6 +94,8 @@ class Family:
     experts: tuple[PerExpert | Fused, ...] = ()
     """The forms that routers and routed experts may have in the files. The first is written, and the last fused
     one is how transformers holds them in memory."""
+    scores: bool = True
+    """Whether transformers has a class for its reward models."""
     experts_optional: bool = False
     """Whether a model without experts may be exported as this family, though it has some."""
 

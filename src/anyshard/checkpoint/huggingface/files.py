@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from anyshard.data.text.tokenizer_files import download_small
+from anyshard.data.text.ranked_bytes import KIMI_FILE
+from anyshard.data.text.tokenizer_files import download_small, without_own_code
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.store.paths import AnyPath, entries_in, path_of
 
@@ -13,7 +14,7 @@ CONFIG = "config.json"
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 _WEIGHTS = (SAFETENSORS, "pytorch_model.bin")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", KIMI_FILE)
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _ASSETS = (
     CONFIG,
@@ -47,9 +48,10 @@ def read_json(path: AnyPath) -> dict[str, Any]:
 def read_assets(folder: AnyPath) -> dict[str, bytes]:
     paths = [path for pattern in _ASSETS for path in entries_in(folder, pattern)]
     try:
-        return {"/".join(path.parts[len(folder.parts) :]): path.read_bytes() for path in paths}
+        assets = {"/".join(path.parts[len(folder.parts) :]): path.read_bytes() for path in paths}
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read ({error.strerror}).") from None
+    return dict(without_own_code(assets))
 
 
 def weight_files(folder: AnyPath) -> list[AnyPath]:

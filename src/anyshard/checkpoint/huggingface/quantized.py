@@ -157,7 +157,7 @@ def _int4_tensors(stored: Mapping[str, Stored], scheme: Scheme) -> Found:
             return (((words.read(packed)[..., None] >> shifts) & 15) - 8).flatten(1)[:, columns]
 
         columns = 8 * words.shape[1]
-        # Groups of whole words leave no doubt, and reading 70,000 shapes would take long.
+        # A row is whole groups, so groups of whole words leave no doubt. Reading 70,000 shapes would take long.
         if sizes in stored and not (scheme.block and scheme.block[1] % 8 == 0):
             if stored[sizes].shape != (2,):
                 raise _malformed(sizes, stored[sizes], "two sizes")

@@ -137,6 +137,9 @@ def _pieces(
 ) -> Iterator[Piece]:
     if architecture.num_layers > len(stored):
         raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
+    # Before a view is made for each expert. A router has a row for each.
+    if (experts := architecture.experts) and all(experts.count not in tensor.shape[:1] for tensor in stored.values()):
+        raise DamagedCheckpointError(f"{folder} has no router for the {experts.count} experts that its {CONFIG} names.")
     views = family.views(architecture, stored)
     for name, tensor in stored.items():
         if name not in views and not name.endswith(family.derived):

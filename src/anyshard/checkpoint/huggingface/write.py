@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.huggingface.carrying import carrying
-from anyshard.checkpoint.huggingface.choice import choose_family
+from anyshard.checkpoint.huggingface.choice import caveats, choose_family
 from anyshard.checkpoint.huggingface.experts import slabs
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
@@ -94,16 +94,8 @@ def write_huggingface(
     if missing := [name for name in model_tensors(architecture) if name not in source.pieces]:
         raise DamagedCheckpointError(f"{source.path} has no weights to export for {missing[0]}.")
     family, exported = choose_family(architecture)
-    if exported.head_transform != architecture.head_transform:
-        logging.getLogger(__name__).warning(
-            "warning: transformers uses one activation throughout BERT, so the masked-LM head of the export has "
-            f"{exported.head_transform} in place of {architecture.head_transform}; its logits differ slightly."
-        )
-    if exported.latent and architecture.latent and exported.latent != architecture.latent:
-        logging.getLogger(__name__).warning(
-            f"warning: transformers gives the latent norms an epsilon of {exported.latent.norm_eps} in place of "
-            f"{architecture.latent.norm_eps}, so the export's logits differ slightly."
-        )
+    for caveat in caveats(family, architecture, exported):
+        logging.getLogger(__name__).warning(f"warning: {caveat}")
     original = json_asset(source, CONFIG)
     beside = carrying(source, family, original)
     views = {beside.name(name): view for name, view in huggingface_views(architecture).items()}

@@ -15,6 +15,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from anyshard.config.data import TokenizerConfig
 from anyshard.data.files.cache import Cache, digest, local_file
+from anyshard.data.text.ranked_bytes import KIMI_CLASS, KIMI_FILE, kimi_tokenizer_json, ranked_backend
 from anyshard.data.text.vocabularies import FastVocabulary, NullVocabulary, SentencePieceVocabulary, Vocabulary
 from anyshard.errors import AnyshardError, InputError
 from anyshard.store.paths import path_of
@@ -60,7 +61,7 @@ def json_file(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
 
 def fetch(name: str, flag: str) -> dict[str, bytes]:
     """Return the tokenizer's files from a folder, from beside a tokenizer.json, or from the Hugging Face Hub."""
-    path, wanted = path_of(name), (*TOKENIZER_FILES, "config.json")
+    path, wanted = path_of(name), (*TOKENIZER_FILES, KIMI_FILE, "config.json")
     if path.is_file():
         beside = fetch(str(path.parent), flag) if path.name == "tokenizer.json" else {}
         return {**beside, "tokenizer.json": path.read_bytes()}
@@ -117,7 +118,22 @@ def _download(repository: str, files: list[str], revision: str | None) -> Path:
     return Path(snapshot_download(repository, revision=revision, allow_patterns=files, tqdm_class=NoBar))
 
 
+def without_own_code(files: Mapping[str, bytes]) -> Mapping[str, bytes]:
+    """Return the files, with Kimi's tokenizer as a tokenizer.json."""
+    if (
+        KIMI_FILE not in files
+        or (settings := json_file(files, "tokenizer_config.json")).get("tokenizer_class") != KIMI_CLASS
+    ):
+        return files
+    key = [digest(files[KIMI_FILE]), digest(files["tokenizer_config.json"])]
+    converted = Cache.at().json("tokenizer", key, lambda: kimi_tokenizer_json(files[KIMI_FILE], settings))
+    generic = {key: value for key, value in settings.items() if key != "auto_map"} | {"tokenizer_class": GENERIC_CLASS}
+    others = {name: content for name, content in files.items() if name != KIMI_FILE}
+    return others | {"tokenizer.json": converted.encode(), "tokenizer_config.json": json.dumps(generic).encode()}
+
+
 def from_files(files: Mapping[str, bytes]) -> Loaded | None:
+    files = without_own_code(files)
     settings = json_file(files, "tokenizer_config.json")
     kept = {name: files[name] for name in TOKENIZER_FILES if name in files}
     named = {**json_file(files, "special_tokens_map.json"), **settings}
@@ -263,16 +279,8 @@ def _tiktoken(path: str, config: TokenizerConfig) -> Loaded:
     named, reserved = config.tiktoken_special_tokens, config.tiktoken_num_special_tokens
     specials = [*named, *(f"<SPECIAL_{number}>" for number in range(len(named), reserved))]
     entries = json.loads(Path(path).read_bytes())[: (config.vocab_size or 1 << 17) - reserved]
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    shifted = {byte: 256 + place for place, byte in enumerate(b for b in range(256) if b not in printable)}
-    ranks = {base64.b64decode(e["token_bytes"]).decode("latin-1").translate(shifted): e["rank"] for e in entries}
-    halves = [(token[:cut], token[cut:]) for token in ranks for cut in range(1, len(token))]
-    merges = [(left, right) for left, right in halves if left in ranks and right in ranks]
-    merges.sort(key=lambda pair: (ranks[pair[0] + pair[1]], ranks[pair[0]], ranks[pair[1]]))
-    ids = {token: number for number, token in enumerate(specials)} | {t: r + reserved for t, r in ranks.items()}
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=True))
-    split = pre_tokenizers.Split(tokenizers.Regex(_TIKTOKEN_PATTERNS[config.tiktoken_pattern]), "isolated")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    backend.decoder = decoders.ByteLevel()
+    ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] + reserved for entry in entries}
+    special_ids = {token: number for number, token in enumerate(specials)}
+    backend = ranked_backend(ranks, special_ids, _TIKTOKEN_PATTERNS[config.tiktoken_pattern])
     backend.add_special_tokens(specials)
     return _fast(backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")

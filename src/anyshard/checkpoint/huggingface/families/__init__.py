@@ -12,6 +12,7 @@ from anyshard.checkpoint.huggingface.families.gpt2 import GPT2
 from anyshard.checkpoint.huggingface.families.gpt_neox import GPT_NEOX
 from anyshard.checkpoint.huggingface.families.gpt_oss import GPT_OSS
 from anyshard.checkpoint.huggingface.families.granite import GRANITE
+from anyshard.checkpoint.huggingface.families.granitemoe import GRANITEMOE
 from anyshard.checkpoint.huggingface.families.kimi_k2 import KIMI_K2
 from anyshard.checkpoint.huggingface.families.llama import LLAMA
 from anyshard.checkpoint.huggingface.families.megatron_bert import MEGATRON_BERT
@@ -36,6 +37,7 @@ FAMILIES = {
         QWEN3_MOE,
         QWEN2_MOE,
         OLMOE,
+        GRANITEMOE,
         DEEPSEEK_V3,
         KIMI_K2,
         GLM4_MOE,

@@ -63,4 +63,5 @@ GLM4_MOE = replace(
     write=_write,
     layer={**QWEN3.layer, **SHARED_EXPERTS},
     experts_optional=False,
+    scores=False,
 )

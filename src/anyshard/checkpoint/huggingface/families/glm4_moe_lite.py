@@ -53,4 +53,5 @@ GLM4_MOE_LITE = replace(
     read=_read,
     write=_write,
     aliases={**DEEPSEEK_V3.aliases, "head_dim": "qk_rope_head_dim"},
+    scores=False,
 )

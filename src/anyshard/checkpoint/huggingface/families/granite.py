@@ -36,4 +36,5 @@ GRANITE = replace(
     keys={**LLAMA.keys, **dict.fromkeys(_FACTORS, (None, 1.0))},
     read=_read,
     write=_write,
+    scores=False,
 )

@@ -57,4 +57,5 @@ OLMOE = replace(
     aliases={"num_local_experts": "num_experts"},
     layer=QWEN3.layer,
     experts=(PerExpert(), Fused()),
+    scores=False,
 )
