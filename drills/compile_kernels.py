@@ -21,10 +21,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from anyshard.config.architecture import Architecture, Lora, pattern_of
-from anyshard.config.layers import Experts, Latent
+from anyshard.config.layers import Delta, Experts, Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.kernels.reference import ACTIVATIONS
+from anyshard.kernels.sequences import Sequences
+from anyshard.kernels.triton.delta import delta_rule
 from benchmarks.meta_step import meta_batch, meta_engine, step, training
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -46,6 +48,7 @@ _DEEPSEEK = dataclasses.replace(
 _MIXTURE = dataclasses.replace(
     _QWEN, experts=Experts(16, 8, 768), block_pattern=pattern_of(["attention"], ["experts"]), mlp_bias=True
 )
+_HYBRID = dataclasses.replace(_QWEN, delta=Delta(16, 32, 128, 128), block_pattern=pattern_of(["delta"], ["mlp"]))
 
 
 class Run(NamedTuple):
@@ -57,7 +60,13 @@ class Run(NamedTuple):
     """With "auto", attention goes to a library where it can, which saves compiling it."""
 
 
-def runs(everything: bool) -> Iterator[Run]:
+def runs(everything: bool, delta: bool = False) -> Iterator[Run]:
+    if delta:
+        yield Run(_HYBRID, kernels="auto")
+        if everything:
+            yield Run(_HYBRID, torch.float32, kernels="auto")
+            yield Run(dataclasses.replace(_HYBRID, delta=Delta(3, 3, 12, 96, 2)), torch.float16, kernels="auto")
+        return
     yield Run(_QWEN, fp8=True)
     yield Run(dataclasses.replace(_GPT2, sinks="learned", score_cap=50.0), torch.float16)
     yield Run(_DEEPSEEK, kernels="auto")
@@ -95,7 +104,7 @@ class _AbsentCard:
         return None
 
 
-def compile_for(capability: int, everything: bool) -> list[dict[str, Any]]:
+def compile_for(capability: int, everything: bool, delta: bool = False) -> list[dict[str, Any]]:
     """Return a record for each kernel that was built."""
     triton.runtime.driver.set_active(_AbsentCard(capability))
     built, launch = dict[str, Any](), JITFunction.run
@@ -105,12 +114,23 @@ def compile_for(capability: int, everything: bool) -> list[dict[str, Any]]:
         built[compiled.hash] = compiled
 
     with mock.patch.object(JITFunction, "run", build):
-        for run in runs(everything):
+        for run in runs(everything, delta):
             demands = training(run.architecture, run.dtype, 512, run.fp8, trees=run.trees)
             engine = meta_engine(demands, ParallelConfig(kernels=run.kernels), divmod(capability, 10))
             extras = {VISIBLE_UNTIL: np.ones(509, dtype=int)} if run.trees else {}
             step(engine, [meta_batch(2, [200, 309], **extras)])
+            if run.architecture.delta:
+                _generate(run.architecture.delta, run.dtype)
     return [_describe(compiled, capability) for compiled in built.values()]
+
+
+def _generate(shape: Delta, dtype: torch.dtype) -> None:
+    """Launch the delta rule as a generator does: on a prompt, and on one token."""
+    device = torch.device("meta")
+    for tokens in (100, 1):
+        qkv, states = torch.empty(tokens, sum(shape.widths), dtype=dtype, device=device), (1, *shape.state)
+        gates = torch.empty(tokens, shape.value_heads, device=device)
+        delta_rule(qkv, gates, gates, Sequences([tokens], device), shape, torch.empty(states, device=device))
 
 
 def _describe(compiled: Any, capability: int) -> dict[str, Any]:
@@ -135,9 +155,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="+", type=int, choices=SHARED_KIB, help="Compute capabilities.")
     parser.add_argument("--all", action="store_true", help="Also float32, trees, LoRA, more widths and activations.")
+    parser.add_argument("--delta", action="store_true", help="Those of gated-delta layers, in place of the others.")
     options, fits = parser.parse_args(), True
     for card in options.cards:
-        for record in compile_for(card, options.all):
+        for record in compile_for(card, options.all, options.delta):
             print(json.dumps(record), flush=True)
             fits &= record["fits"]
     return not fits

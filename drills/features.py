@@ -54,7 +54,9 @@ def model_folder(folder: Path, family: str) -> Path:
     path = folder / family
     if not path.exists():
         depth = "n_layer" if family == "bloom" else "num_hidden_layers"
-        save_tiny_model(family, path, vocab_size=VOCAB_SIZE, **{depth: LAYERS})
+        kinds = MODELS[family][1].get("layer_types")
+        changes = {depth: LAYERS} | ({"layer_types": (kinds * LAYERS)[:LAYERS]} if kinds else {})
+        save_tiny_model(family, path, vocab_size=VOCAB_SIZE, **changes)
         (write_tokenizer if family in DECODERS else write_bert_tokenizer)(path)
     return path
 
@@ -83,7 +85,10 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
     """Raise if the run that this seed draws depends on its layouts. `folder` holds the files of `write_data`."""
     draw = random.Random(seed)
     family = draw.choice(list(MODELS))
-    data, task = draw.choice(list((DECODER_TASKS if family in DECODERS else ENCODER_TASKS).values()))
+    tasks = DECODER_TASKS if family in DECODERS else ENCODER_TASKS
+    if "linear_attention" in MODELS[family][1].get("layer_types", ()):
+        tasks = {name: task for name, task in tasks.items() if name not in ("prefix-lm", "multitask")}
+    data, task = draw.choice(list(tasks.values()))
     config = {"hf_model": model_folder(folder, family), "data_path": folder / f"{data}.jsonl", "seq_length": 33, **task}
     config |= {"optimizer": draw.choice(["adam", "sgd", "lamb"]), "lr": 1e-3, "seed": seed, "train_iters": STEPS}
     config |= {"global_batch_size": draw.choice([2, 5]), "lora_rank": draw.choice([None, None, None, 2])}

@@ -29,3 +29,25 @@ def test_each_slot_holds_its_rows_tokens_and_no_slot_idles_while_rows_wait(jobs,
         for slot in step.drawing:
             step.rows[slot].add(step.rows[slot].index % 3, 0.0, ())
     assert [len(row.log_probs) for row in rows] == [new for _, new in sorted(jobs)]
+
+
+REPEATED = st.lists(st.tuples(st.sampled_from([[0], [0, 1], [0, 1, 1], [0, 1, 0], [0, 1, 1, 0]]), st.integers(1, 5)))
+
+
+@given(JOBS | REPEATED, st.integers(1, 4), st.integers(1, 8))
+def test_each_slots_state_has_read_just_its_rows_tokens(jobs, slots, prompt_tokens):
+    rows = [Decoding(index, 0, list(prompt), len(prompt) + new) for index, (prompt, new) in enumerate(sorted(jobs))]
+    decode_batch, read = DecodeBatch(deque(rows), slots, prompt_tokens, recurrent=True), [None] * (slots + (slots > 1))
+    while step := decode_batch.next_step():
+        for source, target, _ in step.moves:
+            read[target] = read[source]
+        for slot, span in enumerate(step.spans):
+            read[slot] = [*((read[slot] or ()) if span.start else ()), *step.rows[slot].tokens[span.start : span[-1]]]
+        for source, target, _ in step.states:
+            read[target] = read[source]
+        for slot, span in enumerate(step.spans):
+            assert read[slot] == step.rows[slot].tokens[: span[-1]]
+            read[slot] = step.rows[slot].tokens[: span.stop]
+        for slot in step.drawing:
+            step.rows[slot].add(step.rows[slot].index % 2, 0.0, ())
+    assert all(row.finished for row in rows)

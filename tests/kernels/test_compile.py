@@ -24,9 +24,10 @@ def compile_kernels(*arguments, cache):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def launched_kernels():
+def launched_kernels(delta=False):
     """The functions under @triton.jit that some code launches, read from the source."""
-    source = "".join(path.read_text() for path in (ROOT / "src/anyshard/kernels/triton").glob("*.py"))
+    paths = (ROOT / "src/anyshard/kernels/triton").glob("*.py")
+    source = "".join(path.read_text() for path in paths if path.stem.startswith(("delta", "convolution")) == delta)
     names = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)
     return {name for name in names if re.search(rf"\b{name}\[|_launch\(kernels\.{name},", source)}
 
@@ -43,6 +44,14 @@ def test_every_triton_kernel_compiles_and_fits_the_card(card, tmp_path):
 @pytest.mark.parametrize("card", ["80", "86", "89", "90", "100", "120"])
 def test_so_does_every_variant(card, tmp_path):
     assert all(record["fits"] for record in compile_kernels(card, "--all", cache=tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["90", "--all 80 89 90 100 120"])
+def test_so_do_those_of_gated_delta_layers(words, tmp_path):
+    records = compile_kernels("--delta", *words.split(), cache=tmp_path)
+    assert {record["kernel"] for record in records} >= launched_kernels(delta=True) > {"delta_step"}
+    assert [r for r in records if not r["fits"] or (words == "90" and r["spilled_bytes"] > 256)] == []
 
 
 class TracedTrainer(anyshard.Trainer):

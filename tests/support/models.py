@@ -46,6 +46,20 @@ _GPT_OSS = {
     "sliding_window": 5,
     "swiglu_limit": 1.5,
 }
+_HYBRID = {
+    **_LLAMA,
+    "head_dim": 16,
+    # A head's first output can be near 0. With 1e-6 here, its norm takes transformers itself 2e-4 away from float64.
+    "rms_norm_eps": 1e-3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    # At TP 2, each rank has one and a half of the key heads' groups.
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 10,
+}
+_HYBRID_MOE = {**_QWEN_MOE, **_HYBRID, "shared_expert_intermediate_size": 28}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 
 # Name: (model_type, config). All have a vocabulary of 131 and no dropout.
 CLASSIC = {
@@ -110,6 +124,9 @@ LATER = {
     "deepseek-v3": ("deepseek_v3", {**_DEEPSEEK, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.707}}),
     "glm4-moe": ("glm4_moe", {**_SIGMOID_MOE, "attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2}),
     "gpt-oss": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {**_YARN, "truncate": False}}),
+    "qwen3-next": ("qwen3_next", {**_HYBRID_MOE, "mlp_only_layers": [1]}),
+    "qwen3.5": ("qwen3_5_text", {**_HYBRID, "rope_parameters": _MROPE, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {**_HYBRID_MOE, "linear_conv_kernel_dim": 3, "linear_num_key_heads": 2}),
 }
 # Their other settings, for the slow tests.
 VARIANTS = {

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Lora, pattern_of
-from anyshard.config.layers import Experts
+from anyshard.config.layers import Delta, Experts
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.layout.grid import Layout
@@ -120,6 +120,14 @@ def test_a_split_step_never_waits_for_the_device(fake_world, flags):
 def test_a_sharded_step_with_shared_rows_never_waits_for_the_device(fake_world, flags, architecture, route):
     launches, _ = watch(architecture, PACKED, layout=Layout(1, 1, 2, (4,), cp=4), **flags)
     assert ROUTES & launches.keys() == {"attention_forward" if flags.get("bitwise") else route}
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 1, 8, (1,)), Layout(2, 1, 2, (1,), cp=2)], ids=["whole", "split"])
+def test_a_gated_delta_layer_takes_as_many_launches_for_any_row(fake_world, layout):
+    pattern = pattern_of(["delta"], ["mlp"])
+    model = dataclasses.replace(LLAMA, num_layers=1, delta=Delta(3, 6, 16, 16), block_pattern=pattern)
+    short, long = (watch(model, lengths, layout=layout)[0] for lengths in ([70], PACKED))
+    assert short == long and long["delta_scan_backward"] == 2
 
 
 @pytest.mark.parametrize("lora", [None, Lora(4, 8)])

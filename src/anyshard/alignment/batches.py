@@ -87,6 +87,8 @@ class Dealer:
     """This many consecutive episodes always share a micro-batch."""
     longest_short: tuple[int, ...] = ()
     """Each model's `Architecture.longest_short_sequence`. A row has no episodes on both sides of one."""
+    branches: bool = True
+    """Whether episodes may share their prompt's tokens. A recurrent layer needs a whole row for each."""
 
     def batches(self, episodes: Sequence[Episode], numbers: range, mesh: Mesh) -> list[EpisodeBatch]:
         """Return this replica's share of the numbered episodes, on the device."""
@@ -130,7 +132,7 @@ class Dealer:
             episode = episodes[number]
             length = len(episode.prompt) + len(episode.completion) - 1
             long = [length > most for most in self.longest_short]
-            shared = trees[-1].shared(episode) if trees and long == was_long else 0
+            shared = trees[-1].shared(episode) if self.branches and trees and long == was_long else 0
             # A long shared prompt is worth a longer row: that takes less memory than two rows would.
             if not shared or len(trees[-1].tokens) + length - shared > max(limit, 2 * shared):
                 trees.append(_Tree(number))

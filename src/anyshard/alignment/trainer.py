@@ -79,6 +79,7 @@ class Reinforcement(Recipe):
 
         models = [plan.architecture, *(companion.architecture for companion in companions.values())]
         self._longest_short = tuple(limit for model in models if (limit := model.longest_short_sequence))
+        self._branches = not any(model.delta for model in models)
         parallel = config.parallel_of("generator")
         mesh = world.mesh(plan.model.layout(parallel, world.size))
         resources.callback(mesh.close)
@@ -98,7 +99,7 @@ class Reinforcement(Recipe):
         algorithm = self._algorithm
         most_tokens = plan.execution.micro_batch_size * (plan.progress.seq_length or 1)
         group = algorithm.samples_per_prompt if algorithm.whole_groups else 1
-        return Dealer(most_tokens, plan.config.parallel.micro_batch_size, group, self._longest_short)
+        return Dealer(most_tokens, plan.config.parallel.micro_batch_size, group, self._longest_short, self._branches)
 
     def step(self, run: Run, numbers: range) -> Figures:
         prompts, started = cast(PromptStream, run.plan.data.train), time.perf_counter()

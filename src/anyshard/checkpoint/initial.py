@@ -25,6 +25,13 @@ from anyshard.model.tensors import IDS, model_tensors
 T = TypeVar("T")
 _BLOCK_ROWS = 128
 _FEWEST_VALUES_FOR_THREADS = 1 << 20
+_FROM_UNIFORM: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "taps": lambda u: (2 * u - 1) / math.sqrt(u.shape[-1]),
+    # As in Mamba-2: rates from 1 to 16 and steps from 0.001 to 0.1, so that heads remember 1 to 1,000 tokens.
+    "log_rate": lambda u: np.log(1 + 15 * u),
+    "step_bias": lambda u: np.log(np.expm1(0.001 * 100**u)),
+}
+"""The values of a gated-delta layer, which no flag scales, from draws between 0 and 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +84,8 @@ class Initializer:
             std = (3 * spec.shape[-1]) ** -0.5
         elif uniform:
             std = math.sqrt(2 / sum(spec.shape[-2:]))
+        elif spec.init in _FROM_UNIFORM:
+            std = 1.0
         elif spec.init == "residual":
             std /= math.sqrt(2 * architecture.num_layers)
         return Piece(spec.name, Box.whole(spec.shape), torch.float32, functools.partial(self._draw, spec, std, uniform))
@@ -91,7 +100,9 @@ class Initializer:
         def draw(block: int) -> tuple[Box, np.ndarray]:
             drawn = Box.whole(spec.shape).narrow(0, range(block * step, (block + 1) * step))
             generator = np.random.default_rng([self.seed, zlib.crc32(spec.name.encode()), block])
-            if uniform:
+            if spec.init in _FROM_UNIFORM:
+                values = _FROM_UNIFORM[spec.init](generator.random(drawn.size)).astype(np.float32)
+            elif uniform:
                 values = (generator.random(drawn.size, dtype=np.float32) - 0.5) * math.sqrt(12)
             else:
                 values = generator.standard_normal(drawn.size, dtype=np.float32)

@@ -237,6 +237,8 @@ class Architecture:
         for name in ("score_scale", "score_cap", "clip_qkv"):
             if (value := getattr(self, name)) is not None and not (fits(float, value) and value > 0):
                 raise InputError(f"the model's {name} is {value!r:.80}, which no model can have; it must be above 0.")
+        if self.delta and not self.causal:
+            raise InputError("gated-delta layers read in one direction, so an encoder cannot have them; use a decoder.")
         if self.latent:
             for name in ("qk_norm", "attention_gate", "clip_qkv"):
                 if getattr(self, name):

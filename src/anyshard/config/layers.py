@@ -115,3 +115,28 @@ class Delta:
     value_dim: int
     taps: int = 4
     """Of the causal convolution on queries, keys and values."""
+
+    def __post_init__(self) -> None:
+        sizes = (self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.taps)
+        if not all(type(size) is int and 1 <= size <= 2**20 for size in sizes):
+            raise InputError(f"no model can have {self!r:.200}; its sizes must be whole numbers from 1.")
+        if self.value_heads % self.key_heads:
+            raise InputError(
+                f"{self.value_heads} value heads of linear attention cannot share {self.key_heads} key heads; "
+                "set --linear-num-key-heads to a divisor of --linear-num-value-heads."
+            )
+
+    @property
+    def group(self) -> int:
+        """The value heads that share a head of queries and keys."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def widths(self) -> list[int]:
+        """The channels of the queries, the keys and the values."""
+        return [self.key_heads * self.key_dim] * 2 + [self.value_heads * self.value_dim]
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        """The shape of what a sequence carries from token to token."""
+        return self.value_heads, self.key_dim, self.value_dim

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from anyshard.config.architecture import Architecture, Lora, RopeScaling
 from anyshard.config.attention import AttentionConfig
+from anyshard.config.delta import DeltaConfig
 from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
 from anyshard.config.prediction import PredictionConfig
@@ -134,6 +135,7 @@ class ModelConfig(Section):
     lora_dropout: float | None = flag(None, "Dropout on the adapters' input. Default: stored, or 0.", low=0, high=0.999)
     lora_targets: tuple[str, ...] = flag((), f"Any of {', '.join(Lora.targets)}. Default: stored, or all.")
     attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig, kw_only=True)
+    delta: DeltaConfig = dataclasses.field(default_factory=DeltaConfig, kw_only=True)
     experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
     prediction: PredictionConfig = dataclasses.field(default_factory=PredictionConfig, kw_only=True)
 
@@ -240,6 +242,7 @@ class ModelConfig(Section):
         }
         stated = {field: value for field, (value, _) in self.stated().items()}
         a = self.experts.with_experts(Architecture(**(defaults | stated)))
+        a = self.delta.with_delta(a)
         norm_first = a.embedding_norm and a.positions == "learned" and a.block != "post_norm"
         return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
 
@@ -248,7 +251,7 @@ class ModelConfig(Section):
         adjustable = _ADJUSTABLE | (_ADJUSTABLE_WITHOUT_TABLE if stored.positions != "learned" else set())
         if stored.latent and not self.attention.softmax_scale:
             adjustable = adjustable | {"score_scale"}
-        changes, conflicts = {}, [] if stored_wins else self.experts.conflicts(stored)
+        changes, conflicts = {}, [] if stored_wins else self.experts.conflicts(stored) + self.delta.conflicts(stored)
         for field, (value, name) in self.stated(stored).items():
             if field in adjustable:
                 changes[field] = value

@@ -49,27 +49,41 @@ class DecodeStep:
     """Give new rows the start of another's prompt, in this order, after the pass has written."""
     drawing: Sequence[int]
     """The slots whose prompts are complete."""
+    states: Sequence[Copy] = ()
+    """As `shares`, for recurrent states. They are copied just before each slot's last token."""
 
 
 class DecodeBatch:
     """A batch whose finished rows give way to waiting ones. A pipeline keeps one batch in each of its stages."""
 
     def __init__(
-        self, waiting: deque[Decoding], slots: int, prompt_tokens: int, longest_short: int | None = None
+        self,
+        waiting: deque[Decoding],
+        slots: int,
+        prompt_tokens: int,
+        longest_short: int | None = None,
+        recurrent: bool = False,
     ) -> None:
-        """waiting: sorted by prompt, so that neighbours share the most. prompt_tokens: the most in one pass."""
+        """waiting: sorted by prompt, so that neighbours share the most. prompt_tokens: the most in one pass.
+
+        recurrent: the model has states, which cannot be taken back to an earlier token. Then only whole prompts are
+        shared, and a spare slot after the others holds one for the rows that still wait.
+        """
+        self._recurrent = recurrent
+        self._spare: list[int] = []
+        """The tokens whose state is in that slot."""
         self._waiting, self._slots, self._prompt_tokens = waiting, slots, prompt_tokens
         self._longest_short = longest_short or math.inf
         self._rows: list[Decoding] = []
         self._admitted: list[Decoding] = []
 
     def next_step(self) -> DecodeStep | None:
-        moves, shares = self._drop_finished(), []
+        moves, shares, states = self._drop_finished(), list[Copy](), list[Copy]()
         rows, room = self._rows, self._prompt_tokens
         spans: list[range] = []
         while len(spans) < len(rows) or (self._waiting and len(rows) < self._slots and room):
             if len(spans) == len(rows):
-                shares += self._admit(self._waiting.popleft())
+                self._admit(self._waiting.popleft(), spans, shares, states)
             row = rows[len(spans)]
             if not row.long and len(row.tokens) > self._longest_short:
                 # Its keys and values were those of a short sequence.
@@ -78,7 +92,9 @@ class DecodeBatch:
             spans.append(range(row.cached, row.cached + extra + 1))
             row.cached, room = spans[-1].stop, room - extra
         drawing = [slot for slot, row in enumerate(rows) if row.cached == len(row.tokens)]
-        return DecodeStep(tuple(rows), spans, moves, shares, drawing) if rows else None
+        if not rows:
+            return None
+        return DecodeStep(tuple(rows), spans, moves, shares, drawing, states + self._keep_prompt(spans))
 
     def _drop_finished(self) -> list[Copy]:
         rows, moves = self._rows, []
@@ -91,14 +107,37 @@ class DecodeBatch:
         del rows[len(self._admitted) :]
         return moves
 
-    def _admit(self, row: Decoding) -> list[Copy]:
-        shares, row.long = [], len(row.tokens) > self._longest_short
+    def _admit(self, row: Decoding, spans: Sequence[range], shares: list[Copy], states: list[Copy]) -> None:
+        """Give it the next slot, and add the copies that it starts from."""
+        row.long = len(row.tokens) > self._longest_short
         if self._admitted and self._admitted[-1].long == row.long:
             neighbour = self._admitted[-1]
+            source, target = self._rows.index(neighbour), len(self._rows)
             # The prompt's last token is always fed, since the first draw needs its output.
             most = min(len(row.tokens) - 1, neighbour.cached)
             row.cached = next((at for at in range(most) if row.tokens[at] != neighbour.tokens[at]), most)
-            shares = [Copy(self._rows.index(neighbour), len(self._rows), row.cached)] if row.cached else []
+            if self._recurrent and row.cached:
+                holder = self._holder(row.tokens[:-1], source, spans) if row.cached == len(row.tokens) - 1 else None
+                if holder is None:
+                    row.cached = 0
+                else:
+                    states.append(Copy(holder, target, row.cached))
+            if row.cached:
+                shares.append(Copy(source, target, row.cached))
         self._rows.append(row)
         self._admitted.append(row)
-        return shares
+
+    def _holder(self, tokens: list[int], slot: int, spans: Sequence[range]) -> int | None:
+        """Return the slot, this one or the spare, whose state is that of `tokens` when states are copied."""
+        if self._rows[slot].tokens[: spans[slot][-1]] == tokens:
+            return slot
+        return self._slots if self._spare == tokens else None
+
+    def _keep_prompt(self, spans: Sequence[range]) -> list[Copy]:
+        if not (self._recurrent and self._waiting and self._slots > 1):
+            return []
+        slot, wanted = self._rows.index(self._admitted[-1]), self._waiting[0].tokens[:-1]
+        if not wanted or len(self._rows[slot].tokens) != len(wanted) + 1 or self._holder(wanted, slot, spans) != slot:
+            return []
+        self._spare = wanted
+        return [Copy(slot, self._slots, len(wanted))]

@@ -3,14 +3,17 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.peers import Wait
+from anyshard.config.architecture import Architecture
 from anyshard.inference.batching import DecodeBatch, DecodeStep, Decoding
 from anyshard.inference.cache import CachedAttention, KeyValueCache
+from anyshard.inference.recurrent import CachedRecurrence, RecurrentCache
 from anyshard.inference.requests import Sampling
 from anyshard.inference.sampler import draw_key, sample_split
 from anyshard.model.heads import Output
@@ -26,7 +29,9 @@ class _InFlight:
 
     decode_batch: DecodeBatch
     cache: KeyValueCache
+    states: RecurrentCache
     step: DecodeStep | None = None
+    recurrence: CachedRecurrence | None = None
     hidden: Tensor | None = None
     """What one stage hands to the next on the same rank."""
     drawn: Tensor = field(default_factory=lambda: torch.empty(0, 2))
@@ -45,19 +50,19 @@ class Decoder:
         self._stop_ids = frozenset(sampling.stop_ids)
         self._pipeline = [mesh.layout.rank(mesh.at._replace(pp=pp)) for pp in range(mesh.layout.pp)]
 
-    def run(self, rows: Sequence[Decoding], slots: int, prompt_tokens: int, longest_short: int | None) -> None:
+    def run(self, rows: Sequence[Decoding], slots: int, prompt_tokens: int, architecture: Architecture) -> None:
         """Finish the rows, with at most `slots` of them in each batch."""
-        waiting, longest = deque(rows), max(row.final_length for row in rows)
-        flights = [
-            _InFlight(DecodeBatch(waiting, slots, prompt_tokens, longest_short), KeyValueCache(slots, longest))
-            for _ in self._pipeline
-        ]
+        waiting, longest, delta = deque(rows), max(row.final_length for row in rows), architecture.delta
+        batch = partial(DecodeBatch, waiting, slots, prompt_tokens, architecture.longest_short_sequence, bool(delta))
+        flights = [_InFlight(batch(), KeyValueCache(slots, longest), RecurrentCache(slots)) for _ in self._pipeline]
         first_stage, *later_stages = self._model.stages
         while flights:
             passes = []
             for flight in flights:
                 self._land(flight)
                 flight.step = flight.decode_batch.next_step()
+                if flight.step and delta:
+                    flight.recurrence = CachedRecurrence(flight.states, flight.step, delta.taps, self._mesh.device)
                 if flight.step:
                     passes.append((flight, CachedAttention(flight.cache, flight.step, self._mesh.device)))
                     self._run_stage(first_stage, *passes[-1])
@@ -81,7 +86,7 @@ class Decoder:
         before, after = (mesh.at.pp - 1) % mesh.layout.pp, (mesh.at.pp + 1) % mesh.layout.pp
         if number and mesh.layout.pp > 1:
             mesh.link(before, 1).start_receive(hidden := stage.empty_input(attention.batch), before)()
-        output = stage(hidden, attention.batch, attention)
+        output = stage(hidden, attention.batch, attention, flight.recurrence)
         if isinstance(output, Output):
             flight.drawn = self._draw(output, flight.step)
             flight.waits.append(mesh.host.start_exchange([(flight.drawn, rank) for rank in self._pipeline[:-1]], []))

@@ -208,8 +208,7 @@ class Generator:
         if before < _PASSES_WORTH_PACKING <= self._passes and self._pack_matrix:
             self._pack(self._pack_matrix)
         prompt_tokens = _PROMPT_TOKENS_PER_PASS[self.mesh.device.type]
-        decoder = Decoder(self._model, self.mesh, sampling, on_token)
-        decoder.run(rows, slots, prompt_tokens, self.architecture.longest_short_sequence)
+        Decoder(self._model, self.mesh, sampling, on_token).run(rows, slots, prompt_tokens, self.architecture)
 
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
@@ -225,12 +224,13 @@ class Generator:
     def _slots(self, rows: Sequence[Decoding]) -> int:
         """Return the rows of one batch. The fullest rank decides, so that all agree."""
         a, layout = self.architecture, self.mesh.layout
-        by_rank = [0] * layout.pp
+        by_rank, element, longest = [0] * layout.pp, self.dtype.itemsize, max(row.final_length for row in rows)
         for layer in range(a.num_layers):
-            kept = (kind.cache_per_position(a, layer, layout) or 0 for kind in sublayers_of(a, layer))
-            by_rank[layout.stage_of(layer) % layout.pp] += sum(kept)
-        row_bytes = max(1, *by_rank) * self.dtype.itemsize * max(row.final_length for row in rows)
-        fitting = int(self._capacity.cache_gib * 2**30) // row_bytes // layout.pp
+            for kind in sublayers_of(a, layer):
+                growing = (kind.cache_per_position(a, layer, layout) or 0) * element * longest
+                by_rank[layout.stage_of(layer) % layout.pp] += growing + kind.cache_per_row(a, layer, layout, element)
+        # Recurrent states have a spare slot.
+        fitting = int(self._capacity.cache_gib * 2**30) // max(1, *by_rank) // layout.pp - bool(a.delta)
         return max(1, min(self._capacity.max_batch_size, -(-len(rows) // layout.pp), fitting))
 
     def _from_all_replicas(self, rows: Sequence[Decoding]) -> Iterator[tuple[list[int], list[float]]]:

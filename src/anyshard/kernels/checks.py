@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from anyshard.config.architecture import Architecture
+from anyshard.config.layers import Delta
 from anyshard.data.microbatch import Segments
 from anyshard.kernels import fp8, reference
 from anyshard.kernels.demands import Demands
@@ -28,6 +29,7 @@ from anyshard.kernels.interface import (
 )
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout, Tree
 from anyshard.kernels.reference_experts import EmulatedFp8
+from anyshard.kernels.sequences import Sequences
 from anyshard.kernels.strips import balanced_strips
 
 WHOLE_ROW = 128
@@ -46,6 +48,7 @@ class _Inputs:
     def __init__(self, demands: Demands, device: torch.device, twin: bool) -> None:
         self.device, self.rounding, self.dtype = device, demands.dtype, torch.float32 if twin else demands.dtype
         self._architecture, self._leaves = demands.architecture, list[Tensor]()
+        self.generates = demands.row_length is None
         self._generator = torch.Generator().manual_seed(0)
 
     @property
@@ -146,6 +149,41 @@ def _softmax(kernel: Callable[..., Softmax], inputs: _Inputs) -> list[Tensor]:
     return [*softmax.sums, softmax.gradient(softmax.sums[0] + 0.5, inputs.values(_TOKENS).float())]
 
 
+def _few_delta_heads(inputs: _Inputs) -> tuple[Delta, Sequences]:
+    """The twin goes token by token, and the kernels are the same for any number of heads."""
+    d = inputs.model.delta
+    assert d is not None
+    return dataclasses.replace(d, key_heads=2, value_heads=4), Sequences([2, 135, 19], inputs.device)
+
+
+def _convolve(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    shape, sequences = _few_delta_heads(inputs)
+    x, filters = inputs.leaf(len(sequences.places), sum(shape.widths)), inputs.leaf(sum(shape.widths), 1, shape.taps)
+    return inputs.with_gradients(kernel(x, filters, sequences, shape).split(shape.widths, dim=1))
+
+
+def _delta_rule(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    shape, sequences = _few_delta_heads(inputs)
+    tokens = len(sequences.places)
+    # A power of two rounds nothing, and this one keeps the keys short enough for the recurrence to be stable.
+    qkv = inputs.leaf(tokens, sum(shape.widths)) * 2.0 ** -((shape.key_dim.bit_length() + 1) // 2)
+    log_decays, writes = (inputs.leaf(tokens, shape.value_heads).float().sigmoid() for _ in range(2))
+    log_decays = log_decays * -(4.0 ** -torch.arange(shape.value_heads, device=inputs.device))
+    if not inputs.generates:
+        out = kernel(qkv, log_decays, writes, sequences, shape, None)
+        return [result.to(inputs.dtype) for result in inputs.with_gradients([out])]
+    with torch.no_grad():
+        states, steps = inputs.values(len(sequences), *shape.state).float(), Sequences([1, 1, 1], inputs.device)
+        prompts = kernel(qkv, log_decays, writes, sequences, shape, states)
+        return [prompts, kernel(qkv[:3], log_decays[:3], writes[:3], steps, shape, states), states.to(inputs.dtype)]
+
+
+def _gated_norm(kernel: Any, inputs: _Inputs) -> list[Tensor]:
+    heads, _, width = _few_delta_heads(inputs)[0].state
+    x, gate = inputs.leaf(_TOKENS, heads, width), inputs.leaf(_TOKENS, heads * width)
+    return inputs.with_gradients([kernel(x, gate, inputs.leaf(width), 1e-5)])
+
+
 def _adamw(kernel: Any, inputs: _Inputs) -> list[Tensor]:
     master, mean, square = (inputs.values(4160).float().abs() for _ in range(3))
     weights = None if inputs.rounding == torch.float32 else master.to(inputs.dtype, copy=True)
@@ -241,6 +279,9 @@ _TRIALS: dict[str, Callable[[Any, _Inputs], list[Tensor]]] = {
     "activate": _activate,
     "dropout": _dropout,
     "softmax": _softmax,
+    "convolve": _convolve,
+    "delta_rule": _delta_rule,
+    "gated_norm": _gated_norm,
     "adamw": _adamw,
     "grouped": _grouped,
     "shuffling": _shuffling,

@@ -21,7 +21,7 @@ from anyshard.kernels.cuda.attention import cudnn_route, flash_route, newer_flas
 from anyshard.kernels.cuda.grouped import CutlassProducts
 from anyshard.kernels.cuda.products import CudaProducts, fp8_multiply
 from anyshard.kernels.demands import Demands
-from anyshard.kernels.eager import adamw, attention, pointwise, softmax
+from anyshard.kernels.eager import adamw, attention, convolution, delta, pointwise, softmax
 from anyshard.kernels.eager.experts import CpuGroupedProducts, CpuShuffling
 from anyshard.kernels.eager.products import CpuProducts, can_pack, packed
 from anyshard.kernels.interface import TITLES, AttentionRoute, GroupedFp8, Kernels, suits_everything
@@ -79,7 +79,18 @@ def _triton_interprets() -> bool:
 
 
 def _triton_operations() -> dict[str, Any]:
-    from anyshard.kernels.triton import activation, adamw, dropout, latent_rotation, norm, rotation, shuffling, softmax
+    from anyshard.kernels.triton import (
+        activation,
+        adamw,
+        convolution,
+        delta,
+        dropout,
+        latent_rotation,
+        norm,
+        rotation,
+        shuffling,
+        softmax,
+    )
 
     return {
         "add_norm": norm.add_norm,
@@ -88,6 +99,9 @@ def _triton_operations() -> dict[str, Any]:
         "activate": activation.activate,
         "dropout": dropout.dropout,
         "softmax": softmax.Softmax,
+        "convolve": convolution.convolve,
+        "delta_rule": delta.delta_rule,
+        "gated_norm": convolution.gated_norm,
         "adamw": adamw.adamw,
         "shuffling": shuffling.Shuffling(),
     }
@@ -129,6 +143,9 @@ class _Chooser:
             attention_routes=(AttentionRoute(EAGER, suits_everything, attention.attention),),
             grouped=CpuGroupedProducts() if on_cpu else REFERENCE.grouped,
             shuffling=CpuShuffling() if on_cpu else REFERENCE.shuffling,
+            convolve=convolution.convolve,
+            delta_rule=delta.delta_rule,
+            gated_norm=convolution.gated_norm,
             pack=packed if on_cpu and can_pack(self._demands.dtype) else None,
             names=names,
         )

@@ -33,6 +33,8 @@ class Demands:
                 names.append("rotate_last" if a.latent else "split_heads")
             if a.experts:
                 names += ["grouped", "shuffling"]
+        if a and a.delta:
+            names += ["convolve", "delta_rule", "gated_norm"]
         if a and self.row_length:
             names.append("softmax")
             if a.hidden_dropout or a.embedding_dropout or (a.lora and a.lora.dropout):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from anyshard.config.layers import Delta
 from anyshard.kernels.fp8 import Fp8, Quantized
 from anyshard.kernels.logit_blocks import LogitBlocks
 from anyshard.kernels.mask import AttentionMask
+from anyshard.kernels.sequences import Sequences
 
 
 class NormWeights(NamedTuple):
@@ -138,6 +140,11 @@ class Activate(Protocol):
         """
 
 
+class GatedNorm(Protocol):
+    def __call__(self, x: Tensor, gate: Tensor, gain: Tensor, eps: float) -> Tensor:
+        """x: [tokens, heads, d], gate: [tokens, heads * d], gain: [d] -> each head's RMSNorm times SiLU(gate)."""
+
+
 class Softmax(Protocol):
     """A block of the vocabulary, for a chunk of n tokens."""
 
@@ -186,6 +193,14 @@ class Kernels:
     """In order of preference. The last suits everything."""
     grouped: GroupedProducts
     shuffling: Shuffling
+    convolve: Callable[[Tensor, Tensor, Sequences, Delta], Tensor]
+    """Queries, keys and values side by side: [tokens, channels], and filters: [channels, 1, taps] -> the same after a
+    causal convolution and SiLU. Each key then gets the length 1, and each query 1 / sqrt(key_dim)."""
+    delta_rule: Callable[[Tensor, Tensor, Tensor, Sequences, Delta, Tensor | None], Tensor]
+    """That result, then the logs of the decays and the strengths of the writes, both [tokens, value heads] in float32
+    -> [tokens, value heads, value_dim]. Generation also gives states: [sequences, *Delta.state], float32, to start
+    from. They are advanced in place, and there is no gradient."""
+    gated_norm: GatedNorm
     fp8: Fp8 | None = None
     grouped_fp8: GroupedFp8 | None = None
     """Given with `fp8`, whose settings it follows."""
@@ -221,6 +236,9 @@ TITLES = {
     "activate": "activations",
     "dropout": "dropout",
     "softmax": "loss",
+    "convolve": "convolutions",
+    "delta_rule": "the delta rule",
+    "gated_norm": "gated norms",
     "adamw": "AdamW",
     "grouped": "expert products",
     "shuffling": "permutation",

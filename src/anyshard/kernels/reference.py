@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from anyshard.kernels import reference_delta
 from anyshard.kernels.hashing import element_hashes, keep_threshold, mix
 from anyshard.kernels.interface import (
     AdamStep,
@@ -197,4 +198,7 @@ REFERENCE = Kernels(
     attention_routes=(AttentionRoute("reference", suits_everything, attention),),
     grouped=LoopedProducts(Products()),
     shuffling=Shuffling(),
+    convolve=reference_delta.convolve,
+    delta_rule=reference_delta.delta_rule,
+    gated_norm=reference_delta.gated_norm,
 )

@@ -11,6 +11,7 @@ from anyshard.kernels.hashing import site_key
 from anyshard.kernels.interface import Rotation
 from anyshard.kernels.mask import AttentionMask, Packing, ScoreDropout
 from anyshard.model.positions import RotaryKind
+from anyshard.model.recurrence import Recur
 from anyshard.model.terms import Terms
 
 Attend = Callable[[Tensor, Tensor, Tensor, "HeadLayout"], Tensor]
@@ -83,6 +84,7 @@ class ForwardContext:
     adapters: bool = True
     rotation: Rotation | None = field(default=None, kw_only=True)
     """Within a block, that layer's own."""
+    recur: Recur | None = field(default=None, kw_only=True)
 
     @property
     def tokens(self) -> int:

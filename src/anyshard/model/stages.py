@@ -19,6 +19,7 @@ from anyshard.model.heads import Heads, Output
 from anyshard.model.positions import Rotary
 from anyshard.model.protocol import StagedModel
 from anyshard.model.recompute import recompute_groups, recomputed
+from anyshard.model.recurrence import Recur, WithinSegments
 from anyshard.model.sublayer import sublayers_of
 from anyshard.model.terms import Terms
 from anyshard.state.activations import ActivationOffload
@@ -80,19 +81,25 @@ class TransformerStage(nn.Module):
         self._rotary = Rotary(a, device)
         self._tp, self._cp, self._kernels, self._terms = builder.tp, builder.mesh.cp, builder.kernels, terms
         self._balancer, self._offload = builder.balancer, None
+        self._selective = builder.config.recompute == "selective"
         if builder.config.activation_cpu_offload:
             self._offload = ActivationOffload(device, [p.parameter for block in blocks for p in block.unit.params])
         self._width, self._dtype, self._device = a.hidden_size, dtype, device
 
-    def forward(self, hidden: Tensor | None, batch: MicroBatch, attend: Attend | None = None) -> Tensor | Output:
-        """hidden: [own tokens, h], or None on the first stage. `attend` replaces attention within segments."""
+    def forward(
+        self, hidden: Tensor | None, batch: MicroBatch, attend: Attend | None = None, recur: Recur | None = None
+    ) -> Tensor | Output:
+        """hidden: [own tokens, h], or None on the first stage. Generation gives `attend` and `recur`."""
         share = TokenShare(self._cp, batch)
         if self.embedding:
             hidden = self.embedding(share.batch, self.adapters)
         assert hidden is not None
         rotations = self._rotary.at(share.batch, batch, self._dtype)
         attend = attend or self._attention(share)
-        context = ForwardContext(share.batch, batch, self.training, rotations, attend, self._terms, self.adapters)
+        recur = recur or WithinSegments(batch, self._selective)
+        context = ForwardContext(
+            share.batch, batch, self.training, rotations, attend, self._terms, self.adapters, recur=recur
+        )
         offload = self._offload.begin() if self._offload and torch.is_grad_enabled() else contextlib.nullcontext
 
         def run(blocks: Sequence[Block], hidden: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -45,7 +45,7 @@ class Sublayer(nn.Module):
     terms: ClassVar[tuple[str, ...]] = ()
     """The names that it gives `ForwardContext.add_loss` and `add_metric`. Each is reported beside the loss."""
     context_parallel: ClassVar[bool] = False
-    """Whether a part of the tokens is enough for it: it mixes them only through `ForwardContext.attend`."""
+    """Whether a part of the tokens is enough for it: it mixes them through `ForwardContext.attend`, or trades them."""
 
     @staticmethod
     def tensors(a: Architecture, layer: int) -> list[TensorSpec]:
@@ -59,6 +59,11 @@ class Sublayer(nn.Module):
     def cache_per_position(a: Architecture, layer: int, layout: Layout) -> int | None:
         """Return the elements that generation keeps on the fullest rank. None if it cannot generate."""
         return None
+
+    @staticmethod
+    def cache_per_row(a: Architecture, layer: int, layout: Layout, element_bytes: int) -> int:
+        """Return the bytes that generation keeps beside those, however long the row."""
+        return 0
 
     def __init__(self, builder: StageBuilder, layer: int) -> None:
         super().__init__()

@@ -115,6 +115,7 @@ def plan_run(
     # Whether the depths run follows from the data, which may take long to open. Their flags can be checked now.
     model = Transformer.of(config, config.model.prediction.applied_to(architecture).trunk, progress.seq_length)
     model.layout(config.parallel, hardware.world_size)
+    _check_no_prefix(architecture, config.data.prefixlm or config.data.objective == "prefix-lm")
     sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
     if hardware.must_fit:
         check_fits(config, model, sizes.final, hardware, trains)
@@ -124,6 +125,7 @@ def plan_run(
         notes += restart_warnings(config, origin)
 
     data = _open_data(config, origin, tokenizer, architecture, progress, sizes, whole, opener)
+    _check_no_prefix(architecture, data.objective == "prefix-lm")
     warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
     assets = with_class_names(assets, data.label_names)
     if tokenizer and trains:
@@ -246,11 +248,21 @@ def _with_trained_tokens(
     return architecture
 
 
+def _check_no_prefix(architecture: Architecture, has_prefixes: bool) -> None:
+    if architecture.delta and has_prefixes:
+        raise InputError(
+            "prefix-lm lets a prefix see its later tokens, which this model's gated-delta layers cannot do; "
+            "use --objective sft or causal, without --prefixlm."
+        )
+
+
 def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Architecture) -> list[str]:
     parallel, scaling, warnings = (
         config.parallel,
         architecture.rope_scaling,
-        config.model.experts.without_effect(architecture) + config.model.attention.without_effect(architecture),
+        config.model.delta.without_effect(architecture)
+        + config.model.experts.without_effect(architecture)
+        + config.model.attention.without_effect(architecture),
     )
     ends = (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
     if ends != (None, None) and (parallel.layer_split or not split_with_given_ends(parallel, architecture.num_layers)):

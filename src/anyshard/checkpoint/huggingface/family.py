@@ -42,6 +42,8 @@ class Module:
     """The stack repeats for each key-value head: its queries, its key, its value."""
     transposed: bool = False
     when: Callable[[Architecture], bool] = lambda architecture: True
+    groups: Callable[[Architecture], int] = lambda architecture: 1
+    """Otherwise it repeats this many times, with an equal part of each module's rows."""
 
 
 QKV_BY_GROUP = Module(("query", "key", "value"), by_group=True)
@@ -206,7 +208,7 @@ def _read_activation(key: str, name: Any) -> str:
 
 def _stack(specs: list[TensorSpec], module: Module, architecture: Architecture) -> View:
     transposed = module.transposed and len(specs[0].shape) == 2
-    groups = architecture.num_kv_heads if module.by_group else 1
+    groups = architecture.num_kv_heads if module.by_group else module.groups(architecture)
     parts, start = [], 0
     for group in range(groups):
         for spec in specs:

@@ -55,6 +55,18 @@ def write_rope(architecture: Architecture) -> Json:
     return {"rope_theta": float(architecture.rope_base), "rope_scaling": written}
 
 
+def with_mrope(written: Json, original: Json) -> Json:
+    """Keep how the original shares the channels among an image's axes. Text does not depend on it, but images do."""
+    rope = original.get("rope_scaling") or original.get("rope_parameters") or {}
+    if not (axes := {key: value for key, value in rope.items() if key.startswith("mrope_")}):
+        return written
+    own = {key: written[key] for key in ("rope_theta", "partial_rotary_factor") if key in written}
+    parameters = (written.get("rope_scaling") or {"rope_type": "default"}) | own | axes
+    return {key: value for key, value in written.items() if key not in (*own, "rope_scaling")} | {
+        "rope_parameters": parameters
+    }
+
+
 def _write_longrope(scaling: RopeScaling, longest: int) -> Json:
     """Phi-3's config in transformers 4 refuses any key beyond the first three, so others are written only if needed."""
     written: Json = {

@@ -16,7 +16,7 @@ from anyshard.checkpoint.huggingface.experts import slabs
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from anyshard.checkpoint.huggingface.heads import write_heads
-from anyshard.checkpoint.huggingface.rope import ROPE_KEYS
+from anyshard.checkpoint.huggingface.rope import ROPE_KEYS, with_mrope
 from anyshard.checkpoint.huggingface.wrapper import text_config
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
@@ -150,7 +150,7 @@ def _config(family: Family, architecture: Architecture, source: Checkpoint, dtyp
     return {
         **{key: value for key, value in kept.items() if key not in (*_STALE_KEYS, *family.aliases)},
         **_special_ids(source, original, architecture.vocab_size),
-        **family.write_config(architecture),
+        **with_mrope(family.write_config(architecture), kept),
         **write_heads(family, architecture, original),
         **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")),
     }

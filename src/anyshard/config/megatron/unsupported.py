@@ -15,8 +15,8 @@ UNSUPPORTED = {
         "relative_attention_* t5_*"
     ),
     "this variant of multi-token prediction is not supported": "mtp_*",
-    "state-space, hybrid and linear-attention models are not supported": (
-        "mamba_* hybrid_* is_hybrid_model linear_* experimental_attention_variant dsa_* heterogeneous_layers_*"
+    "state-space, hybrid and sparse-attention models are not supported": (
+        "mamba_* hybrid_* is_hybrid_model linear_* dsa_* heterogeneous_layers_*"
     ),
     "retrieval and vision models are not supported": (
         "retro_* ict_* biencoder_* retriever_* vision_* dino_* img_h img_w patch_dim num_channels"

@@ -25,7 +25,9 @@ from anyshard.checkpoint.huggingface.families.phi3 import PHI3
 from anyshard.checkpoint.huggingface.families.qwen2 import QWEN2
 from anyshard.checkpoint.huggingface.families.qwen2_moe import QWEN2_MOE
 from anyshard.checkpoint.huggingface.families.qwen3 import QWEN3
+from anyshard.checkpoint.huggingface.families.qwen3_5 import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from anyshard.checkpoint.huggingface.families.qwen3_moe import QWEN3_MOE
+from anyshard.checkpoint.huggingface.families.qwen3_next import QWEN3_NEXT
 from anyshard.checkpoint.huggingface.families.smollm3 import SMOLLM3
 
 FAMILIES = {
@@ -43,5 +45,6 @@ FAMILIES = {
         GLM4_MOE,
         GLM4_MOE_LITE,
         GPT_OSS,
+        *(QWEN3_NEXT, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT),
     )
 }
