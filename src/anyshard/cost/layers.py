@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyshard.cost.muon import MuonCost
+
 
 class PassCost(NamedTuple):
     """What one micro-batch costs in one section, on one rank. Times are seconds, and sizes are bytes."""
@@ -98,7 +100,7 @@ class ModelCost:
     gradient_bytes: int = 4
     copy_bytes: int = 0
     """Per element of the layers: its FP8 copies."""
-    optimizer_bytes: int = 8
+    optimizer_bytes: float = 8
     """Per trainable element: the optimizer's state, and the master weight if there is one."""
     update_seconds: float = 0.0
     """The optimizer's time per element."""
@@ -107,6 +109,7 @@ class ModelCost:
     trailing: tuple[LayerCost, ...] = ()
     """Further layers that always lie on the last stage, of kinds that `layers` has too."""
     ep: int = 1
+    muon: MuonCost | None = None
 
     @functools.cached_property
     def kinds(self) -> Counter[LayerCost]:

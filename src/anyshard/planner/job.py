@@ -14,9 +14,11 @@ from anyshard.config.parallel import PLANNED, ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Machine, Speeds
+from anyshard.cost.muon import MuonCost
 from anyshard.model.protocol import PricedModel
 from anyshard.planner.choice import Choice, stages_of
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, host_bytes, rank_memory
+from anyshard.planner.muon import muon_cost
 from anyshard.planner.profile import Measurement, Profile
 from anyshard.planner.search import NOTHING_FIXED, Fixed, Plan, search
 from anyshard.planner.timing import with_sums
@@ -70,7 +72,8 @@ class Job:
         """Return the model's estimated costs, with the optimizer's."""
         costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp, ep)
         optimizer = self.config.optimizer.name
-        state = 4 * len(STATE_KINDS[optimizer]) + (4 if costs.weight_bytes < 4 else 0)
+        state = self._muon.layer_state_bytes if self._muon else 4 * len(STATE_KINDS[optimizer])
+        state += 4 if costs.weight_bytes < 4 else 0
         moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))
         per_byte = 1 / speeds.memory_bandwidth
         return dataclasses.replace(
@@ -80,6 +83,7 @@ class Job:
             optimizer_bytes=state,
             update_seconds=moved * per_byte,
             norm_seconds=4 * per_byte,
+            muon=self._muon,
         )
 
     def memory(self, choice: Choice, on_cpu: bool) -> tuple[int, int]:
@@ -147,6 +151,13 @@ class Job:
         if self.config.parallel.bitwise:
             variants = [costs.mapped(functools.partial(_with_exact_sums, speeds)) for costs in variants]
         return variants
+
+    @functools.cached_property
+    def _muon(self) -> MuonCost | None:
+        optimizer = self.config.optimizer
+        return (
+            muon_cost(optimizer, self.model.tensors().values(), self.model.dtype) if optimizer.name == "muon" else None
+        )
 
     @functools.cached_property
     def _largest_tp(self) -> int:

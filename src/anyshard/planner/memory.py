@@ -71,11 +71,16 @@ def rank_memory(
         )
         # Exact sums take each gradient in float32 first.
         term = 4 * max(stage.largest for stage in own) if model.gradient_bytes > 4 else 0
+        state = updated * model.optimizer_bytes + _more_state_of_ends(model, choice, rank)
+        if choice.optimizer_offload:
+            state = min(state, _OFFLOADED_ON_DEVICE * model.optimizer_bytes)
+        if model.muon:
+            # Its matrices come when the activations are gone. NCCL's buffers stay.
+            late = max(late, model.muon.working_bytes(layout, rank) + (0 if on_cpu else early))
         yield Memory(
             weights=weights * model.weight_bytes + in_blocks * model.copy_bytes,
             gradients=gradients * model.gradient_bytes + term,
-            optimizer=(min(updated, _OFFLOADED_ON_DEVICE) if choice.optimizer_offload else updated)
-            * model.optimizer_bytes,
+            optimizer=state,
             activations=activations,
             buffers=max(early, late - activations),
             runtime=runtime_bytes,
@@ -87,10 +92,8 @@ def host_bytes(model: ModelCost, choice: Choice, stages: Sequence[StageCost], mi
     layout, most = choice.layout, 0.0
     for rank in range(layout.pp):
         own = stages[rank :: layout.pp]
-        state = (
-            _share(choice, rank_elements(model, own, layout.pp)[1], routed_elements(own).trainable)
-            * model.optimizer_bytes
-        )
+        updated = _share(choice, rank_elements(model, own, layout.pp)[1], routed_elements(own).trainable)
+        state = updated * model.optimizer_bytes + _more_state_of_ends(model, choice, rank)
         holdings = peak_holdings(choice.schedule, layout.pp, layout.virtual, micro_batches, rank)
         kept = max(sum(count * stage.on_host for count, stage in zip(holding[::3], own)) for holding in holdings)
         most = max(most, state * choice.optimizer_offload + kept)
@@ -110,6 +113,15 @@ def routed_elements(own: Sequence[StageCost]) -> Elements:
 def _share(choice: Choice, elements: float, routed: float) -> float:
     """Return a rank's shard of some elements, among which are the routed experts'."""
     return (elements - routed) / choice.shards + (routed / choice.expert_shards if routed else 0)
+
+
+def _more_state_of_ends(model: ModelCost, choice: Choice, rank: int) -> float:
+    """Under Muon, the embedding and the head have more state than `optimizer_bytes` says."""
+    if not (model.muon and model.first and model.last):
+        return 0.0
+    pp = choice.layout.pp
+    ends = model.first.trainable * (rank == 0) + model.last.trainable * (rank == pp - 1)
+    return (ends - model.tied_trainable * (pp == 1)) * (8 - model.muon.layer_state_bytes) / choice.shards
 
 
 def peak_holdings(schedule: str, pp: int, virtual: int, micro_batches: int, rank: int) -> set[Holding]:

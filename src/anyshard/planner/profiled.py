@@ -1,6 +1,7 @@
 """Planning from a profile alone, with no flags for the model."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,10 +12,13 @@ from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import ModelCost
 from anyshard.cost.machine import Speeds
 from anyshard.errors import InputError
+from anyshard.layout.specs import Dim, TensorSpec
 from anyshard.model.protocol import PricedModel
 from anyshard.model.transformer import RUN_SETTINGS, Transformer
 from anyshard.planner.job import Job
 from anyshard.planner.profile import Profile
+
+_MOST_MATRICES = 100
 
 
 def profiled_job(config: TrainConfig, profile: Profile) -> Job:
@@ -59,6 +63,15 @@ class _Measured:
 
     def identity(self) -> dict[str, Any]:
         return dict(self.profile.model)
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        """A profile has no shapes, so each section stands as square matrices of the size of its largest tensor."""
+        specs = []
+        for place, section in enumerate(self.profile.measurements[0].sections):
+            side = Dim(max(1, math.isqrt(int(max(section.largest, section.trainable / _MOST_MATRICES)))))
+            names = (f"{place}.{number}" for number in range(round(section.trainable / side.size**2)))
+            specs += [TensorSpec(name, (side, side), "matrix", used_in=(place,)) for name in names]
+        return {spec.name: spec for spec in specs}
 
     def with_length(self, seq_length: int | None) -> Self:
         return self

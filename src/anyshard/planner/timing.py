@@ -15,6 +15,7 @@ from anyshard.pipeline.schedules import Action, build_schedule
 from anyshard.pipeline.simulate import Span, simulate
 from anyshard.planner.choice import HOST_BANDWIDTH, Choice, Recompute, StageCost, stages_of
 from anyshard.planner.memory import Memory, rank_elements, rank_memory, routed_elements
+from anyshard.planner.muon import muon_seconds
 
 _MOST_ACTIONS = 4_000
 """A longer schedule is simulated until it is steady, and extended from there."""
@@ -252,6 +253,8 @@ class Predictor:
             if own not in known:
                 known[own] = self._around_step(choice, own)
         starts, tails = map(list, zip(*(known[own] for own in ranks)))
+        if self.model.muon:
+            starts = [start + muon_seconds(self.model, choice, self.machine, rank) for rank, start in enumerate(starts)]
         busy = [sum(totals[rank::pp]) for rank in range(pp)]
         return _Durations(actions, transfers, busy, starts, tails, tied * (pp > 1))
 
