@@ -29,7 +29,11 @@ H100 = (9, 0)
 
 
 def meta_engine(
-    demands: Demands, config: ParallelConfig, card: tuple[int, int] = H100, layout: Layout | None = None
+    demands: Demands,
+    config: ParallelConfig,
+    card: tuple[int, int] = H100,
+    layout: Layout | None = None,
+    optimizer: OptimizerConfig | None = None,
 ) -> Engine:
     """Return an engine with the kernels that a card of this compute capability would get."""
     architecture = demands.architecture
@@ -40,7 +44,7 @@ def meta_engine(
     with mock.patch.object(choice, "card_capability", lambda device: card):
         kernels = choice.choose_kernels(demands, META, config)
     model = Transformer(architecture, demands.row_length or 1, str(demands.dtype).removeprefix("torch."))
-    return Engine(model, mesh, config, OptimizerConfig(), kernels)
+    return Engine(model, mesh, config, optimizer or OptimizerConfig(), kernels)
 
 
 def training(

@@ -90,9 +90,15 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
         tasks = {name: task for name, task in tasks.items() if name not in ("prefix-lm", "multitask")}
     data, task = draw.choice(list(tasks.values()))
     config = {"hf_model": model_folder(folder, family), "data_path": folder / f"{data}.jsonl", "seq_length": 33, **task}
-    config |= {"optimizer": draw.choice(["adam", "sgd", "lamb"]), "lr": 1e-3, "seed": seed, "train_iters": STEPS}
+    config |= {
+        "optimizer": draw.choice(["adam", "sgd", "lamb", "muon"]),
+        "lr": 1e-3,
+        "seed": seed,
+        "train_iters": STEPS,
+    }
     config |= {"global_batch_size": draw.choice([2, 5]), "lora_rank": draw.choice([None, None, None, 2])}
     config |= {name: draw.choice([0, 0.1]) for name in ("attention_dropout", "hidden_dropout")}
+    config["param_groups"] = draw.choice([(), (), ("*.query.*,layers.2.*:lr-mult=0.5,wd-mult=3",)])
     config |= {"quiet": True, "threads": 1, "device": "cpu"}
     (first, before), bitwise, stop = draw_layout(draw), draw.random() < 0.25, draw.randint(1, STEPS - 1)
     second, after = draw_layout(draw, (first["tp"], first["cp"]) if bitwise else None)

@@ -22,26 +22,27 @@ SIZES = st.lists(st.integers(1, 9), max_size=3)
 TRAFFIC = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), SIZES, st.sampled_from([torch.float32, torch.half])))
 
 
-@given(TRAFFIC, st.integers(4, 300))
-def test_rounds_end_where_sends_block_until_matched_and_stay_within_the_bound(traffic, bound):
+@given(TRAFFIC, st.integers(4, 300), st.integers(1, 4))
+def test_rounds_end_where_sends_block_until_matched_and_stay_within_the_bound(traffic, bound, peers):
     routes = [Route(a, b, n, n, Box.whole(size), dtype) for n, (a, b, size, dtype) in enumerate(traffic)]
-    rounds = [[*schedule_rounds([r for r in routes if rank in r[:2]], rank, 5, bound).values()] for rank in range(5)]
+    rounds = [
+        [*schedule_rounds([r for r in routes if rank in r[:2]], rank, 5, bound, peers).values()] for rank in range(5)
+    ]
     arrived = Counter()
     for turn in (turn for own in rounds for turn in own):
         for side in (turn.sends, turn.receives):
-            assert sum(r.box.numel * r.dtype.itemsize for message in side for r in message.routes) <= bound
+            assert sum(r.box.numel * r.dtype.itemsize for message in side for r in message.routes) <= bound * peers
     while any(rounds):
         # As under NCCL: a rank is at its first unfinished round only, and order alone pairs the messages.
-        ready = [
-            (own[0], rounds[peer][0])
-            for rank, own in enumerate(rounds)
-            if own and own[0].sends and rounds[peer := own[0].sends[0].routes[0].receiver]
-            if rounds[peer][0].receives and rounds[peer][0].receives[0].routes[0].sender == rank
-        ]
-        assert ready, "deadlock"
-        for sending, receiving in ready:
-            message = sending.sends.pop(0)
-            assert message == receiving.receives.pop(0)
+        posted = [(own[0].sends, own[0].receives) if own else ([], []) for own in rounds]
+        sent = {message.routes[0][:2]: message for sends, _ in posted for message in reversed(sends)}
+        awaited = {message.routes[0][:2]: message for _, receives in posted for message in reversed(receives)}
+        assert sent.keys() & awaited.keys(), "deadlock"
+        for sender, receiver in sent.keys() & awaited.keys():
+            message = sent[sender, receiver]
+            assert message == awaited[sender, receiver]
+            posted[sender][0].remove(message)
+            posted[receiver][1].remove(message)
             for route in message.routes:
                 arrived[route.target] += route.box.numel
         rounds = [own[1:] if own and not (own[0].sends or own[0].receives) else own for own in rounds]

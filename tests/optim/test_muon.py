@@ -10,8 +10,14 @@ from torch import nn
 import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.config.optimizer import OptimizerConfig
+from anyshard.config.parallel import ParallelConfig
 from anyshard.optim import sharing
+from anyshard.optim.groups import muon_tensors
+from anyshard.optim.matrices import stacks_of
 from anyshard.optim.newton_schulz import orthogonalize, steps_of
+from benchmarks import meta_step, traffic
+from benchmarks.meta_step import meta_batch, meta_engine, training, triton_launches
+from tests.support.kernels import LLAMA
 from tests.support.runs import AWKWARD, assert_identical, assert_same_steps, on_ranks, run, run_all, train_each
 from tests.support.tasks import run_tasks, tied_task
 from tests.support.updates import assert_same_change, recorded_course, replay, trained_copies
@@ -231,9 +237,9 @@ def test_a_users_model_trains_as_under_torch(torch_in_float32):
     matrices = [trained.pop(name) for name in ("rnn.weight_ih_l0", "rnn.weight_hh_l0", "shared.weight")]
     rest = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in trained.values()]
     optimizers = torch.optim.Muon(matrices, lr=0.01, weight_decay=0.01), torch.optim.AdamW(rest, 0.01)
-    for step in range(4):
+    for first in range(0, 28, 7):
         model.zero_grad()
-        model(**task.collate([task.dataset[n % 23] for n in range(7 * step, 7 * step + 7)]))["loss"].backward()
+        model(**task.collate([task.dataset[n % 23] for n in range(first, first + 7)]))["loss"].backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step()
@@ -267,3 +273,16 @@ def test_its_flags_are_named_when_another_optimizer_runs(capsys):
     flags = {"optimizer": "adam", "muon_nesterov": True, "muon_momentum": 0.9, "muon_tp_mode": "distributed"}
     anyshard.Trainer(DENSE | flags).close()
     assert "nothing follows from --muon-momentum, --muon-nesterov." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [{}, {"optimizer_cpu_offload": True}])
+def test_a_gpu_multiplies_equal_shapes_together_and_is_never_waited_for(flags):
+    demands, optimizer = training(LLAMA, torch.bfloat16, 64), OptimizerConfig("muon", muon_use_nesterov=True)
+    engine, counts = meta_engine(demands, ParallelConfig(**flags), optimizer=optimizer), traffic.Traffic()
+    with triton_launches(counts.add_triton), traffic.Counting(counts):
+        meta_step.step(engine, [meta_batch(1, [5, 59])])
+    shapes = {
+        (stack.rows, stack.columns)
+        for stack in stacks_of(muon_tensors(optimizer, engine.model.tensors().values()), optimizer)
+    }
+    assert counts.waits == 0 and counts.launches["baddbmm"] == 2 * 5 * len(shapes) < 2 * 5 * 2 * LLAMA.num_layers

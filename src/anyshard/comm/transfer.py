@@ -1,6 +1,7 @@
 """Moving boxes between living ranks by a reshard plan that is made once."""
 
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,17 +36,20 @@ class Parcel(NamedTuple):
 
 @dataclass
 class Round:
-    """What a rank starts at once: a bucket to one peer and a bucket from one peer."""
+    """What a rank starts at once: a bucket to one peer and a bucket from one peer, or to and from a few."""
 
     sends: list[Parcel] = field(default_factory=list)
     receives: list[Parcel] = field(default_factory=list)
 
 
-def schedule_rounds(routes: Sequence[Route], rank: int, ranks: int, bucket_bytes: int) -> dict[tuple[int, int], Round]:
+def schedule_rounds(
+    routes: Sequence[Route], rank: int, ranks: int, bucket_bytes: int, peers: int = 1
+) -> dict[tuple[int, int], Round]:
     """Put a rank's routes to and from others into rounds.
 
     Bucket k from rank s to rank r belongs to round (k, r - s) at both ends, and all ranks take their rounds in that
     order. The earliest unfinished round can therefore always finish, even where a send blocks until it is matched.
+    With more `peers`, that many neighbouring rounds become one, on all ranks alike.
     """
     by_pair = defaultdict(list)
     for route in routes:
@@ -54,7 +58,7 @@ def schedule_rounds(routes: Sequence[Route], rank: int, ranks: int, bucket_bytes
     rounds: dict[tuple[int, int], Round] = defaultdict(Round)
     for (sender, receiver), own in by_pair.items():
         for number, bucket in enumerate(_buckets(own, bucket_bytes)):
-            turn = rounds[number, (receiver - sender) % ranks]
+            turn = rounds[number, math.ceil((receiver - sender) % ranks / peers)]
             (turn.sends if sender == rank else turn.receives).extend(_messages(bucket))
     return {key: rounds[key] for key in sorted(rounds)}
 
@@ -136,8 +140,12 @@ class RoutedTransfer:
         held: Boxes,
         wanted: Boxes,
         bucket_bytes: int | None = None,
+        peers: int = 1,
     ) -> None:
-        """group, host: the same ranks, for tensors on the device and for JSON. routes: found for these two lists."""
+        """group, host: the same ranks, for tensors on the device and for JSON. routes: found for these two lists.
+
+        peers: how many share a bucket's bytes, which saves rounds where every rank has a little for every other.
+        """
         self._group = group
 
         def source(route: Route) -> Tensor:
@@ -146,9 +154,10 @@ class RoutedTransfer:
         def target(route: Route) -> Tensor:
             return wanted[route.target][2].detach()[route.box.within(wanted[route.target][1])]
 
-        limit = bucket_bytes or BUCKET_BYTES[device.type]
-        limit = min(limit, _SHARED_BUCKET_BYTES) if group.shared_memory else limit
-        rounds = schedule_rounds(routes, host.rank, host.size, limit)
+        limit = bucket_bytes or BUCKET_BYTES["cpu" if device.type == "cpu" else "cuda"]
+        if group.shared_memory:
+            limit, peers = min(limit, _SHARED_BUCKET_BYTES), 1
+        rounds = schedule_rounds(routes, host.rank, host.size, limit // peers, peers)
         if group.shared_memory:
             # Every use of the shared memory takes all ranks, also those with nothing to do in it.
             keys = sorted({(number, shift) for own in host.gather_json(list(rounds)) for number, shift in own})

@@ -50,8 +50,9 @@ class Muon:
         """Update the momentum, and overwrite the gradients with what is to be orthogonalized."""
         added = own.gradients.mul_(new_share).masked_fill_(skip, 0)
         momentum = own.state["momentum"].mul_(old_share).add_(added)
-        if self._config.muon_use_nesterov:
-            added.add_(momentum * self._config.muon_momentum)
+        if self._config.muon_use_nesterov and (beta := self._config.muon_momentum):
+            # added + beta * momentum, without the memory for a product the size of a bucket.
+            added.div_(beta).add_(momentum).mul_(beta)
         else:
             added.copy_(momentum)
 

@@ -17,6 +17,7 @@ from anyshard.state.param import Held
 
 # A GPU's sums take their order from the address too, so every batch starts on such a bound.
 _ALIGNMENT = 256
+_PEERS_AT_ONCE = 16
 
 
 class _Round(NamedTuple):
@@ -107,4 +108,5 @@ def _transfers(
     for route in find_routes(mesh.host, offers_of(held), offers_of(wanted)):
         end = held[route.source] if route.sender == mesh.rank else wanted[route.target]
         routes[round_of(end.name, route.box)].append(route)
-    return [RoutedTransfer(mesh.world, mesh.host, mesh.device, own, held, wanted) for own in routes]
+    peers = min(_PEERS_AT_ONCE, mesh.layout.world_size // mesh.layout.pp)
+    return [RoutedTransfer(mesh.world, mesh.host, mesh.device, own, held, wanted, peers=peers) for own in routes]
