@@ -45,6 +45,34 @@ def test_the_picture_has_the_curves_and_the_marks(crashed, axis, per_step):
     assert [text.get_text() for text in loss.texts] == ["1 process", "PP 2"]
 
 
+def mixture(factor, **layout):
+    history = History()
+    for n in (1, 2, 3):
+        loads = {"expert_load_max/2": factor * n, "expert_load_max/10": 5, "expert_load_max/x": 9}
+        loads |= {"expert_load_min/2": 0.5, "expert_load_min/10": 0.3 * n}
+        history.add(step(n, **loads, **(layout | {"router_z_loss": n} if n > 1 else {})))
+    return history
+
+
+def curves_of(panel):
+    return [list(line.get_ydata()) for line in panel.lines if len(line.get_ydata()) == 3]
+
+
+def test_a_mixture_gets_the_load_of_each_layer_and_its_balancing_terms():
+    loss, *_, fullest, emptiest, z_loss = draw({"run": mixture(2, dp=2, ep=2)}, PlotConfig()).axes
+    assert curves_of(fullest) == [[2, 4, 6], [5, 5, 5]]
+    np.testing.assert_allclose(curves_of(emptiest), [[0.5] * 3, [0.3, 0.6, 0.9]])
+    np.testing.assert_allclose(curves_of(z_loss), [[np.nan, 2, 3]])
+    assert [text.get_text() for text in loss.texts] == ["1 process", "DP 2 EP 2"]
+
+
+def test_several_mixtures_get_their_worst_layers(crashed):
+    runs = {"a": mixture(2), "dense": read_history(crashed), "b": mixture(3)}
+    *_, fullest, emptiest, _ = draw(runs, PlotConfig()).axes
+    assert curves_of(fullest) == [[5, 5, 6], [5, 6, 9]]
+    np.testing.assert_allclose(curves_of(emptiest), [[0.3, 0.5, 0.5]] * 2)
+
+
 def test_the_command_draws_several_files_and_keeps_their_names_as_text(crashed, tmp_path, capsys):
     (other := tmp_path / r"$\oops$.jsonl").write_text(json.dumps(step(1, reward=0.5, kl=0.0)))
     assert main(["plot", str(crashed), str(other), "--output", str(tmp_path / "new" / "a.png"), "--log-loss"]) == 0

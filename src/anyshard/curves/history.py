@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,12 +32,24 @@ class History:
         changes: list[tuple[float, str]] = []
         for step in self.steps:
             if all(math.isfinite(step.get(axis, math.nan)) for axis in AXES if axis != "cp"):
-                name = " ".join(f"{a.upper()} {step[a]:.0f}" for a in AXES if step.get(a, 1) > 1) or "1 process"
+                sizes = (f"{axis.upper()} {step[axis]:.0f}" for axis in (*AXES, "ep") if step.get(axis, 1) > 1)
+                name = " ".join(sizes) or "1 process"
                 changes += [(step["iteration"] - 1, name)] if not changes or changes[-1][1] != name else []
         return changes
 
+    @property
+    def keys(self) -> set[str]:
+        """All that any step reports. A resumed run may have turned a loss on."""
+        return set().union(*self.steps)
+
+    @property
+    def expert_layers(self) -> list[int]:
+        numbers = (key.removeprefix("expert_load_max/") for key in self.keys if key.startswith("expert_load_max/"))
+        return sorted({int(number) for number in numbers if number.isdecimal() and len(number) < 10})
+
     def add(self, record: dict[str, Any]) -> None:
-        numbers = {key: _number(value) for key, value in record.items() if type(value) in (int, float, type(None))}
+        # A mixture's step has two keys for each layer, which every line would otherwise keep its own copies of.
+        numbers = {sys.intern(key): _number(v) for key, v in record.items() if type(v) in (int, float, type(None))}
         if not math.isfinite(iteration := numbers.get("iteration", math.nan)):
             return
         if record.get("event") == "resume":

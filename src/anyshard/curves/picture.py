@@ -4,14 +4,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from anyshard.config.plot import PlotConfig
 from anyshard.curves.history import History, Numbers
 
 _PANELS = {"loss": "loss", "grad_norm": "gradient norm", "learning_rate": "learning rate", "speed": "tokens per second"}
-_OPTIONAL_PANELS = {"reward": "reward", "kl": "KL to the reference"}
+_LOADS = {"expert_load_max": "fullest expert over the mean", "expert_load_min": "emptiest expert over the mean"}
+_OPTIONAL_PANELS = {
+    "reward": "reward",
+    "kl": "KL to the reference",
+    "load_balancing_loss": "balancing loss",
+    "seq_load_balancing_loss": "balancing loss per sequence",
+    "global_load_balancing_loss": "balancing loss over the step",
+    "pooled_load_balancing_loss": "balancing loss over all layers",
+    "router_z_loss": "router z-loss",
+    "mtp_1_loss": "loss of the first extra prediction depth",
+}
 _COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 _MOST_LAYOUT_NAMES = 12
 _RESUME: dict[str, Any] = {"marker": "^", "markersize": 6, "linestyle": "none"}
@@ -22,16 +35,22 @@ _UNDONE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8}
 
 
 def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
-    optional = any("reward" in step for run in runs.values() for step in run.steps[:1])
-    panels = _PANELS | (_OPTIONAL_PANELS if optional else {})
-    figure = Figure(figsize=(11, 0.8 + 1.5 * len(panels)), dpi=config.dpi, layout="constrained")
-    grid = figure.subplots(len(panels) // 2, 2, sharex=True, height_ratios=[1.5] + [1] * (len(panels) // 2 - 1))
+    reported = set().union(*(run.keys for run in runs.values()))
+    panels = _PANELS | (_LOADS if any(run.expert_layers for run in runs.values()) else {})
+    panels |= {key: title for key, title in _OPTIONAL_PANELS.items() if key in reported}
+    rows = -(-len(panels) // 2)
+    figure = Figure(figsize=(11, 0.8 + 3 * rows), dpi=config.dpi, layout="constrained")
+    grid = figure.subplots(rows, 2, sharex=True, height_ratios=[1.5] + [1] * (rows - 1))
     axes = dict(zip(panels, grid.flat))
+    if len(panels) % 2:
+        grid[-1, -1].remove()
     legend = []
     for index, (name, run) in enumerate(runs.items()):
         # Later runs are thinner, so that one which lies on another leaves it visible.
         style = {"color": _COLOURS[index % len(_COLOURS)], "linewidth": 1.2 if index or len(runs) == 1 else 2.6}
         _draw_run(axes, run, config, style, index)
+        if run.expert_layers:
+            _draw_loads(figure, axes, run, config, style if len(runs) > 1 else None)
         legend.append((Line2D([], [], **style), _literal(name)))  # type: ignore[arg-type]
     for key, panel in axes.items():
         panel.set_title(panels[key], loc="left", fontsize=11)
@@ -43,7 +62,8 @@ def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
         values = [step[key] for run in runs.values() for step in run.steps if step.get(key, 0) > 0]
         if values and max(values) >= least_spread * min(values):
             axes[key].set_yscale("log")
-    for panel in grid[-1]:
+    for panel in list(axes.values())[-2:]:
+        panel.tick_params(labelbottom=True)
         panel.set_xlabel("seconds in steps" if config.x == "seconds" else config.x)
     figure.legend(*zip(*legend, *_keys(list(runs.values()))), loc="outside lower center", ncols=6, frameon=False)
     if config.title:
@@ -53,15 +73,16 @@ def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
 
 def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: dict[str, Any], index: int) -> None:
     place, colour = _placing(run, config.x), style["color"]
-    window, x = config.smooth or max(1, len(run.steps) // 100), place(_column(run.steps, "iteration"))
+    window, x = _window(run, config), place(_column(run.steps, "iteration"))
     for key, panel in axes.items():
-        values = _column(run.steps, key)
-        if window > 1 and key != "learning_rate":
-            panel.plot(x, values, color=colour, alpha=0.18, linewidth=0.6)
-            values = running_mean(values, window)
-        panel.plot(x, values, marker="." if len(x) == 1 else "", **style)
-        for steps in run.undone:
-            panel.plot(place(_column(steps, "iteration")), _column(steps, key), zorder=1, **_UNDONE)
+        if key not in _LOADS:
+            values = _column(run.steps, key)
+            if window > 1 and key != "learning_rate":
+                panel.plot(x, values, color=colour, alpha=0.18, linewidth=0.6)
+                values = running_mean(values, window)
+            panel.plot(x, values, marker="." if len(x) == 1 else "", **style)
+            for steps in run.undone:
+                panel.plot(place(_column(steps, "iteration")), _column(steps, key), zorder=1, **_UNDONE)
         for iteration, _ in run.layouts[1:]:
             panel.axvline(place([iteration])[0], color=colour, **_CHANGE)
         floor = {"transform": panel.get_xaxis_transform(), "clip_on": False}
@@ -79,6 +100,30 @@ def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: 
             where = place([iteration])[0], 1 - 0.06 * index
             text = {"textcoords": "offset points", "va": "top", "color": colour, "size": 8}
             loss.annotate(name, where, (4, -1), xycoords=loss.get_xaxis_transform(), **text)
+
+
+def _draw_loads(
+    figure: Figure, axes: Mapping[str, Any], run: History, config: PlotConfig, style: dict[str, Any] | None
+) -> None:
+    """Draw a line for each layer. Among other runs, whose colours tell them apart, draw the worst layer in `style`."""
+    layers, x = run.expert_layers, _placing(run, config.x)(_column(run.steps, "iteration"))
+    colours = ScalarMappable(Normalize(layers[0] - 0.5, layers[-1] + 0.5), "viridis")
+    for key, worst in zip(_LOADS, (np.fmax, np.fmin)):
+        loads = np.array([_column(run.steps, f"{key}/{layer}") for layer in layers])
+        if style:
+            lines = [(worst.reduce(loads), style)]
+        else:
+            lines = [(own, {"color": colours.to_rgba(n), "linewidth": 1}) for n, own in zip(np.array(layers), loads)]
+        for values, look in lines:
+            axes[key].plot(x, running_mean(values, _window(run, config)), marker="." if len(x) == 1 else "", **look)
+        axes[key].axhline(1, color="0.3", linewidth=0.6)
+    if not style:
+        scale = axes["expert_load_min"].inset_axes([1.02, 0, 0.03, 1])
+        figure.colorbar(colours, cax=scale, label="layer", ticks=MaxNLocator(5, integer=True, min_n_ticks=1))
+
+
+def _window(run: History, config: PlotConfig) -> int:
+    return config.smooth or max(1, len(run.steps) // 100)
 
 
 def running_mean(values: np.ndarray, window: int) -> np.ndarray:

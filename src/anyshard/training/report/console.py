@@ -18,6 +18,8 @@ from anyshard.terminal import say
 # Dense 16-bit peaks from NVIDIA's data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
 _OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
+_BALANCING = ("load_balancing_loss", "router_z_loss")
+"""How the names of a mixture's terms end."""
 
 
 class Console:
@@ -78,6 +80,8 @@ class Console:
             text = "  ".join(f"{key} {record[key]:.4g}" for key in _OF_ALIGNMENT if record.get(key) is not None)
         elif self._peak:
             text += f"  MFU {self._tflops(record['tokens'] / record['step_seconds']) / self._peak:.0%}"
+        if "expert_load_max" in record:
+            text += f"  fullest expert {record['expert_load_max']:.2f}x"
         self._bar.update(self._bar.task_ids[0], completed=record["iteration"], description=text)
 
     def _log_line(self, record: dict[str, Any], progress: Progress) -> str:
@@ -99,7 +103,10 @@ class Console:
                 fields.append(f"{label}: {sum(step[key] for step in good) / len(good):.6E}")
         for key in (key for key in record if good and key.startswith("mtp_")):
             fields.append(f"{key.removesuffix('_loss')} loss: {sum(step[key] for step in good) / len(good):.6E}")
-        for key in (key for key in _OF_ALIGNMENT if good and record.get(key) is not None):
+        for key in (key for key in record if good and key.endswith(_BALANCING)):
+            fields.append(f"{key}: {sum(step[key] for step in good) / len(good):.6E}")
+        # Of the experts' load only the worst layer's, since a model may have sixty.
+        for key in (key for key in (*_OF_ALIGNMENT, "expert_load_max") if good and record.get(key) is not None):
             fields.append(f"{key.replace('_', ' ')}: {sum(step[key] for step in good) / len(good):.4g}")
         fields += [f"loss scale: {record.get('loss_scale', 1.0):.1f}", f"grad norm: {record['grad_norm']:.3f}"]
         fields += [f"num zeros: {record['num_zeros']}"] if "num_zeros" in record else []

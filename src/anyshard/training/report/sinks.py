@@ -27,7 +27,9 @@ _TAGS = {
     "num_zeros": "num-zeros",
     "valid_loss": "lm loss validation",
 }
-_NOT_PLOTTED = {"iteration", "consumed_samples", "step_seconds", *AXES}
+_NOT_PLOTTED = {"iteration", "consumed_samples", "step_seconds", "ep", *AXES}
+_PER_LAYER = ("expert_load_max/", "expert_load_min/")
+"""Both viewers fold the tags that start alike into one section."""
 
 
 def require(module: str, flag: str, extra: str) -> Any:
@@ -80,7 +82,8 @@ class TensorBoard:
         both = scalars(record, self._log) | ({"batch-size": size} if is_step else {})
         for tag, value in both.items():
             self._writer.add_scalar(tag, value, progress.iteration)
-            self._writer.add_scalar(f"{tag} vs samples", value, progress.consumed_samples)
+            if not tag.startswith(_PER_LAYER):
+                self._writer.add_scalar(f"{tag} vs samples", value, progress.consumed_samples)
         if is_step and self._log.log_timers_to_tensorboard:
             self._writer.add_scalar("iteration-time", record["step_seconds"], progress.iteration)
         if is_step and self._log.log_memory_to_tensorboard:
