@@ -97,10 +97,10 @@ def compare(text: Path, folder: Path, steps_per_layout: int, layouts: list[str] 
     return [abs(a / b - 1) for a, b in zip(losses(ours), losses(theirs), strict=True)]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments(description: str, output: Path) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="A plain text file.")
-    parser.add_argument("--output", type=Path, default=Path("pretraining"), help="A new folder for the results.")
+    parser.add_argument("--output", type=Path, default=output, help="A new folder for the results.")
     parser.add_argument("--steps-per-layout", type=int, default=100)
     args = parser.parse_args()
     if not args.text.is_file():
@@ -109,5 +109,10 @@ if __name__ == "__main__":
         parser.error(f"{args.output} is not empty; name a new folder with --output.")
     if args.steps_per_layout < 1:
         parser.error("--steps-per-layout must be 1 or more.")
+    return args
+
+
+if __name__ == "__main__":
+    args = parse_arguments(__doc__, Path("pretraining"))
     gaps = compare(args.text, args.output, args.steps_per_layout)
     print(f"Over {len(gaps)} steps, the two losses differ by at most {max(gaps):.1e} (relative).")
