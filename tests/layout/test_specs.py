@@ -53,3 +53,22 @@ def test_every_sample_is_dealt_once_in_order_and_fillers_even_the_ranks_out(coun
     assert all(1 <= len(run) <= size for own in plain for run in own)
     assert all(own[0].start % granule == 0 for own in plain if own)
     assert dealt("filler") == [own + ["filler"] * (max(map(len, plain)) - len(own)) for own in plain]
+
+
+@given(SMALL, SMALL, SMALL, st.integers(0, 5), st.data())
+def test_every_expert_is_held_once_by_the_ranks_that_exchange_tokens(tp, cp, dp, spare, data):
+    ep = data.draw(st.sampled_from([size for size in range(1, tp * cp * dp + 1) if tp * cp * dp % size == 0]))
+    layout, spec = Layout(tp, 1, dp, cp=cp, ep=ep), TensorSpec("w", (Dim(ep + spare, "ep"), Dim(5, "etp")), "matrix")
+    boxes = [spec.box(layout, layout.coordinate(rank)) for rank in range(layout.world_size)]
+    team, held = tp * layout.ep_copies, torch.zeros(spec.shape)
+    for box in boxes[:team]:
+        held[box.within(Box.whole(spec.shape))] += 1
+    assert held.eq(1).all() and boxes == boxes[:team] * (layout.world_size // team)
+    assert max(box.numel for box in boxes) == spec.largest_box(layout)
+
+
+@given(st.integers(1, 30), SMALL, SMALL)
+def test_even_runs_keep_granules_whole(count, granule, granules):
+    runs = even_runs(range(count), granule * granules, granule)
+    assert [sample for run in runs for sample in run] == list(range(count))
+    assert all(run.start % granule == 0 and 1 <= len(run) <= granule * granules for run in runs)

@@ -170,7 +170,7 @@ def test_the_few_best_plans_are_those_of_the_whole_search(top):
 def test_a_mixture_gets_expert_parallelism_unless_its_tokens_would_cross_hosts():
     qwen = Architecture(12, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
     qwen = dataclasses.replace(qwen, block_pattern=pattern_of(["attention"], ["experts"]), experts=Experts(128, 8, 768))
-    job, hardware = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), 64), gpu_machine("h100", "bfloat16")
+    job, hardware = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), 16), gpu_machine("h100", "bfloat16")
     best, none, across = (job.plans(hardware, 16, None, Fixed(tp=1, pp=1, ep=ep), top=1)[0] for ep in (None, 1, 16))
     assert 1 < best.choice.layout.ep == best.choice.settings()["expert_model_parallel_size"] <= 8
     assert best.step_seconds < min(none.step_seconds, across.step_seconds)
