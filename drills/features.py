@@ -10,6 +10,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from anyshard.checkpoint.huggingface.read import huggingface_assets
+from anyshard.config.experts import LOSSES
 from tests.support.models import DECODERS, MODELS, save_tiny_model
 from tests.support.runs import assert_identical, assert_same_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
@@ -81,6 +83,13 @@ def draw_layout(draw: random.Random, fixed: tuple[int, int] | None = None) -> tu
     return flags, tp * cp * pp * dp
 
 
+def draw_balancing(draw: random.Random, moves_bias: bool) -> dict[str, Any]:
+    kinds = [kind for kind in LOSSES if draw.random() < 0.4]
+    flags: dict[str, Any] = {"moe_router_load_balancing_type": kinds, "moe_aux_loss_coeff": [0.1] * len(kinds)}
+    flags |= {"moe_aux_loss_samples": draw.randint(1, 3), "moe_z_loss_coeff": draw.choice([0, 0.01])}
+    return flags | ({"moe_router_bias_update_rate": 0.01} if moves_bias else {})
+
+
 def check(seed: int, folder: Path, triton: bool = False) -> None:
     """Raise if the run that this seed draws depends on its layouts. `folder` holds the files of `write_data`."""
     draw = random.Random(seed)
@@ -113,6 +122,12 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
     if draw.random() < 0.2:
         config |= {"global_batch_size": None, "step_batch_size_schedule": "0:2 100:5"}
     kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
+    if experts := huggingface_assets(str(config["hf_model"]))[0].experts:
+        config |= draw_balancing(draw, experts.bias and not config["lora_rank"])
+        stages = [before // first["pp"], after // second["pp"]]
+        for layout, ranks in zip((first, second), stages):
+            layout["ep"] = draw.choice([size for size in range(1, 5) if ranks % size == 0])
+        kept["ep"] = math.gcd(first["ep"], stages[1])
     if bitwise:
         first, second = (layout | kept | {"bitwise": True} for layout in (first, second))
     with tempfile.TemporaryDirectory(dir=folder) as save:

@@ -1,6 +1,5 @@
 """Qwen3-Next and Qwen3.5 as their releases come: their configs at real sizes, their towers, and adapters on them."""
 
-
 import pytest
 import torch
 import transformers

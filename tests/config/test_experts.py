@@ -75,7 +75,10 @@ def test_what_cannot_be_is_refused_with_the_fix(line, message):
 def test_flags_that_do_nothing_or_contradict_the_stored_model_are_named():
     assert "--moe-router-topk has no effect" in model_of("--moe-router-topk 4")[1][0]
     a, warnings = model_of("--num-experts 4 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-samples 2")
-    assert [warning.split()[0] for warning in warnings] == ["--moe-aux-loss-samples", "--moe-router-load-balancing-type"]
+    assert [warning.split()[0] for warning in warnings] == [
+        "--moe-aux-loss-samples",
+        "--moe-router-load-balancing-type",
+    ]
     with pytest.raises(InputError, match=r"--moe-router-topk asks for 3, but it has 2; --moe-layer-freq asks"):
         model_of("--moe-router-topk 3 --moe-layer-freq 2", a)
 

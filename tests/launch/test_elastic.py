@@ -245,3 +245,17 @@ def test_bad_input_ends_the_job_at_once_with_its_message(job, capfd):
 def test_mistakes_are_refused_before_anything_starts(job, capfd, machines, launcher, words, message):
     assert job.run(machines, words, launcher=launcher) == 2
     assert message in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_mixture_keeps_its_losses_while_its_experts_follow_the_slots(job):
+    def drive():
+        job.metrics.await_steps(4)
+        for slots in (3, 1, 2):
+            job.list.write_text(f"localhost {slots}\n")
+            job.metrics.await_steps(slots)
+
+    config = ENDLESS | {"num_experts": 5, "moe_aux_loss_coeff": 0.1, "moe_aux_loss_samples": 2, "lr": 1e-5}
+    assert job.run("localhost 4\n", ["train", *job.flags(config | {"ep": 2})], drive) == 0
+    assert job.metrics.steps[0]["ep"] == job.metrics.steps[-1]["ep"] == 2
+    assert_on_the_curve(job.metrics.steps, config)

@@ -167,12 +167,16 @@ def test_the_few_best_plans_are_those_of_the_whole_search(top):
     assert job.plans(hardware, 24, None, top=top) == job.plans(hardware, 24, None)[:top]
 
 
-def test_a_mixture_gets_expert_parallelism_unless_its_tokens_would_cross_hosts():
+def test_a_mixture_gets_expert_parallelism_where_tokens_are_cheaper_to_move_than_gradients():
     qwen = Architecture(12, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
     qwen = dataclasses.replace(qwen, block_pattern=pattern_of(["attention"], ["experts"]), experts=Experts(128, 8, 768))
-    job, hardware = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), 16), gpu_machine("h100", "bfloat16")
-    best, none, across = (job.plans(hardware, 16, None, Fixed(tp=1, pp=1, ep=ep), top=1)[0] for ep in (None, 1, 16))
-    assert 1 < best.choice.layout.ep == best.choice.settings()["expert_model_parallel_size"] <= 8
-    assert best.step_seconds < min(none.step_seconds, across.step_seconds)
-    assert (none.choice.layout.ep, across.choice.layout.ep) == (1, 16)
-    assert job.memory(best.choice, on_cpu=False)[0] == pytest.approx(best.memory.total, 1e-3)
+
+    def best(batch, devices, ep=None):
+        job = Job(TrainConfig(), Transformer(qwen, 4096, "bfloat16"), batch)
+        (plan,) = job.plans(gpu_machine("h100", "bfloat16"), devices, None, Fixed(tp=1, pp=1, ep=ep), top=1)
+        assert job.memory(plan.choice, on_cpu=False)[0] == pytest.approx(plan.memory.total, 1e-3)
+        return plan
+
+    assert best(8, 8).choice.settings()["expert_model_parallel_size"] == 8
+    assert best(8, 8).step_seconds < best(8, 8, ep=1).step_seconds
+    assert best(256, 16).choice.layout.ep < 16 == best(256, 16, ep=16).choice.layout.ep

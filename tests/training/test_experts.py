@@ -5,10 +5,12 @@ import dataclasses
 import pytest
 import torch
 
+import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import piece_in_memory
 from anyshard.layout.boxes import Box
+from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
 from tests.support.runs import AWKWARD, assert_identical, assert_same_steps, run_all
 
 IDLE = 3
@@ -136,3 +138,38 @@ def test_bitwise_gives_the_same_bits_whatever_else_changes(models):
     for got, expected in zip(wider, run_all(2, configs)):
         assert_identical(got.tensors(), expected.tensors())
         assert got.column("load_balancing_loss") == expected.column("load_balancing_loss")
+
+
+def test_a_running_job_changes_its_expert_parallelism(models, alone):
+    course = [{"ep": 2, "fsdp": True}, {"ep": 2, "tp": 2}, {"ep": 1}]
+    steps, _ = anyshard.spawn(steps_through, 2, models["mixture"], course)
+    assert [step.get("ep") for step in steps] == [None, 2, 2, None]
+    assert_same_steps(steps, alone["mixture"].steps)
+    assert_same_balancing(steps, alone["mixture"].steps)
+
+
+def steps_through(config, course):
+    with anyshard.Trainer(config) as trainer:
+        steps = [trainer.step()]
+        for flags in course:
+            trainer.relayout(**flags)
+            steps.append(trainer.step())
+    return steps
+
+
+def test_rl_balances_alike_under_every_layout_and_the_generator_gets_the_bias(tmp_path):
+    save_chat_model(tmp_path / "policy", "glm4-moe")
+    prompts = write_records(tmp_path / "data.jsonl", [{"prompt": question} for question in QUESTIONS])
+    flags = {"hf_model": tmp_path / "policy", "reward_fn": f"{REWARDS}:letters", "data_path": prompts, "lr": 1e-3}
+    flags |= {"global_batch_size": 3, "samples_per_prompt": 3, "train_iters": 2, "max_new_tokens": 4, "seq_length": 40}
+    flags |= {"moe_aux_loss_coeff": 0.5, "moe_aux_loss_samples": 2, "moe_router_bias_update_rate": 0.2}
+    flags |= {"input_key": "prompt", "quiet": True, "threads": 1}
+    (got,), (expected,) = run_rl(2, flags | {"ep": 2}), run_rl(1, flags)
+    for key in ("grad_norm", "load_balancing_loss", "expert_load_max"):
+        assert got.column(key) == pytest.approx(expected.column(key), rel=1e-4)
+    assert max(got.column("logprob_gap")) < 1e-4
+
+
+def test_with_too_few_ranks_the_run_says_so_and_goes_on(alone, capfd):
+    assert_same_steps(run_all(1, [PLAIN | {"ep": 2, "nproc_per_node": 1}])[0].steps, alone["plain"].steps)
+    assert "--ep 2 becomes 1: it must divide the 1 ranks" in capfd.readouterr().err

@@ -88,7 +88,7 @@ class Dealer:
     longest_short: tuple[int, ...] = ()
     """Each model's `Architecture.longest_short_sequence`. A row has no episodes on both sides of one."""
     branches: bool = True
-    """Whether episodes may share their prompt's tokens. A recurrent layer needs a whole row for each."""
+    """Whether episodes may share their prompt's tokens. Recurrent layers and routers' counts need a row for each."""
 
     def batches(self, episodes: Sequence[Episode], numbers: range, mesh: Mesh) -> list[EpisodeBatch]:
         """Return this replica's share of the numbered episodes, on the device."""
@@ -98,7 +98,14 @@ class Dealer:
 
         filler = cut(range(self.group))[0] if mesh.in_step else None
         dealt = deal(len(numbers), mesh.batch.size, mesh.batch.rank, cut, self.group, filler)
-        return [dataclasses.replace(_collate(trees, mesh.device), filler=trees is filler) for trees in dealt]
+        return [
+            dataclasses.replace(
+                _collate(trees, mesh.device),
+                filler=trees is filler,
+                first_sample=trees[0].episodes.start - numbers.start,
+            )
+            for trees in dealt
+        ]
 
     def _micro_batches(self, episodes: Sequence[Episode], own: range, pp: int) -> Iterator[list[_Tree]]:
         if self.most_episodes:

@@ -20,6 +20,7 @@ from anyshard.checkpoint.stored import Base
 from anyshard.comm.group import Group
 from anyshard.comm.mesh import Mesh
 from anyshard.config.alignment import RlConfig
+from anyshard.config.layers import Balancing
 from anyshard.config.train import TrainConfig
 from anyshard.data.sample import Samples
 from anyshard.engine.engine import Engine
@@ -79,7 +80,7 @@ class Reinforcement(Recipe):
 
         models = [plan.architecture, *(companion.architecture for companion in companions.values())]
         self._longest_short = tuple(limit for model in models if (limit := model.longest_short_sequence))
-        self._branches = not any(model.delta for model in models)
+        self._branches = not any(model.delta or model.balancing != Balancing() for model in models)
         parallel = config.parallel_of("generator")
         mesh = world.mesh(plan.model.layout(parallel, world.size))
         resources.callback(mesh.close)

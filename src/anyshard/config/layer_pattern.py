@@ -35,6 +35,8 @@ def _value(node: ast.expr) -> int | list[int]:
         left, right = _value(node.left), _value(node.right)
         if isinstance(node.op, ast.Add) and isinstance(left, list) and isinstance(right, list):
             return left + right
+        if isinstance(node.op, ast.Mult) and isinstance(left, int) and isinstance(right, int):
+            return min(left * right, MAX_LAYERS + 1)
         repeated, times = (left, right) if isinstance(left, list) else (right, left)
         if isinstance(node.op, ast.Mult) and isinstance(repeated, list) and isinstance(times, int):
             return repeated * min(times, MAX_LAYERS // max(len(repeated), 1) + 1)
