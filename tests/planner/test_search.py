@@ -168,7 +168,7 @@ def test_the_few_best_plans_are_those_of_the_whole_search(top):
 
 
 def test_a_mixture_gets_expert_parallelism_where_tokens_are_cheaper_to_move_than_gradients():
-    qwen = Architecture(12, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
+    qwen = Architecture(24, 2048, 6144, 32, 4, 128, 151936, 4096, gated=True, activation="silu", mlp_bias=False)
     qwen = dataclasses.replace(qwen, block_pattern=pattern_of(["attention"], ["experts"]), experts=Experts(128, 8, 768))
 
     def best(batch, devices, ep=None):

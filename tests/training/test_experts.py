@@ -160,7 +160,7 @@ def steps_through(config, course):
 def test_rl_balances_alike_under_every_layout_and_the_generator_gets_the_bias(tmp_path):
     save_chat_model(tmp_path / "policy", "glm4-moe")
     prompts = write_records(tmp_path / "data.jsonl", [{"prompt": question} for question in QUESTIONS])
-    flags = {"hf_model": tmp_path / "policy", "reward_fn": f"{REWARDS}:letters", "data_path": prompts, "lr": 1e-3}
+    flags = {"hf_model": tmp_path / "policy", "reward_function": f"{REWARDS}:letters", "data_path": prompts, "lr": 1e-3}
     flags |= {"global_batch_size": 3, "samples_per_prompt": 3, "train_iters": 2, "max_new_tokens": 4, "seq_length": 40}
     flags |= {"moe_aux_loss_coeff": 0.5, "moe_aux_loss_samples": 2, "moe_router_bias_update_rate": 0.2}
     flags |= {"input_key": "prompt", "quiet": True, "threads": 1}
