@@ -90,6 +90,8 @@ def _size(x: Any) -> int:
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
     """On `meta` tensors PyTorch spells attention out, where a GPU runs one kernel."""
+    if value.shape[-1] != query.shape[-1]:
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True)[0]
     return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, 0.0, True)[0]
 
 

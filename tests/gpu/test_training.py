@@ -13,7 +13,7 @@ from anyshard.optim.update import Rates
 from drills.features import DECODER_TASKS, ENCODER_TASKS, model_folder, write_data
 from tests.support.models import DECODERS, MODELS
 from tests.support.ranks import train_as_hosts
-from tests.support.runs import AWKWARD, GPT2, as_argv, assert_identical, assert_same_steps, run, run_all
+from tests.support.runs import AWKWARD, GPT2, LATENT, as_argv, assert_identical, assert_same_steps, run, run_all
 from tests.support.tasks import FLAGS, run_tasks, tied_task
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_fallback")]
@@ -41,6 +41,21 @@ def task_flags(folder, family, task):
 def test_every_family(folder, family):
     flags = task_flags(folder, family, "sft" if family in DECODERS else "masked-lm")
     assert_same_steps(run(flags | GPU).steps, run(flags | CPU).steps)
+
+
+@pytest.mark.parametrize("packing", [{}, PACKED], ids=["whole", "packed"])
+@pytest.mark.parametrize(
+    "more",
+    [
+        LATENT | {"kv_channels": None, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128},
+        {"softmax_type": "learnable", "kv_channels": 64, "window_size": [127, 0], "window_attn_skip_freq": "2"},
+        {"kv_channels": 256, "attention_output_gate": True},
+    ],
+    ids=["latent", "sinks", "wide"],
+)
+def test_attentions_variants_at_their_real_widths(more, packing):
+    flags = FUSED | more | packing
+    assert_same_steps(run(flags | GPU).steps, run(flags | CPU).steps, rel=5e-2)
 
 
 @pytest.mark.parametrize("task", DECODER_TASKS | ENCODER_TASKS)

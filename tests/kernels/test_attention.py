@@ -14,9 +14,10 @@ from anyshard.kernels.choice import card_capability
 from anyshard.kernels.cuda.attention import cudnn_route, flash_route
 from anyshard.kernels.eager import attention as eager
 from anyshard.kernels.hashing import dropout_factors
+from anyshard.kernels.interface import Rotation
 from anyshard.kernels.mask import AttentionMask, ScoreDropout, Tree
 from anyshard.kernels.strips import balanced_strips
-from tests.support.kernels import assert_twins
+from tests.support.kernels import assert_twins, normal
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 PACKED = [(1, 1, 0), (1, 131, 0), (3, 5, 0), (1, 20, 0)]
@@ -35,7 +36,7 @@ CASES = {
     "trees": ([(2, 40, 0), (1, 75, 0)], {"tree": True}),
     "trees, a window and ALiBi": ([(1, 9, 0), (1, 75, 0)], {"tree": True, "window": 6, "alibi": True}),
     "sinks": ([(1, 1, 0), (1, 37, 0), (2, 5, 0)], {"sinks": True, "scale": 0.4}),
-    "narrow values": ([(1, 70, 0)], {"values": 0.5}),
+    "narrow values and sinks": ([(1, 70, 0)], {"values": 0.5, "sinks": True}),
     "wide values, sinks and a window": (
         [(2, 20, 0)],
         {"values": 2, "sinks": True, "window": 7, "kv_of_head": [0, 1, 1, 1]},
@@ -192,10 +193,22 @@ def test_triton_attends_in_16_bits(device, dim, dtype, major):
     compare(triton_attention(device, major), reference.attention, mask, dim, dtype, device)
 
 
-@pytest.mark.parametrize(("dim", "options"), [(192, {"values": 2 / 3}), (256, {"cap": 2.0, "sinks": True})])
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(192, {"values": 2 / 3}), pytest.param(256, {"cap": 2.0, "sinks": True}, marks=pytest.mark.slow)],
+)
 def test_triton_attends_with_wide_heads(device, dim, options):
     mask = make_mask([(1, 3, 0), (1, 140, 0)], device, **options)
     compare(triton_attention(device), reference.attention, mask, dim, BF16, device, **options)
+
+
+@pytest.mark.parametrize(("dim", "pairs", "interleaved"), [(192, 32, True), (11, 3, False), (6, 3, True)])
+def test_triton_rotates_the_last_channels_as_its_twin(device, dim, pairs, interleaved):
+    from anyshard.kernels.triton.latent_rotation import rotate_last
+
+    rotation = Rotation(*(normal(13, 1, width).to(device) for width in (dim + 2, pairs)))
+    ours, twin = (partial(f, rotation=rotation, interleaved=interleaved) for f in (rotate_last, reference.rotate_last))
+    assert_twins(ours, twin, [(13, 3, dim)], F32, device)
 
 
 @pytest.mark.gpu

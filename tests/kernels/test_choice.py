@@ -20,7 +20,7 @@ from anyshard.kernels.cuda.attention import newer_flash
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.eager import attention as eager_attention
 from benchmarks.meta_step import META, training
-from tests.support.kernels import LLAMA
+from tests.support.kernels import LATENT, LLAMA
 from tests.support.runs import AWKWARD, as_argv, assert_same_steps, run
 
 CPU = torch.device("cpu")
@@ -88,6 +88,23 @@ def test_the_check_passes_sound_kernels_and_finds_broken_ones(dtype):
     masks = list(trial_masks(demands, CPU).values())
     assert checker.attention(eager_attention.attention, masks) is None
     assert checker.attention(lambda q, k, v, mask: reference.attention(q, k, v, mask._replace(window=None)), masks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
+def test_the_check_finds_attention_that_drops_a_scale_a_cap_or_sinks(dtype):
+    from anyshard.kernels.triton.attention import triton_route
+
+    demands = Demands(dataclasses.replace(LATENT, score_scale=3.0, score_cap=50.0, sinks="learned"), dtype, 64)
+    checker, masks = Checker(demands, CPU), [trial_masks(demands, CPU)["whole rows"]]
+    assert checker.attention(triton_route(9).attend, masks) is None
+    for change in ({"scale": None}, {"cap": None}, {"sinks": None}):
+
+        def dropping(query, key, value, mask, change=change):
+            return reference.attention(query, key, value, mask._replace(**change)) + 0 * mask.sinks.sum()
+
+        assert checker.attention(dropping, masks).startswith("differs from plain PyTorch by"), change
+    assert "rotate_last" in demands.operations and checker.operation("rotate_last", reference.rotate_last) is None
+    assert checker.operation("rotate_last", lambda x, rotation, _: reference.rotate_last(x, rotation, False))
 
 
 def train_with_faults_on_rank_1(flags):

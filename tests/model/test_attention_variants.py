@@ -14,12 +14,15 @@ import anyshard
 from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import by_name, piece_in_memory
+from anyshard.cli.main import main
 from anyshard.config.architecture import Architecture, pattern_of
 from anyshard.config.layers import Latent
+from anyshard.inference.cache import KeyValueCache
 from anyshard.layout.boxes import Box
 from tests.model.test_families import ONE_STEP, RANDOM_TOKENS, first_samples, reference
 from tests.support.generation import REQUESTS, assert_greedy
-from tests.support.runs import join_boxes, run_all
+from tests.support.runs import AWKWARD, assert_identical, assert_same_steps, join_boxes, run, run_all
+from tests.support.runs import LATENT as LATENT_FLAGS
 
 LLAMA = Architecture(
     2, 24, 37, 6, 2, 4, 131, 400, norm="rmsnorm", activation="silu", gated=True, positions="rope", tied=False,
@@ -41,6 +44,7 @@ MODELS = {
     "whole LayerNorms": dataclasses.replace(VARIED, qk_norm_whole=True, norm="layernorm", score_cap=None),
     "head norms": dataclasses.replace(VARIED, sinks="zero", score_cap=None, qkv_bias=True),
 }
+TOKENIZER = {"tokenizer_type": "NullTokenizer", "vocab_size": 130}
 THEIR_NAMES = {
     "embedding": "embed_tokens", "final_norm": "norm", "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm", "gate": "mlp.gate_proj", "up": "mlp.up_proj", "down": "mlp.down_proj",
@@ -151,7 +155,8 @@ def assert_matches(name, model, flags, got):
     ("processes", "layouts"),
     [
         (1, [{}, {"kernels": "reference"}]),
-        (3, [{"tp": 3, "sequence_parallel": True}, {"cp": 3, "zero_stage": 3}]),
+        (3, [{"tp": 3, "sequence_parallel": True}]),
+        pytest.param(3, [{"cp": 3, "zero_stage": 3}, {"tp": 3, "kernels": "triton"}], marks=pytest.mark.slow),
         pytest.param(
             4,
             [
@@ -183,8 +188,82 @@ def generate(folders, flags):
 def test_generation_matches(models, tp):
     arguments = (
         [folder for _, folder in models.values()],
-        {"tp": tp, "tokenizer_type": "NullTokenizer", "vocab_size": 130},
+        {"tp": tp, **TOKENIZER},
     )
     results = generate(*arguments) if tp == 1 else anyshard.spawn(generate, tp, *arguments)[0]
     for (model, _), (requests, completions) in zip(models.values(), results, strict=True):
         assert_greedy(model, requests, completions)
+
+
+def test_generation_keeps_only_the_latents_and_merges_adapters(tmp_path, monkeypatch):
+    flags = (
+        AWKWARD
+        | LATENT_FLAGS
+        | {"num_layers": 2, "train_iters": 2, "lr": 0.1, "lora_rank": 2, "save": tmp_path / "run"}
+    )
+    trained = {name.split(".")[2] for name in join_boxes(run(flags | {"lora_targets": ["query", "value"]}).gradients)}
+    assert trained == {"query_down", "query", "key_value_down", "key_value"}
+    assert (
+        main(
+            [
+                "checkpoint",
+                "convert",
+                str(tmp_path / "run"),
+                str(tmp_path / "merged"),
+                "--merge-lora",
+                "--to",
+                "anyshard",
+                "--weights-only",
+            ]
+        )
+        == 0
+    )
+    shapes, of_layer, found = set(), KeyValueCache.of_layer, []
+
+    def watched(*arguments):
+        shapes.add((stored := of_layer(*arguments))[:, 0, :, 0].shape)
+        return stored
+
+    monkeypatch.setattr(KeyValueCache, "of_layer", watched)
+    for name in ("run", "merged"):
+        with anyshard.Generator.from_flags({"load": tmp_path / name, **TOKENIZER}) as generator:
+            completions = generator.generate(REQUESTS[:2], anyshard.Sampling(temperature=0))
+        found.append([value for completion in completions for value in completion.log_probs])
+    assert found[0] == pytest.approx(found[1], abs=1e-4) and shapes == {(1, 1, 7 + 4)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        LATENT_FLAGS | {"softmax_type": "learnable", "no_rope_freq": "2"},
+        LATENT_FLAGS | {"q_lora_rank": None, "qk_layernorm": False, "lora_rank": 2, "lora_dropout": 0.2},
+        {
+            "softmax_type": "learnable",
+            "attention_output_gate": True,
+            "window_size": [4, 0],
+            "window_attn_skip_freq": "2",
+        },
+    ],
+    ids=["latent", "latent with LoRA", "sinks"],
+)
+def test_runs_with_dropout_do_not_depend_on_the_layout(model):
+    flags = AWKWARD | model | {"num_layers": 2, "train_iters": 3, "lr": 1e-3}
+    # With three tokens, one of four ranks has none of its own.
+    short = {"seq_length": 3, "micro_batch_size": 1}
+    layouts = [
+        {"tp": 2, "cp": 2, "sequence_parallel": True, "kernels": "triton", "recompute_granularity": "selective"},
+        {"tp": 2, "pp": 2, "sequence_parallel": True, "pipeline_schedule": "zero-bubble", "micro_batch_size": 2},
+        {"cp": 4, "zero_stage": 3, "recompute_granularity": "full"},
+        {"tp": 4, "sequence_parallel": True, **short},
+        {"tp": 2, "sequence_parallel": True, "bf16": True, "fp8": True},
+        {"pp": 2, "bitwise": True, "micro_batch_size": 1},
+    ]
+    *same, fewer, rounded, exact = run_all(4, [flags | layout for layout in layouts])
+    alone = run(flags)
+    for got in same:
+        assert_same_steps(got.steps, alone.steps)
+        got.tensors()
+    assert_same_steps(fewer.steps, run(flags | short).steps)
+    assert rounded.column("loss") == pytest.approx(alone.column("loss"), rel=0.02)
+    assert_identical(exact.tensors(), run(flags | {"bitwise": True, "micro_batch_size": 1}).tensors())

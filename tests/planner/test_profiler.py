@@ -24,7 +24,7 @@ from anyshard.planner.job import Job
 from anyshard.planner.machines import cpu_machine
 from anyshard.planner.profile import read_profile, write_profile
 from anyshard.state.param import WeightGradients
-from tests.support.runs import AWKWARD, GPT2, as_argv, assert_same_steps, read_steps, run, run_all
+from tests.support.runs import AWKWARD, GPT2, LATENT, as_argv, assert_same_steps, read_steps, run, run_all
 
 JOB = AWKWARD | {"train_iters": 2, "global_batch_size": 4}
 SAMPLE = Path(__file__).with_name("profile-v1.json")
@@ -109,12 +109,16 @@ WIDE = {"hidden_size": 48, "ffn_hidden_size": 128, "seq_length": 64, "global_bat
         GPT2 | WIDE | {"optimizer": "sgd", "bf16": True},
         AWKWARD | WIDE | {"attention_dropout": 0, "hidden_dropout": 0, "fp16": True},
         AWKWARD | WIDE | {"lora_rank": 2},
+        AWKWARD | WIDE | LATENT,
+        pytest.param(
+            AWKWARD | WIDE | {"attention_output_gate": True, "softmax_type": "learnable"}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_estimate_of_a_blocks_memory_is_what_the_block_keeps(flags):
     job, profile = profile_here(flags)
     (measured,), machine = profile.measurements, profile.machine
-    assert [section.name for section in measured.sections] == ["embedding", "block", "head"]
+    assert [section.name.split()[0] for section in measured.sections] == ["embedding", "block", "head"]
     cost = measured.sections[1].at(1)
     estimate = job.costs(machine.speeds, True, 1, False, [1]).layers[0].at(1)
     assert (estimate.kept, estimate.output) == pytest.approx((cost.kept, cost.output), rel=0.12)

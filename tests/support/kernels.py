@@ -1,13 +1,19 @@
 """Comparing a kernel with its twin: the same rounded inputs, the twin in float32, outputs and gradients alike."""
 
+import dataclasses
+
 import torch
 
-from anyshard.config.architecture import Architecture
+from anyshard.config.architecture import Architecture, pattern_of
+from anyshard.config.layers import Latent
 
 LLAMA = Architecture(
     4, 48, 40, 6, 2, 8, 131, 64, norm="rmsnorm", activation="silu", gated=True, positions="rope",
     qkv_bias=False, attention_output_bias=False, mlp_bias=False,
 )  # fmt: skip
+LATENT = dataclasses.replace(
+    LLAMA, num_kv_heads=6, head_dim=24, latent=Latent(16, 16, 8, 16), block_pattern=pattern_of(["latent"], ["mlp"])
+)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 """Of a tensor's largest value: for 16 bits, twice the spacing of the type."""
 

@@ -46,6 +46,14 @@ GPT2 = AWKWARD | {
     "group_query_attention": False,
     "num_query_groups": None,
 }
+LATENT = {
+    "multi_latent_attention": True,
+    "group_query_attention": False,
+    "num_query_groups": None,
+    "qk_layernorm": True,
+}
+LATENT |= {"q_lora_rank": 9, "kv_lora_rank": 7, "qk_head_dim": 6, "qk_pos_emb_head_dim": 4, "v_head_dim": 5}
+"""What gives AWKWARD latent attention."""
 
 
 @dataclass

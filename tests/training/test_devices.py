@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Lora, pattern_of
-from anyshard.config.layers import Delta, Experts
+from anyshard.config.layers import Delta, Experts, Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
 from anyshard.layout.grid import Layout
 from benchmarks import traffic
 from benchmarks.meta_step import H100, meta_batch, meta_engine, step, training, triton_launches
-from tests.support.kernels import LLAMA
+from tests.support.kernels import LATENT, LLAMA
 
 A100, BF16 = (8, 0), torch.bfloat16
 NOISY = dataclasses.replace(LLAMA, attention_dropout=0.1, hidden_dropout=0.1, positions="alibi")
@@ -89,6 +89,34 @@ def test_each_mask_takes_one_launch_of_its_own_kernel(architecture, lengths, set
     launches, largest = watch(architecture, lengths, **settings)
     assert {name: count for name, count in launches.items() if name in ROUTES} == {route: 2 * LLAMA.num_layers}
     assert largest < 1500**2 / 4
+
+
+SINKS = dataclasses.replace(LLAMA, num_layers=1, sinks="learned", head_dim=64)
+WIDE = dataclasses.replace(LLAMA, num_layers=1, head_dim=256, qk_norm=True, qk_norm_whole=True, attention_gate=True)
+DEEPSEEK = dataclasses.replace(LATENT, num_layers=1, head_dim=192, latent=Latent(16, 16, 64, 128))
+CUDNN_ITSELF = "_scaled_dot_product_cudnn_attention"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lengths", "card", "route"),
+    [
+        (SINKS, WHOLE, H100, CUDNN_ITSELF),
+        (dataclasses.replace(SINKS, sliding_window=128), PACKED, H100, "_flash_attention_forward"),
+        (dataclasses.replace(WIDE, score_cap=50.0), WHOLE, H100, "attention_forward"),
+        (WIDE, WHOLE, H100, "cuDNN"),
+        (WIDE, WHOLE, (10, 0), "_flash_attention_forward"),
+        (DEEPSEEK, WHOLE, (10, 0), "cuDNN"),
+        (DEEPSEEK, PACKED, H100, "_flash_attention_forward"),
+    ],
+)
+def test_sinks_caps_and_wide_heads_take_a_fused_kernel(architecture, lengths, card, route):
+    launches, _ = watch(architecture, lengths, card=card)
+    assert launches[route] == 2 and ROUTES & launches.keys() <= {route}
+
+
+@pytest.mark.parametrize("architecture", [SINKS, WIDE, DEEPSEEK])
+def test_attentions_variants_never_wait_for_the_device(fake_world, architecture):
+    watch(architecture, PACKED, layout=Layout(2, 1, 2, (1,), cp=2), sequence_parallel=True, fsdp=True)
 
 
 def test_the_fallback_makes_no_mask_of_length_squared_and_avoids_cudnn(monkeypatch):

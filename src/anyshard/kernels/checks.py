@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -35,6 +36,7 @@ from anyshard.kernels.strips import balanced_strips
 WHOLE_ROW = 128
 """The length that stands in for the run's own."""
 _TOKENS = 37
+_CAP = 2.0
 _MOST_LOGITS = 20_000
 _GROUPED_SHAPES = (((0, 131, 1, 0, 300, 0), 272, 320), ((3, 0, 21), 131, 141))
 """The groups' sizes and the widths: large and aligned as in training, then small and uneven."""
@@ -96,7 +98,19 @@ def _products(kernel: Products, inputs: _Inputs) -> list[Tensor]:
 def _add_norm(kernel: Any, inputs: _Inputs) -> list[Tensor]:
     width = inputs.model.hidden_size
     total, normed = kernel(inputs.leaf(_TOKENS, width), None, inputs.norm(width))
-    return inputs.with_gradients([normed, *kernel(total, inputs.leaf(_TOKENS, width), inputs.norm(width))])
+    results = [normed, *kernel(total, inputs.leaf(_TOKENS, width), inputs.norm(width))]
+    for inner in _inner_norm_widths(inputs.model):
+        results.append(kernel(inputs.leaf(_TOKENS, inner), None, inputs.norm(inner))[1])
+    return inputs.with_gradients(results)
+
+
+def _inner_norm_widths(a: Architecture) -> list[int]:
+    """Return the widths of attention's norms, where the rotation's kernel does not take them in."""
+    if a.latent and a.latent.norm_eps is not None:
+        return [rank for rank in (a.latent.query_rank, a.latent.key_value_rank) if rank]
+    if a.qk_norm and a.qk_norm_whole:
+        return [heads * a.head_dim for heads in (a.num_heads, a.num_kv_heads)]
+    return [a.head_dim] if a.qk_norm and a.clip_qkv else []
 
 
 def _rotation(inputs: _Inputs) -> Rotation:
@@ -117,7 +131,7 @@ def _split_heads(kernel: Any, inputs: _Inputs) -> list[Tensor]:
         [a.num_heads, a.num_kv_heads, a.num_kv_heads],
         _rotation(inputs) if a.positions == "rope" else None,
     )
-    in_kernel = a.qk_norm and not (a.qk_norm_whole or a.clip_qkv)
+    in_kernel = a.qk_norm and not _inner_norm_widths(a)
     norms = [inputs.norm(a.head_dim) if in_kernel else None for _ in range(2)]
     return inputs.with_gradients(kernel(inputs.leaf(_TOKENS, sum(counts), a.head_dim), counts, rotation, *norms))
 
@@ -202,9 +216,9 @@ def _attention(masks: Sequence[AttentionMask], kernel: AttentionKernel, inputs: 
             query, key, value = query.contiguous(), key.contiguous(), inputs.leaf(len(fused), a.num_heads, a.value_dim)
         if a.sinks:
             mask = mask._replace(sinks=inputs.leaf(a.num_heads).float() + 2)
-        if a.score_cap:
-            # Scores must come near the cap for a kernel that ignores it to be found.
-            mask = mask._replace(cap=min(a.score_cap, 2 * (a.score_scale or a.head_dim**-0.5) * a.head_dim**0.5))
+        if a.score_scale:
+            # Scores stay near 1, where the tolerance holds. A power of two rounds nothing.
+            query = query * 2.0 ** -round(math.log2(a.score_scale * a.head_dim**0.5))
         queries, keys = (slice(tokens.start, tokens.stop) for tokens in (mask.queries, mask.keys))
         results += inputs.with_gradients([kernel(query[queries], key[keys], value[keys], mask)])
     return results
@@ -355,7 +369,9 @@ def trial_masks(demands: Demands, device: torch.device) -> dict[str, AttentionMa
         dropout = ScoreDropout(0.25, keys, -12345, range(a.num_heads))
         masks["dropout"] = AttentionMask(packing, a.causal, None, slopes, dropout)
     sinks = torch.zeros(a.num_heads, dtype=torch.float32, device=device) if a.sinks else None
-    masks = {name: mask._replace(scale=a.score_scale, cap=a.score_cap, sinks=sinks) for name, mask in masks.items()}
+    # The trial's scores would stay far below the model's cap, and a kernel that ignored it would pass.
+    cap = _CAP if a.score_cap else None
+    masks = {name: mask._replace(scale=a.score_scale, cap=cap, sinks=sinks) for name, mask in masks.items()}
     if demands.strips:
         for name, mask in list(masks.items()):
             masks[f"strips of {name}"] = mask._replace(strip=balanced_strips(mask, 3)[1])

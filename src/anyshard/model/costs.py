@@ -154,7 +154,9 @@ class Estimator:
         """matrices: the elements that each token is multiplied by, of the `held` ones, which are all read."""
         a, size = self.architecture, tokens * self.element_bytes
         whole, own, inner = size * a.hidden_size, self._own_bytes(tokens), size * work.activations
-        product = self._seconds(2 * tokens * matrices, held * self.element_bytes + 4 * whole + inner, 4)
+        gathered = work.unsplit if self.sequence_parallel else 0
+        multiplied = matrices - gathered * a.hidden_size * (1 - 1 / self.layout.tp)
+        product = self._seconds(2 * tokens * multiplied, held * self.element_bytes + 4 * whole + inner, 4)
         weights = 0.0 if a.lora else product + self._seconds(0, 8 * held, 4)
         scores = size * work.scores if self.on_cpu else 0
         mixing = self._seconds(tokens * work.mixing_flops / _MIXING_EFFICIENCY, 4 * scores, 8)
@@ -184,7 +186,8 @@ class Estimator:
             working=2 * whole + size * work.working,
             deferred=0.0 if a.lora else 4 * whole + inner,
             output=own,
-            summed=whole,
+            # A gather is half a sum, and a block has two of those.
+            summed=whole + size * gathered / 4,
         )
 
     def _section(

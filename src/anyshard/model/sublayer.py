@@ -32,6 +32,9 @@ class Work(NamedTuple):
     """Elements that context-parallel ranks send each other in the forward pass."""
     dispatched: float = 0.0
     """Elements that are dealt out to experts."""
+    unsplit: float = 0.0
+    """Outputs of products with the hidden state whose matrices no rank splits. Sequence parallelism shares out their
+    tokens, and then gathers them."""
 
 
 class Sublayer(nn.Module):

@@ -123,8 +123,8 @@ def _arguments(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -
         *(spans, depths, seen_until, mask.slopes, row_keys, column_keys),
         *(mask.queries.start, mask.queries.stop, mask.keys.start, mask.keys.stop),
         *(tokens, min(mask.window or _NO_WINDOW, _NO_WINDOW), keep_threshold(probability), 1 / (1 - probability)),
-        *(heads, heads // key.shape[1], dim, value.shape[2], mask.causal),
-        *(mask.scale or dim**-0.5, mask.cap, *_tile_channels(query, value)),
+        *(mask.cap, heads, heads // key.shape[1], dim, value.shape[2], mask.causal),
+        *(mask.scale or dim**-0.5, *_tile_channels(query, value)),
     )
 
 

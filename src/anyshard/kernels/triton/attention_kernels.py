@@ -107,14 +107,14 @@ def _block(step, first, clear_from, clear, tokens, BLOCK: tl.constexpr, MASKED: 
 
 
 @inlined
-def _products(a, a_tail, b, b_tail, SCALE: tl.constexpr, CAP: tl.constexpr, TAIL: tl.constexpr):
+def _products(a, a_tail, b, b_tail, cap, SCALE: tl.constexpr, TAIL: tl.constexpr):
     """Return a @ b.T, scaled and capped, and the cap's derivative there, which is not to be used without one."""
     products = dot(a, tl.trans(b), None)
     if TAIL:
         products = dot(a_tail, tl.trans(b_tail), products)
-    if CAP is not None:
-        tanh = 1 - 2 / (tl.exp2(tl.minimum(products * (2 * _LOG2_E * SCALE / CAP), 64.0)) + 1)
-        products, slope = tanh * (_LOG2_E * CAP), 1 - tanh * tanh
+    if cap is not None:
+        tanh = 1 - 2 / (tl.exp2(tl.minimum(products * (2 * _LOG2_E * SCALE / cap), 64.0)) + 1)
+        products, slope = tanh * (_LOG2_E * cap), 1 - tanh * tanh
     else:
         products *= _LOG2_E * SCALE
         slope = products
@@ -150,9 +150,9 @@ def dropout_keys(token_keys, spans, row_keys, column_keys, tokens, site, first_h
 def attention_forward(
     out, log_sums, sinks, query, key, value, query_stride, key_stride, value_stride,
     spans, depths, seen_until, slopes, row_keys, column_keys,
-    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor,
+    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
-    SCALE: tl.constexpr, CAP: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr, VALUES: tl.constexpr,
+    SCALE: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr, VALUES: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     # Late queries see the most keys, so they start first.
@@ -175,7 +175,7 @@ def attention_forward(
             places, j = _block(step, first, clear_from, clear, key_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
             k, k_tail = _parts(key, j, key_stride, DIM, CHANNELS, TAIL)
-            scores, _ = _products(q, q_tail, k, k_tail, SCALE, CAP, TAIL)
+            scores, _ = _products(q, q_tail, k, k_tail, cap, SCALE, TAIL)
             scores = _scores(scores, i[:, None], j[None, :], seen, depths, seen_until, slopes, head, window, MASKED)
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
@@ -193,9 +193,9 @@ def attention_forward(
 def attention_query_gradient(
     of_query, deltas, upstream, out, log_sums, query, key, value, query_stride, key_stride, value_stride,
     spans, depths, seen_until, slopes, row_keys, column_keys,
-    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor,
+    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
-    SCALE: tl.constexpr, CAP: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr, VALUES: tl.constexpr,
+    SCALE: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr, VALUES: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Also writes `deltas`, the dot product of each output with its gradient, for the other kernel."""
@@ -220,14 +220,14 @@ def attention_query_gradient(
             places, j = _block(step, first, clear_from, clear, key_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
             k, k_tail = _parts(key, j, key_stride, DIM, CHANNELS, TAIL)
-            scores, slope = _products(q, q_tail, k, k_tail, SCALE, CAP, TAIL)
+            scores, slope = _products(q, q_tail, k, k_tail, cap, SCALE, TAIL)
             scores = _scores(scores, i[:, None], j[None, :], seen, depths, seen_until, slopes, head, window, MASKED)
             of_weights = dot(g, tl.trans(_rows(value, j, value_stride, WIDTH, VALUES)), None)
             if row_keys is not None:
                 kept = is_kept(tl.load(row_keys + of_head + i)[:, None], tl.load(column_keys + j)[None, :], threshold)
                 of_weights = tl.where(kept, of_weights * factor, 0.0)
             of_scores = tl.exp2(scores - log_sum[:, None]) * (of_weights - delta[:, None])
-            of_scores = rounded(of_scores if CAP is None else of_scores * slope, k.dtype)
+            of_scores = rounded(of_scores if cap is None else of_scores * slope, k.dtype)
             gradient = dot(of_scores, k, gradient)
             if TAIL:
                 tail_gradient = dot(of_scores, k_tail, tail_gradient)
@@ -241,9 +241,9 @@ def attention_query_gradient(
 def attention_key_gradients(
     of_key, of_value, deltas, upstream, log_sums, query, key, value, query_stride, key_stride, value_stride,
     spans, depths, seen_until, slopes, row_keys, column_keys,
-    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor,
+    first_query, query_stop, first_key, key_stop, tokens, window, threshold, factor, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
-    SCALE: tl.constexpr, CAP: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr, VALUES: tl.constexpr,
+    SCALE: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr, VALUES: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Scores are [keys, queries] here."""
@@ -269,7 +269,7 @@ def attention_key_gradients(
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
             q, q_tail = _parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
             g = _rows(upstream + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES)
-            scores, slope = _products(k, k_tail, q, q_tail, SCALE, CAP, TAIL)
+            scores, slope = _products(k, k_tail, q, q_tail, cap, SCALE, TAIL)
             scores = _scores(scores, i[None, :], j[:, None], seen, depths, seen_until, slopes, head, window, MASKED)
             weights = tl.exp2(scores - tl.load(log_sums + of_head + i)[None, :])
             of_weights, applied = dot(v, tl.trans(g), None), weights
@@ -278,7 +278,7 @@ def attention_key_gradients(
                 of_weights, applied = tl.where(kept, of_weights * factor, 0.0), tl.where(kept, weights, 0.0)
             value_gradient = dot(rounded(applied, g.dtype), g, value_gradient)
             of_scores = weights * (of_weights - tl.load(deltas + of_head + i)[None, :])
-            of_scores = rounded(of_scores if CAP is None else of_scores * slope, q.dtype)
+            of_scores = rounded(of_scores if cap is None else of_scores * slope, q.dtype)
             key_gradient = dot(of_scores, q, key_gradient)
             if TAIL:
                 tail_gradient = dot(of_scores, q_tail, tail_gradient)

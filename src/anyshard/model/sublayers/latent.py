@@ -59,6 +59,7 @@ class LatentAttention(Sublayer):
             also_kept=work.also_kept + (0 if latent.norm_eps is None else latents),
             # The gradients of the heads, and then those of the two products that they came from.
             working=work.working + 2 * heads * (2 * a.head_dim + latent.value_dim),
+            unsplit=latents,
         )
 
     @staticmethod
