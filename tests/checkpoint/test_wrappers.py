@@ -128,6 +128,7 @@ def test_adapters_leave_the_tower_in_their_base_and_out_of_their_targets(tmp_pat
     assert not [name for name, _ in adapted.named_parameters() if "vision" in name and "lora" in name]
 
 
+@pytest.mark.slow
 def test_a_reward_model_keeps_its_wrapper_and_without_a_tower_is_a_text_model(tmp_path):
     save_gemma3(tmp_path / "in")
     data = write_records(tmp_path / "pairs.jsonl", [{"prompt": "the", "chosen": " a", "rejected": " no"}] * 4)
@@ -141,6 +142,7 @@ def test_a_reward_model_keeps_its_wrapper_and_without_a_tower_is_a_text_model(tm
         assert open_checkpoint(tmp_path / kind).architecture.score_head == "linear"
 
 
+@pytest.mark.slow
 def test_new_tokens_leave_the_processor_its_own(tmp_path):
     save_gemma3(tmp_path / "in")
     path, named = tmp_path / "in" / "tokenizer_config.json", {"boi_token": "<|im_start|>", "eoi_token": "<|im_end|>"}
