@@ -155,5 +155,6 @@ def _bare_batch(tokens: Tensor, positions: Tensor, lengths: Tensor) -> MicroBatc
     return MicroBatch(
         tokens=tokens, positions=positions, dropout_keys=torch.zeros_like(tokens, dtype=torch.int32), segments=(),
         extras={SEQUENCE_LENGTHS: lengths}, fields={}, rows_per_sample=(), real_tokens=len(tokens), weight_sum=0.0,
-        filler=False, scored_on_host=np.zeros(0, np.int64), first_sample=0, **dict.fromkeys(unused, tokens[:0]),
+        filler=False, scored_on_host=np.zeros(0, np.int64), weights_on_host=np.zeros(0, np.float32), first_sample=0,
+        **dict.fromkeys(unused, tokens[:0]),
     )  # fmt: skip
