@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from anyshard import Generator, Request, Sampling
+from anyshard.comm.group import Group
 from anyshard.config.architecture import pattern_of
 from anyshard.config.layers import Experts
 from anyshard.config.parallel import ParallelConfig
@@ -272,6 +273,16 @@ def test_the_check_passes_sound_kernels_and_finds_broken_ones(dtype):
     assert checker.operation("shuffling", ReadingAbsentRows()).startswith(wrong)
     assert checker.grouped_fp8(EmulatedFp8(CpuGroupedProducts(), dtype), fp8.E5M2) is None
     assert checker.grouped_fp8(OneFormat(REFERENCE.grouped, F32), fp8.E5M2).startswith(wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_tritons_kernels_pass_the_check(dtype):
+    kernels = choice.choose_kernels(
+        training(MIXTURE, dtype, None, fp8=True), torch.device("cpu"), ParallelConfig(kernels="triton"), Group()
+    )
+    assert kernels.warnings == ()
+    assert {kernels.names[name] for name in ("grouped", "grouped_fp8", "shuffling")} == {"Triton"}
 
 
 @pytest.mark.parametrize(
