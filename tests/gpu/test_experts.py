@@ -3,14 +3,11 @@
 import pytest
 import torch
 
-import anyshard
 from anyshard.config.parallel import ParallelConfig
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.interface import Groups, Shuffle
-from anyshard.objectives.causal import CrossEntropy
-from anyshard.optim.update import Rates
 from benchmarks.meta_step import training
-from tests.gpu.test_training import CPU, FUSED, GPU, SHORT
+from tests.gpu.test_training import CPU, FUSED, GPU, SHORT, assert_never_waits
 from tests.kernels.test_experts import MIXTURE as ARCHITECTURE
 from tests.support.kernels import TOLERANCES, assert_close
 from tests.support.ranks import train_as_hosts
@@ -77,15 +74,7 @@ def test_bitwise_runs_are_identical_wherever_the_experts_live():
 
 @pytest.mark.parametrize("more", [{}, {"fp8": True, "hidden_size": 1024}, {"disable_bias_linear": False}], ids=str)
 def test_a_step_never_waits_for_the_gpu(more):
-    with anyshard.Trainer(WIDE | GPU | {"moe_ffn_hidden_size": 1024} | more) as trainer:
-        trainer.step()
-        batches = trainer._recipe.batches(trainer._run, range(7, 14))
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            figures = trainer._run.engine.launch_step(batches, CrossEntropy(), Rates(1e-3, 1e-3, 0.1), 2, 1.0)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert figures.tolist()[1] == sum(batch.real_tokens for batch in batches)
+    assert_never_waits(WIDE | GPU | {"moe_ffn_hidden_size": 1024} | more)
 
 
 @pytest.fixture(params=["auto", "triton"])

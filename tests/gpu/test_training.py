@@ -189,7 +189,11 @@ def test_a_checkpoint_goes_from_a_gpu_to_the_cpu(tmp_path):
     ids=str,
 )
 def test_a_step_never_waits_for_the_gpu(more):
-    with anyshard.Trainer(FUSED | GPU | more) as trainer:
+    assert_never_waits(FUSED | GPU | more)
+
+
+def assert_never_waits(flags):
+    with anyshard.Trainer(flags) as trainer:
         trainer.step()
         batches = trainer._recipe.batches(trainer._run, range(7, 14))
         torch.cuda.set_sync_debug_mode("error")
