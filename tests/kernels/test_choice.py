@@ -59,8 +59,8 @@ def wrong_in_the_backward_pass(function):
 
 
 class NoTemperature(reference.Softmax):
-    def __init__(self, logits, labels, first_id, temperature):
-        super().__init__(logits, labels, first_id, 1.0)
+    def __init__(self, logits, labels, first_id, temperature, cap=None):
+        super().__init__(logits, labels, first_id, 1.0, cap)
 
 
 class AlwaysAdding(reference.Products):
