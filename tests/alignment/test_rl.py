@@ -77,6 +77,14 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
+def test_policy_and_value_model_train_with_muon_and_resume(flags, tmp_path):
+    config = variants(flags)["ppo"] | {"optimizer": "muon", "param_groups": "*.key.*:optimizer=adam"}
+    (expected,), saving = run_rl(1, config), config | {"save": tmp_path}
+    first, second = run_rl(2, saving | {"tp": 2, "value_pp": 2, "exit_interval": 1}, saving | {"fsdp": True})
+    assert_same_rl_steps(first.steps + second.steps, expected.steps)
+
+
 @pytest.mark.parametrize("processes", LAYOUTS)
 def test_no_role_s_layout_changes_the_run(flags, alone, processes):
     cases = LAYOUTS[processes]

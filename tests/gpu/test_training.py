@@ -69,6 +69,8 @@ def test_every_objective(folder, task):
     [
         {"lora_rank": 2, "lora_dropout": 0.1},
         {"optimizer": "lamb"},
+        {"optimizer": "muon", "param_groups": "*.key.*:optimizer=adam,lr-mult=2"},
+        {"optimizer": "muon", "optimizer_cpu_offload": True},
         {"recompute_granularity": "full"},
         {"recompute_granularity": "selective"},
         {"optimizer_cpu_offload": True, "optimizer": "lamb"},

@@ -18,6 +18,7 @@ from anyshard.optim.newton_schulz import orthogonalize, steps_of
 from benchmarks import meta_step, traffic
 from benchmarks.meta_step import meta_batch, meta_engine, training, triton_launches
 from tests.support.kernels import LLAMA
+from tests.support.models import save_tiny_model
 from tests.support.runs import AWKWARD, assert_identical, assert_same_steps, on_ranks, run, run_all, train_each
 from tests.support.tasks import run_tasks, tied_task
 from tests.support.updates import assert_same_change, recorded_course, replay, trained_copies
@@ -186,6 +187,19 @@ def test_the_layout_does_not_change_the_result(processes, cases):
             assert_identical(got.tensors(), alone(model).tensors())
         else:
             torch.testing.assert_close(got.tensors(), alone(model).tensors(), rtol=0, atol=2e-4, msg=str(layout))
+
+
+@pytest.mark.slow
+def test_latent_and_delta_layers_and_extra_depths_do_not_depend_on_the_layout(tmp_path):
+    common = {"tokenizer_type": "NullTokenizer", "vocab_size": 130, "mock_data": True, "seq_length": 17, "lr": 1e-3}
+    common |= {"global_batch_size": 4, "train_iters": 3, "optimizer": "muon", "quiet": True, "threads": 1}
+    configs = [MIXTURE | {"mtp_num_layers": 1}]
+    for family in ("deepseek-v3", "qwen3-next", "gpt-oss"):
+        save_tiny_model(family, tmp_path / family)
+        configs.append(common | {"hf_model": tmp_path / family})
+    for got, expected in zip(run_all(4, [config | {"tp": 2, "pp": 2} for config in configs]), run_all(1, configs)):
+        assert_same_steps(got.steps, expected.steps)
+        assert got.tensors().keys() == expected.saved.keys()
 
 
 @pytest.mark.slow

@@ -23,6 +23,10 @@ def stacks_for(**flags):
     return stacks_of(muon_tensors(MUON, model_tensors(architecture).values()), MUON)
 
 
+def work_of(shared):
+    return [sum(len(experts) * stack.flops for jobs in own for stack, experts in jobs) for own in shared]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_each_matrix_goes_to_one_of_its_holders_in_a_round_of_bounded_size(seed, monkeypatch):
     draw = random.Random(seed)
@@ -55,6 +59,12 @@ def test_the_work_of_a_real_model_is_shared_evenly(flags, layout):
     sizes = {"num_layers": 32, "hidden_size": 4096, "ffn_hidden_size": 14336, "num_attention_heads": 32}
     stacks = stacks_for(**sizes, **flags, num_query_groups=8)
     shared = sharing.share_out(stacks, layout)
-    work = [sum(len(experts) * stack.flops for jobs in own for stack, experts in jobs) for own in shared]
+    work = work_of(shared)
     # No matrix is split, so one of them is as close as ranks can be sure to come.
     assert max(work) - min(work) <= max(stack.flops for stack in stacks)
+
+
+def test_the_rank_with_a_large_dense_matrix_takes_fewer_experts():
+    stacks = stacks_for(num_layers=2, ffn_hidden_size=2000, num_experts=128, moe_ffn_hidden_size=24, moe_layer_freq=2)
+    work = work_of(sharing.share_out(stacks, Layout(dp=2, layer_split=(2,))))
+    assert max(work) - min(work) <= max(stack.flops for stack in stacks if stack.of_experts)

@@ -50,6 +50,15 @@ def assert_nothing_changed(by_rank):
         assert_identical(*(join_boxes([held for move in moves for held in move[side]]) for side in (1, 0)))
 
 
+@pytest.mark.slow
+def test_muons_momentum_moves_with_the_experts():
+    config = SHORT | {"optimizer": "muon", "num_experts": 5, "param_groups": "*.key.*:optimizer=adam"}
+    course = [{"pp": 2, "zero_stage": 1}, {"pp": 1, "ep": 4}, {"tp": 2, "ep": 2, "fsdp": True}]
+    (by_rank,) = zip(*anyshard.spawn(take_courses, 4, [config], course))
+    assert_same_steps(by_rank[0][0], run(config).steps[:4])
+    assert_nothing_changed(by_rank)
+
+
 def test_a_run_goes_on_unchanged_through_four_layouts(tmp_path):
     metrics = tmp_path / "metrics.jsonl"
     configs = [SHORT | {"metrics_file": metrics}, SHORT | {"bf16": True, "optimizer": "lamb", "lora_rank": 2}]

@@ -1,5 +1,6 @@
 """Which tensors Muon can take, and the matrices that it sees in them."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Stack:
         """Of one expert."""
         return self.each * self.rows * self.columns
 
-    @property
+    @functools.cached_property
     def flops(self) -> int:
         """Of one expert, in one Newton-Schulz step."""
         short, long = sorted((self.rows, self.columns))

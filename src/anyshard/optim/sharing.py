@@ -1,5 +1,7 @@
 """Which rank orthogonalizes which of Muon's matrices, and in which round. Every rank works out the same answer."""
 
+import heapq
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,24 +24,38 @@ class Job(NamedTuple):
 def share_out(stacks: Sequence[Stack], layout: Layout) -> list[list[list[Job]]]:
     """Return the jobs of each rank, by round.
 
-    A matrix goes to a rank that holds part of it, so an expert that lies whole on a rank never travels. Experts have
-    the least choice and are dealt first. The dense matrices, largest first, then fill the gaps.
+    A matrix goes to a rank that holds part of it, so an expert that lies whole on a rank never travels. Dense matrices
+    go where the experts leave the most time. They are large, so the experts are then dealt again around them.
     """
-    loads = [0] * layout.world_size
+    holders, largest_first = _Holders(layout), sorted(stacks, key=lambda stack: -stack.flops)
+    routed, dense = ([stack for stack in largest_first if stack.of_experts == wanted] for wanted in (True, False))
+    expected = _deal(routed, holders, [0] * layout.world_size)
+    fixed = _deal(dense, holders, list(map(_flops, expected)))
+    around = _deal(routed, holders, list(map(_flops, fixed)))
+    return [list(_rounds(first + second)) for first, second in zip(fixed, around)]
+
+
+def _deal(stacks: Sequence[Stack], holders: "_Holders", loads: list[int]) -> list[list[Job]]:
+    """Give each matrix to the holder with the least load, which then grows. Returns the jobs of each rank."""
     jobs: list[list[Job]] = [[] for _ in loads]
-    holders = _Holders(layout)
-    for stack in sorted(stacks, key=lambda stack: (not stack.of_experts, -stack.flops)):
+    for stack in stacks:
         for experts, ranks in holders.of(stack).items():
-            each, extra = divmod(len(experts), len(ranks))
-            idlest = set(sorted(ranks, key=loads.__getitem__)[:extra])
-            start = experts.start
+            counts, queue = Counter[int](), sorted((loads[rank], rank) for rank in ranks)
+            for _ in experts:
+                _, rank = queue[0]
+                counts[rank] += 1
+                loads[rank] += stack.flops
+                heapq.heapreplace(queue, (loads[rank], rank))
             # Consecutive experts go to consecutive ranks, which is how ZeRO shards them.
-            for rank in ranks if each else sorted(idlest):
-                count = each + (rank in idlest)
-                jobs[rank].append(Job(stack, range(start, start + count)))
-                loads[rank] += count * stack.flops
-                start += count
-    return [list(_rounds(own)) for own in jobs]
+            start = experts.start
+            for rank in sorted(counts):
+                jobs[rank].append(Job(stack, range(start, start + counts[rank])))
+                start += counts[rank]
+    return jobs
+
+
+def _flops(jobs: Sequence[Job]) -> int:
+    return sum(len(experts) * stack.flops for stack, experts in jobs)
 
 
 class _Holders:
