@@ -94,7 +94,9 @@ def save_with_tower(folder, name):
         text_type.removesuffix("_text"), text_config=text, vision_config=vision, image_token_id=IMAGE, **tied
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.2)
     model.save_pretrained(folder)

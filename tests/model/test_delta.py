@@ -13,6 +13,7 @@ from anyshard.checkpoint.initial import Initializer
 from anyshard.cli.main import main
 from anyshard.config.layers import Delta
 from anyshard.config.train import TrainConfig
+from anyshard.cost.machine import Speeds
 from anyshard.inference import generator, recurrent
 from anyshard.layout.grid import Layout
 from anyshard.model.embedding import Embedding
@@ -20,6 +21,7 @@ from anyshard.model.sublayers.delta import GatedDelta
 from drills.features import write_data
 from tests.inference.test_generator import generate_each
 from tests.model.test_families import ONE_STEP, first_samples
+from tests.support import insides
 from tests.support.alignment import QUESTIONS, REWARDS, assert_same_gradients, run_rl, save_chat_model, write_records
 from tests.support.generation import REQUESTS, assert_greedy
 from tests.support.models import save_tiny_model
@@ -35,6 +37,7 @@ MODELS = {
     "lora": HYBRID | {"lora_rank": 2, "lora_dropout": 0.1},
     # At CP 4, some ranks have no token and some no head.
     "two tokens": HYBRID | {"seq_length": 2, "global_batch_size": 1, "linear_num_value_heads": 3},
+    "muon": HYBRID | {"optimizer": "muon", "num_experts": 3, "mtp_num_layers": 1},
     "long": HYBRID | {"seq_length": 150, "linear_attention_freq": "[1]*3", "linear_conv_kernel_dim": 1},
 }
 FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "selective"}
@@ -49,6 +52,7 @@ FURTHER = [
     ("awkward", {"tp": 2, "kernels": "triton"} | SELECTIVE),
     ("lora", {"tp": 2, "cp": 2, "sequence_parallel": True} | FULL),
     ("lora", {"tp": 2, "pp": 2} | SELECTIVE),
+    ("muon", {"tp": 2, "ep": 2, "fsdp": True}),
     ("long", {"cp": 4, "fsdp": True} | FULL),
     ("long", {"tp": 2, "kernels": "reference"} | SELECTIVE),
 ]
@@ -157,6 +161,23 @@ def test_ppo_with_a_recurrent_policy_or_critic_does_not_depend_on_the_layout(sav
         assert max(got.column("logprob_gap")) < 1e-4
 
 
+@SLOW
+@pytest.mark.parametrize("flags", [{}, SELECTIVE], ids=["all", "selective"])
+def test_a_block_keeps_about_the_bytes_that_the_planner_counts(flags):
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 48, "hidden_dropout": 0, "seq_length": 128}
+    with anyshard.Trainer(MODELS["long"] | sizes | flags) as trainer:
+        plan, saved = insides.plan_of(trainer), []
+        mesh = trainer.live_model.world.mesh(plan.execution.layout)
+        subject = plan.model.subject("block of kind 0", mesh, plan.config.parallel, plan.kernels)
+        hidden, batch = subject.inputs(8)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            subject.run(hidden.requires_grad_(), batch)
+    storages = (x.untyped_storage() for x in saved if not isinstance(x, torch.nn.Parameter))
+    kept = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    cost = plan.model.costs(Speeds(1, 1, 0), True, 1, False, [8]).layers[0].passes[8]
+    assert kept == pytest.approx(cost.kept - cost.freed * bool(flags), rel=0.05)
+
+
 def new_architecture(flags):
     return TrainConfig.from_dict(flags).model.new_architecture(131, 17)
 
@@ -188,6 +209,11 @@ def test_the_flags_have_megatrons_defaults_and_the_heads_start_with_short_and_lo
 def test_what_cannot_work_is_refused_by_name(flags, message, capsys):
     assert main(["train", *as_argv(HYBRID | flags), "--dry-run"]) == 2
     assert re.search(message, " ".join(capsys.readouterr().err.split()))
+
+
+def test_megatrons_formats_are_refused(saved, tmp_path, capsys):
+    assert main(["checkpoint", "convert", str(saved[1]), str(tmp_path / "out"), "--to", "megatron-dist"]) == 2
+    assert "delta" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_flags_that_contradict_a_stored_model_are_refused():

@@ -59,7 +59,7 @@ _HYBRID = {
     "linear_value_head_dim": 10,
 }
 _HYBRID_MOE = {**_QWEN_MOE, **_HYBRID, "shared_expert_intermediate_size": 28}
-_MROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 1, 0]}
 
 # Name: (model_type, config). All have a vocabulary of 131 and no dropout.
 CLASSIC = {

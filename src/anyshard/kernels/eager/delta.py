@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from anyshard.config.layers import Delta
+from anyshard.kernels.eager.products import fast_products
 from anyshard.kernels.reference_delta import heads_of
 from anyshard.kernels.sequences import Round, Sequences
 
@@ -91,6 +92,7 @@ def _scan(rounds: Iterator[_Chunks], state: Tensor) -> Iterator[tuple[_Chunks, T
         live.mul_(c.from_start[:, -1:]).baddbmm_(c.key.mT, updates * c.to_end)
 
 
+@fast_products()
 def _forward(
     inputs: Sequence[Tensor], sequences: Sequences, shape: Delta, state: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
@@ -144,6 +146,7 @@ class _DeltaRule(torch.autograd.Function):
         return out
 
     @staticmethod
+    @fast_products()
     def backward(ctx: Any, gradient: Tensor) -> Any:
         saved, sequences, shape = ctx.saved_tensors, ctx.sequences, ctx.shape
         inputs, inverses = saved[:3], saved[3:]
