@@ -2,7 +2,8 @@
 
 python -m benchmarks.releases [--models Kimi-K2 ...] [--folder DIR]
 
-Each is opened at full size, and two experts of a layer are read and expanded. Times are processor seconds.
+Each is opened at full size, and two experts of a layer are read and expanded. The export is of a copy with
+as many tensors but narrow ones, so it shows the cost of their number. Times are processor seconds.
 """
 
 import argparse
@@ -16,12 +17,13 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.huggingface.read import open_huggingface
-from anyshard.checkpoint.huggingface.write import export_dtype, huggingface_views
+from anyshard.checkpoint.huggingface.write import export_dtype, huggingface_views, write_huggingface
 from anyshard.checkpoint.tensorfile import TensorFileWriter
 from anyshard.layout.boxes import Box, Shape
 from tests.support.releases import RELEASES
 
 TENSORS_IN_A_FILE = 1000
+NARROWED = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank")
 
 
 def as_stored(name: str, shape: Shape, method: str | None) -> dict[str, tuple[Shape, torch.dtype]]:
@@ -62,7 +64,11 @@ def measure(name: str, folder: Path) -> str:
     start = time.process_time()
     source.read(weight, share)
     rate = share.numel / (time.process_time() - start)
-    return f"{name:<16}{tensors:>9}{opening:>8.1f}{rate / 1e6:>20.0f}"
+    narrow = {key: 32 for key in NARROWED if key in RELEASES[name]} | {"quantization_config": {}}
+    write_sparse(folder / "narrow", RELEASES[name] | narrow)
+    source, start = open_huggingface(str(folder / "narrow")), time.process_time()
+    write_huggingface(source, folder / "export")
+    return f"{name:<16}{tensors:>9}{opening:>8.1f}{rate / 1e6:>20.0f}{time.process_time() - start:>10.1f}"
 
 
 def main() -> None:
@@ -70,7 +76,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["gpt-oss-20b", "DeepSeek-V3", "Kimi-K2"], choices=RELEASES)
     parser.add_argument("--folder", help="where to write; the default is the temporary folder")
     options = parser.parse_args()
-    print(f"{'model':<16}{'tensors':>9}{'open s':>8}{'million weights/s':>20}")
+    print(f"{'model':<16}{'tensors':>9}{'open s':>8}{'million weights/s':>20}{'export s':>10}")
     for name in options.models:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             print(measure(name, Path(folder)), flush=True)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -174,6 +175,19 @@ def test_a_release_has_as_many_parameters_as_in_transformers(tmp_path, name):
 def test_what_is_not_supported_is_refused_by_name(tmp_path, name, changes, message):
     with pytest.raises(InputError, match=message):
         architecture_of(RELEASES[name] | changes, tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"model_type": "llama4"}, {"quantization_config": {"quant_method": "awq"}}])
+def test_a_model_on_the_hub_is_refused_before_its_weights_are_downloaded(tmp_path, monkeypatch, change):
+    (tmp_path / "config.json").write_text(json.dumps(RELEASES["Kimi-K2"] | change))
+    asked = []
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda _, **how: asked.extend(how["allow_patterns"]) or tmp_path
+    )
+    with pytest.raises(InputError, match=r"^\S*config.json: .*(llama4|awq)"):
+        open_huggingface("someone/huge")
+    assert "config.json" in asked and "model.safetensors" not in asked
 
 
 def test_kimi_k2_exports_as_deepseek_v3_with_its_expert_bias_in_float32(tmp_path):

@@ -1,6 +1,6 @@
 """The later families against transformers: their files, loss, gradients and greedy tokens.
 
-A model joins through `LATER` or `VARIANTS` in tests/support/models.py. One start of the processes trains them all.
+A model joins through `LATER` or `VARIANTS` in tests/support/models.py. Two starts of processes train them all.
 """
 
 import copy
@@ -60,19 +60,18 @@ def one_step_each(configs):
 def trained(request, saved):
     """For each model whose test is selected, and each layout: the step's record and its whole gradients."""
     tests = [item for item in request.session.items if item.module is request.module and "trained" in item.fixturenames]
-    configs = {}
+    by_processes, steps = {4: {}, 2: {}}, {}
     for name in (item.callspec.params["name"] for item in tests):
-        folder = saved(name)[1]
-        configs[name, "split"] = (
-            flags_of(folder) | SPLIT | {"sequence_parallel": list(LATER | VARIANTS).index(name) % 2 == 1}
-        )
-        experts = {"ep": 2} if huggingface_assets(str(folder))[0].experts else {}
-        configs[name, "sharded"] = flags_of(folder) | {"zero_stage": 3, **experts}
-    by_rank = anyshard.spawn(one_step_each, 4, list(configs.values()))
-    return {
-        case: (results[0][0], join_boxes([box for _, boxes in results for box in boxes]))
-        for case, results in zip(configs, zip(*by_rank))
-    }
+        flags, odd = flags_of(saved(name)[1]), list(LATER | VARIANTS).index(name) % 2 == 1
+        by_processes[4][name, "split"] = flags | SPLIT | {"sequence_parallel": odd}
+        experts = {"ep": 2} if huggingface_assets(flags["hf_model"])[0].experts else {}
+        # Two processes cost a third as much. On four, each expert has two replicas to be sharded over.
+        by_processes[2 if name in LATER else 4][name, "sharded"] = flags | {"zero_stage": 3, **experts}
+    for processes, configs in by_processes.items():
+        by_rank = anyshard.spawn(one_step_each, processes, list(configs.values())) if configs else []
+        for case, results in zip(configs, zip(*by_rank)):
+            steps[case] = results[0][0], join_boxes([box for _, boxes in results for box in boxes])
+    return steps
 
 
 @EACH

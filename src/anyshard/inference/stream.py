@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.huggingface.experts import indexed_by_expert
 from anyshard.checkpoint.huggingface.write import check_exportable, export_dtype, export_tensor, huggingface_views
 from anyshard.checkpoint.live import read_on_first_rank
 from anyshard.checkpoint.lora import merged
@@ -42,6 +43,8 @@ def stream_weights(
     specs, mesh = model_tensors(architecture), source.mesh
     held = [box for box in weights if (mesh.experts if specs[box.name].per_expert else mesh.dense).is_first]
     try:
-        read_on_first_rank(source.mesh.host, held, about, lambda live: receive(tensors(merged(live))))
+        read_on_first_rank(
+            source.mesh.host, held, about, lambda live: receive(tensors(merged(indexed_by_expert(live))))
+        )
     finally:
         serving = False

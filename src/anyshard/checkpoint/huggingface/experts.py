@@ -1,17 +1,17 @@
 """The forms in which files hold a layer's routed experts: a matrix for each, or all of them in one tensor."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.stored import Piece, copy_from_pieces
+from anyshard.checkpoint.stored import Checkpoint, Piece, copy_from_pieces
 from anyshard.checkpoint.views import Part, View
 from anyshard.layout.boxes import Box, Shape
 from anyshard.layout.specs import TensorSpec
-from anyshard.store.paths import AnyPath
 
 GATE_UP, DOWN = "experts.gate_up", "experts.down"
 CopyBox = Callable[[Box, Tensor], object]
@@ -124,20 +124,25 @@ def slabs(view: View) -> list[View]:
     return [View((1, *view.shape[1:]), (replace(part, box=box),)) for box in boxes]
 
 
-def one_piece(place: AnyPath, pieces: list[Piece]) -> Piece:
-    """Join the matrices of a logical tensor's experts, so that a read finds its own without a search of them all."""
-    if len(pieces) == 1:
-        return pieces[0]
-    name, last = pieces[0].name, pieces[-1].box
-    by_expert: list[list[Piece]] = [[] for _ in range(last.offset[0] + 1)]
-    for piece in pieces:
-        by_expert[piece.box.offset[0]].append(piece)
+def indexed_by_expert(source: Checkpoint) -> Checkpoint:
+    """Return the same checkpoint, in which reading one expert does not search the pieces of hundreds."""
+    of_experts = (name for name in source.weight_names if name.rpartition(".")[0].endswith((GATE_UP, DOWN)))
+    joined = {name: [_joined(source, name)] for name in of_experts if len(source.pieces[name]) > 1}
+    return replace(source, pieces={**source.pieces, **joined}) if joined else source
+
+
+def _joined(source: Checkpoint, name: str) -> Piece:
+    pieces, places = source.pieces[name], defaultdict[int, list[int]](list)
+    for place, piece in enumerate(pieces):
+        for expert in piece.box.along(0):
+            places[expert].append(place)
 
     def copy_to(box: Box, out: Tensor) -> None:
-        copy_from_pieces(place, name, [piece for expert in box.along(0) for piece in by_expert[expert]], box, out)
+        near = sorted({place for expert in box.along(0) for place in places.get(expert, ())})
+        copy_from_pieces(source.path, name, [pieces[place] for place in near], box, out)
 
-    shape = [start + size for start, size in zip(last.offset, last.size)]
-    return Piece(name, Box.whole(shape), functools.reduce(torch.promote_types, {p.dtype for p in pieces}), copy_to)
+    dtype = functools.reduce(torch.promote_types, {piece.dtype for piece in pieces})
+    return Piece(name, Box.whole(source.shape(name)), dtype, copy_to)
 
 
 def _as_one_expert(matrix: Tensor) -> Tensor:

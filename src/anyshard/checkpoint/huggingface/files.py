@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,11 @@ def weight_files(folder: AnyPath) -> list[AnyPath]:
     return []
 
 
-def locate(name_or_folder: str, weights: bool) -> AnyPath:
-    """Return a folder with the model's files. The network is used only if the cache lacks some."""
+def locate(name_or_folder: str, weights: bool, check: Callable[[AnyPath], None] = lambda folder: None) -> AnyPath:
+    """Return a folder with the model's files. The network is used only if the cache lacks some.
+
+    `check` is shown the folder with the small files, and may refuse the model before its weights are downloaded.
+    """
     folder = path_of(name_or_folder)
     if (folder / CONFIG).is_file():
         return folder
@@ -79,7 +83,7 @@ def locate(name_or_folder: str, weights: bool) -> AnyPath:
         raise InputError(f"{folder} is no Hugging Face model: it is not a folder with a {CONFIG}.")
     if not (name := _HUB_NAME.fullmatch(name_or_folder)):
         raise InputError(f"{name_or_folder} does not exist; give a folder, or a name such as openai-community/gpt2.")
-    return _from_hub(name["repository"], name["revision"], weights)
+    return _from_hub(name["repository"], name["revision"], weights, check)
 
 
 def _files_of(folder: AnyPath, name: str) -> list[AnyPath]:
@@ -98,7 +102,7 @@ def _has_weights(folder: AnyPath) -> bool:
     return any((files := _files_of(folder, name)) and all(path.exists() for path in files) for name in _WEIGHTS)
 
 
-def _from_hub(repository: str, revision: str | None, weights: bool) -> AnyPath:
+def _from_hub(repository: str, revision: str | None, weights: bool, check: Callable[[AnyPath], None]) -> AnyPath:
     import huggingface_hub
 
     def download(*patterns: str) -> Path:
@@ -114,12 +118,15 @@ def _from_hub(repository: str, revision: str | None, weights: bool) -> AnyPath:
         folder = download_small(repository, list(_ASSETS), revision)
         for name in _WEIGHTS:
             if (folder / CONFIG).exists() and not usable(folder):
+                check(folder)
                 folder = download(name, name + INDEX_SUFFIX)
                 if not usable(folder) and (shards := _files_of(folder, name)):
                     folder = download(*(shard.name for shard in shards))
     except Exception as error:  # The hub's client raises the errors of whichever HTTP library its version uses.
         if cached:
             return cached
+        if isinstance(error, InputError):
+            raise
         reason = " ".join(str(error).split())[:200]
         raise InputError(
             f"{repository} is no folder here, and the Hugging Face hub did not give it ({reason}). "

@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from anyshard.checkpoint.huggingface.experts import DOWN, GATE_UP, one_piece
+from anyshard.checkpoint.huggingface.experts import indexed_by_expert
 from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json, Rows
 from anyshard.checkpoint.huggingface.files import CONFIG, locate, read_assets, read_json, weight_files
@@ -30,7 +30,7 @@ def is_huggingface(path: AnyPath) -> bool:
 
 def open_huggingface(name_or_folder: str) -> Checkpoint:
     """Open a folder, or NAME[@REVISION] on the hub. A folder with a config and no weights has no pieces."""
-    folder = locate(name_or_folder, weights=True)
+    folder = locate(name_or_folder, weights=True, check=_check_config)
     family, config = _read_family(folder)
     with _naming_config(folder):
         scheme = scheme_of(config)
@@ -41,16 +41,21 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
     config |= _settle_tying(family, config, stored)
     architecture = _architecture(folder, family, config, {name: tensor.shape for name, tensor in stored.items()})
     pieces = by_name(_pieces(folder, family, architecture, stored))
-    for name in (name for name in pieces if name.endswith((GATE_UP + ".weight", DOWN + ".weight"))):
-        pieces[name] = [one_piece(folder, pieces[name])]
     pieces |= _carried_pieces(carried)
-    return Checkpoint("hf", folder, architecture, pieces, assets=read_assets(folder))
+    return indexed_by_expert(Checkpoint("hf", folder, architecture, pieces, assets=read_assets(folder)))
 
 
 def huggingface_assets(name_or_folder: str) -> tuple[Architecture, dict[str, bytes]]:
     """Return the model, with the heads that its config names, and its tokenizer's files. No weights are fetched."""
     folder = locate(name_or_folder, weights=False)
     return _architecture(folder, *_read_family(folder), None), read_assets(folder)
+
+
+def _check_config(folder: AnyPath) -> None:
+    family, config = _read_family(folder)
+    with _naming_config(folder):
+        scheme_of(config)
+        Architecture(**family.read_config(config))
 
 
 def _text_and_rest(

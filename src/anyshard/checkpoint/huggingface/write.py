@@ -12,7 +12,7 @@ from torch import Tensor
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.huggingface.carrying import carrying
 from anyshard.checkpoint.huggingface.choice import caveats, choose_family
-from anyshard.checkpoint.huggingface.experts import slabs
+from anyshard.checkpoint.huggingface.experts import indexed_by_expert, slabs
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from anyshard.checkpoint.huggingface.heads import write_heads
@@ -87,7 +87,7 @@ def write_huggingface(
     max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
     """Write tensor by tensor, calling `progress` with the size of each. Without `dtype`, each keeps its own."""
-    source = merged(source)
+    source = merged(indexed_by_expert(source))
     architecture = source.architecture
     if architecture is None:
         raise InputError(f"{source.path} holds a model that is not anyshard's transformer, so it has no family.")

@@ -46,6 +46,7 @@ QWEN3_5_MOE_TEXT = replace(
     write=_write_with_experts,
     required={**QWEN3_NEXT.required, **_FIXED_ROUTING},
     layer={**_LAYER, **SHARED_EXPERT},
+    scores=False,
 )
 QWEN3_5_TEXT = replace(
     QWEN3_NEXT,
