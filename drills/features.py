@@ -121,6 +121,10 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
         first, second, before, after = first | same, second | same, first["pp"], second["pp"]
     if draw.random() < 0.2:
         config |= {"global_batch_size": None, "step_batch_size_schedule": "0:2 100:5"}
+    if family in DECODERS and not config["lora_rank"]:
+        config["mtp_num_layers"] = draw.choice([None, None, None, 1, 2])
+        if not any("expert" in key for key in MODELS[family][1]) and draw.random() < 0.2:
+            config |= {"moe_use_upcycling": True, "num_experts": 4, "moe_upcycling_granularity": draw.choice([1, 2])}
     kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
     if experts := huggingface_assets(str(config["hf_model"]))[0].experts:
         config |= draw_balancing(draw, experts.bias and not config["lora_rank"])

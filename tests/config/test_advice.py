@@ -50,7 +50,7 @@ def test_all_advice_names_flags_that_exist():
 @pytest.mark.parametrize(
     "line",
     [
-        "--expert-model-parallel-size 1 --mtp-num-layers 0 --moe-grouped-gemm false",
+        "--expert-model-parallel-size 1 --hybrid-mlp-ratio 0 --moe-grouped-gemm false",
         "--padded-vocab-size 128 --fsdp-double-buffer --fsdp-manual-registration",
         "--exit-signal SIGTERM --enable-experimental --dataloader-fast-cache-load --eval-micro-batch-size 1",
     ],

@@ -8,11 +8,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import anyshard
+from anyshard.config.architecture import Architecture
+from anyshard.config.parallel import ParallelConfig
+from anyshard.cost.machine import Speeds
 from anyshard.data.microbatch import collate
 from anyshard.data.sample import Row, Sample
+from anyshard.errors import InputError
 from anyshard.model.depths import weights_by_depth
+from anyshard.model.transformer import Transformer
+from anyshard.planner.choice import Recompute, stages_of
+from anyshard.planner.memory import rank_elements
 from tests.support import insides
 from tests.support.models import save_tiny_model
 from tests.support.runs import AWKWARD, GPT2, assert_identical, assert_same_steps, run, run_all
@@ -209,3 +217,47 @@ def test_validation_does_not_run_the_depths():
         insides.engine_of(trainer).staged.stages[0].depths.register_forward_pre_hook(lambda *_: calls.append(1))
         assert trainer.evaluate() == plain.evaluate() and not calls
         assert trainer.step()["loss"] == pytest.approx(plain.step()["loss"], rel=1e-6) and calls
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_planner_counts_what_each_rank_holds_and_moves_layers_away(tied):
+    a = Architecture(8, 64, 256, 4, 4, 16, 300, 32, tied=tied, prediction_depths=2, prediction_loss=0.1)
+    model, plain = Transformer(a, 32), Transformer(a.trunk, 32)
+    costs = model.costs(Speeds(1e12, 1e11, 1e-6), True, 1, False, [1])
+    for pp in (1, 2, 3):
+        layout = model.layout(ParallelConfig(pipeline_model_parallel_size=pp), pp)
+        stages = stages_of(costs, layout.layer_split, 1, Recompute())
+        for rank in range(pp):
+            held = sum(spec.numel for spec in model.tensors().values() if rank in spec.holders(layout))
+            assert rank_elements(costs, stages[rank::pp], pp)[0] == held
+    config = ParallelConfig(pipeline_model_parallel_size=2)
+    assert (plain.layout(config, 2).layer_split, model.layout(config, 2).layer_split) == ((4, 4), (6, 2))
+
+
+@pytest.mark.slow
+def test_the_operations_that_depths_add_are_counted():
+    counted, stated = [], []
+    for depths in (0, 2):
+        with anyshard.Trainer(
+            DEPTHS | {"mtp_num_layers": depths, "kernels": "reference", "global_batch_size": 1}
+        ) as trainer:
+            with FlopCounterMode(display=False) as counter:
+                tokens = trainer.step()["tokens"]
+            counted.append(counter.get_total_flops() / tokens)
+            stated.append(insides.plan_of(trainer).model.flops_per_token)
+    # The counter sees attention's masked half too.
+    assert stated[1] / stated[0] == pytest.approx(counted[1] / counted[0], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"mtp_num_layers": None}, "no effect without --mtp-num-layers"),
+        ({"mtp_loss_scaling_factor": 0}, "would learn nothing"),
+        ({"mtp_use_repeated_layer": True}, "variant of multi-token prediction"),
+        ({"objective": "masked-lm", "position_embedding_type": "learned_absolute"}, "needs a decoder"),
+    ],
+)
+def test_depths_that_could_not_learn_are_refused(flags, message):
+    with pytest.raises(InputError, match=message):
+        anyshard.Trainer(DEPTHS | flags)

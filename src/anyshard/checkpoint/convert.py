@@ -10,6 +10,7 @@ import torch
 from anyshard.checkpoint.huggingface.carrying import warn_of_loss
 from anyshard.checkpoint.huggingface.peft import write_peft
 from anyshard.checkpoint.huggingface.write import MAX_SHARD_BYTES, write_huggingface
+from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.megatron.write import write_megatron
 from anyshard.checkpoint.native.write import write_checkpoint
@@ -57,7 +58,7 @@ def convert(
         write_checkpoint(source, destination, dtype, report)
     else:
         warn_of_loss(source, "Megatron's formats hold only the model that trains")
-        write_megatron(source, destination, config, dtype, report)
+        write_megatron(Initializer(0).with_whole_depths(source), destination, config, dtype, report)
 
 
 def _with_merged_adapters(source: Checkpoint) -> Checkpoint:

@@ -20,7 +20,7 @@ from anyshard.config.optimizer import STATE_KINDS
 from anyshard.errors import DamagedCheckpointError
 from anyshard.layout.boxes import Box
 from anyshard.layout.specs import TensorSpec, state_name, weight_name
-from anyshard.model.tensors import IDS, model_tensors
+from anyshard.model.tensors import IDS, model_tensors, names_in_depths
 
 T = TypeVar("T")
 _BLOCK_ROWS = 128
@@ -67,16 +67,18 @@ class Initializer:
                 added = Box.whole(spec.shape).narrow(0, range(before[spec.name].shape[0], spec.shape[0]))
                 copy_to = self._added_rows(stored, spec) if name == spec.name else lambda _, out: out.zero_()
                 pieces[name].append(Piece(name, added, stored.dtype(name), copy_to))
-        states = [name for name in stored.pieces if name != weight_name(name) and not name.startswith(CARRIED)]
-        kinds = {name.partition("/")[0] for name in states}
-        if kinds and stored.progress and stored.progress.optimizer:
-            # Under Muon, a new tensor may need a kind of state that no stored one has.
-            kinds.update(STATE_KINDS.get(stored.progress.optimizer, ()))
-        for kind in kinds:
-            for spec in (after[name] for name in after if name not in kept):
-                name = state_name(kind, spec.name)
-                pieces[name] = [Piece(name, Box.whole(spec.shape), torch.float32, lambda _, out: out.zero_())]
+        pieces |= _zero_state(stored, [spec for name, spec in after.items() if name not in kept])
         return dataclasses.replace(stored, architecture=architecture, pieces=pieces | stored.carried)
+
+    def with_whole_depths(self, stored: Checkpoint) -> Checkpoint:
+        """Add what prediction depths lack after a run that only kept them: optimizer state, and adapters."""
+        a = stored.transformer
+        if not a.prediction_depths:
+            return stored
+        specs, stepped = model_tensors(a), {weight_name(name) for name in stored.pieces if name != weight_name(name)}
+        new = [specs[name] for name in names_in_depths(a) if specs[name].trainable and name not in stepped]
+        adapters = {spec.name: [self._piece(a, spec)] for spec in new if spec.role == "adapter"}
+        return dataclasses.replace(stored, pieces={**adapters, **stored.pieces, **_zero_state(stored, new)})
 
     def _piece(self, architecture: Architecture, spec: TensorSpec) -> Piece:
         std, uniform = self.std, spec.init == "adapter" or (self.xavier and spec.init in ("projection", "residual"))
@@ -132,6 +134,20 @@ class Initializer:
             out.copy_(noise + mean()[box.within(Box.whole(spec.shape))])
 
         return copy_to
+
+
+def _zero_state(stored: Checkpoint, specs: list[TensorSpec]) -> dict[str, list[Piece]]:
+    """Return the optimizer state of tensors that have taken no step, if `stored` has that of others."""
+    states = [name for name in stored.pieces if name != weight_name(name) and not name.startswith(CARRIED)]
+    kinds = {name.partition("/")[0] for name in states}
+    if kinds and stored.progress and stored.progress.optimizer:
+        # Under Muon, a new tensor may need a kind of state that no stored one has.
+        kinds.update(STATE_KINDS.get(stored.progress.optimizer, ()))
+    shapes = {state_name(kind, spec.name): spec.shape for kind in kinds for spec in specs}
+    return {
+        name: [Piece(name, Box.whole(shape), torch.float32, lambda _, out: out.zero_())]
+        for name, shape in shapes.items()
+    }
 
 
 def _in_threads(draw: Callable[[int], T], blocks: range, threads: int) -> Iterator[T]:

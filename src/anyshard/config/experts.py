@@ -107,7 +107,8 @@ class ExpertConfig(Section):
     def conflicts(self, stored: Architecture) -> list[str]:
         """Return what the flags say against a stored model's experts."""
         if stored.experts is None:
-            return [f"--num-experts asks for {self.num_experts}, but it has none"] if self.is_mixture else []
+            fix = "add --moe-use-upcycling to make them from its MLPs"
+            return [f"--num-experts asks for {self.num_experts}, but it has none ({fix})"] if self.is_mixture else []
         stated, found = self._stated(), []
         if stated.get("groups") == stated.get("top_groups"):
             stated |= {name: 1 for name in ("groups", "top_groups") if name in stated}
@@ -154,7 +155,9 @@ class ExpertConfig(Section):
         """Return a warning for each flag that is given and does nothing to this model."""
         given = [s.name for s in settings_of(self) if getattr(self, s.name) != s.default and s.name != "num_experts"]
         if a.experts is None:
-            return [f"the model has no experts, so {' '.join(map(dashed, given))} has no effect."] if given else []
+            names = " ".join(map(dashed, ["num_experts", *given] if self.is_mixture else given))
+            fix = "--moe-use-upcycling with --num-experts makes some from a dense checkpoint"
+            return [f"the model has no experts, so {names} has no effect; {fix}."] if names else []
         idle_kinds = [k for k in self.moe_router_load_balancing_type if k != "none" and not getattr(a.balancing, k)]
         reasons = {
             "moe_router_pre_softmax": a.experts.scores != "softmax" and "the router has no softmax",

@@ -11,6 +11,7 @@ from anyshard.config.delta import DeltaConfig
 from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
 from anyshard.config.prediction import PredictionConfig
+from anyshard.config.upcycling import UpcyclingConfig
 from anyshard.errors import InputError
 
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "identity"}
@@ -137,6 +138,7 @@ class ModelConfig(Section):
     attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig, kw_only=True)
     delta: DeltaConfig = dataclasses.field(default_factory=DeltaConfig, kw_only=True)
     experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
+    upcycling: UpcyclingConfig = dataclasses.field(default_factory=UpcyclingConfig, kw_only=True)
     prediction: PredictionConfig = dataclasses.field(default_factory=PredictionConfig, kw_only=True)
 
     def check(self) -> None:
@@ -247,14 +249,17 @@ class ModelConfig(Section):
         return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
 
     def adapt_architecture(self, stored: Architecture, source: str, stored_wins: bool) -> Architecture:
-        """Apply the flags to a stored model. Only dropout and the reach of positions may differ from it."""
+        """Apply the flags to a stored model. Only dropout, the reach of positions and upcycling may change it."""
         adjustable = _ADJUSTABLE | (_ADJUSTABLE_WITHOUT_TABLE if stored.positions != "learned" else set())
         if stored.latent and not self.attention.softmax_scale:
             adjustable = adjustable | {"score_scale"}
+        stored = self.upcycling.applied_to(stored, self.experts, adapters=bool(stored.lora or self.lora_rank))
         changes, conflicts = {}, [] if stored_wins else self.experts.conflicts(stored) + self.delta.conflicts(stored)
         for field, (value, name) in self.stated(stored).items():
             if field in adjustable:
                 changes[field] = value
+            elif field == "ffn_hidden_size" and self.upcycling.means_an_expert(value, stored):
+                continue
             elif getattr(stored, field) != value and field != "rotary_interleaved" and not stored_wins:
                 conflicts.append(f"{name} asks for {field} = {value}, but it has {getattr(stored, field)}")
         if conflicts:

@@ -66,7 +66,7 @@ class MicroBatch:
     """The place of its first sample in the step. The others follow it."""
     scored_on_host: np.ndarray = dataclasses.field(kw_only=True)
     """`scored`, for cutting it without asking the device."""
-    weights_on_host: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.float32), kw_only=True)
+    weights_on_host: np.ndarray = dataclasses.field(kw_only=True)
 
     def part(self, tokens: range) -> "MicroBatch":
         """Return the tensors of some consecutive tokens. Those of segments, rows and samples stay whole."""

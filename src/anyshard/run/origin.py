@@ -13,7 +13,7 @@ from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
 from anyshard.data.text.tokenized import Resumed
 from anyshard.errors import DamagedCheckpointError, InputError
-from anyshard.store.paths import AnyPath, path_of
+from anyshard.store.paths import AnyPath, lies_in, path_of
 
 _READERS = 2
 """The generation of the data readers. A run records all that it has used; one that records none has used the first."""
@@ -40,6 +40,11 @@ class Origin:
 
 def candidate_origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origin]:
     """Yield where to start, best first. The caller asks for the next only if it found this one damaged."""
+    for origin in _origins(config, warn):
+        yield _for_upcycling(config, origin) if config.model.upcycling.moe_use_upcycling else origin
+
+
+def _origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origin]:
     flags = config.checkpoint
     save, load = (path_of(path).resolve() if path else None for path in (flags.save, flags.load))
     if save and holds_checkpoint(save):
@@ -162,6 +167,23 @@ def _as_flags_say(config: TrainConfig, checkpoint: Checkpoint) -> Origin:
         not flags.no_load_rng,
         flags.reset_progress,
     )
+
+
+def _for_upcycling(config: TrainConfig, origin: Origin) -> Origin:
+    """Of a dense checkpoint a new run takes only the weights. A restart finds the mixture, and goes on with it."""
+    stored, flags = origin.checkpoint, config.checkpoint
+    if stored is None:
+        raise InputError("--moe-use-upcycling needs a dense model to start from; give --load or --hf-model.")
+    if stored.transformer.experts:
+        if not (origin.progress or stored.settings.get("moe_use_upcycling")):
+            raise InputError(f"the model in {stored.path} has experts already; drop --moe-use-upcycling.")
+        return origin
+    if flags.save and lies_in(stored.path, flags.save):
+        raise InputError(
+            f"--save {flags.save} holds the dense model, and --moe-use-upcycling starts a new run; "
+            "give that folder as --load, and save elsewhere."
+        )
+    return dataclasses.replace(origin, progress=origin.progress if flags.finetune_keeps else None, load_optimizer=False)
 
 
 def _without_padding(config: TrainConfig, checkpoint: Checkpoint) -> Checkpoint:

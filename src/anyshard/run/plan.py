@@ -23,12 +23,13 @@ from anyshard.kernels.interface import Kernels
 from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.stages import grid_of, split_with_given_ends
 from anyshard.model.protocol import Model
+from anyshard.model.tensors import names_in_depths
 from anyshard.model.transformer import Transformer
 from anyshard.objectives.causal import with_heads_for
 from anyshard.objectives.encoder import as_new_encoder
 from anyshard.planner.job import Job
 from anyshard.run.class_names import with_class_names, with_stored_classes
-from anyshard.run.depths import on_devices, with_depths
+from anyshard.run.depths import export_warnings, on_devices, with_depths
 from anyshard.run.differences import differences
 from anyshard.run.execution import Execution, Hardware, plan_execution
 from anyshard.run.length import BatchSizes
@@ -37,6 +38,7 @@ from anyshard.run.lr_schedule import check_length, with_schedule
 from anyshard.run.origin import Origin, candidate_origins, restart_warnings, resumed_as
 from anyshard.run.param_groups import check_optimizer
 from anyshard.run.resume import completed, starting_progress, with_optimizer
+from anyshard.run.weights import starting_weights
 
 DEFAULT_SEQ_LENGTH = 1024
 DataOpener = Callable[[DataConfig, Tokenizer | None, DataRequest], TrainingData]
@@ -82,6 +84,13 @@ class RunPlan:
     def architecture(self) -> Architecture:
         """For all that works on the built-in transformer only. It lacks the depths that `source` only keeps."""
         return self.model.architecture or self.source.transformer
+
+    @property
+    def kept_names(self) -> list[str]:
+        """The tensors of `source` that no device holds, and that go unchanged into checkpoints and exports."""
+        stored = self.source.architecture
+        resting = names_in_depths(stored) if stored and not self.architecture.prediction_depths else []
+        return self.source.carried_names + resting
 
     @property
     def trains(self) -> bool:
@@ -150,6 +159,7 @@ def plan_run(
     warnings += _flags_without_effect(config, origin, architecture)
     if trains:
         warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
+    warnings += export_warnings(config, architecture)
     execution = plan_execution(config, model, sizes.final, hardware)
     return RunPlan(
         config=config,
@@ -275,23 +285,6 @@ def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Arc
             f"{stored.max_positions} turns it off here and in the export. --rope-type yarn stretches positions instead."
         )
     return warnings
-
-
-def starting_weights(
-    config: TrainConfig, origin: Origin, architecture: Architecture, seed: int, notes: list[str]
-) -> Checkpoint:
-    initializer = Initializer(seed, config.model.init_method_std, config.model.init_method_xavier_uniform)
-    stored = origin.checkpoint
-    if stored is None or not stored.pieces:
-        notes += [f"{stored.path} holds no weights, so the model starts from random ones."] if stored else []
-        return initializer.new_model(architecture)
-    source = initializer.extend(stored, architecture)
-    if architecture.vocab_size > stored.transformer.vocab_size:
-        notes.append(f"the vocabulary grows from {stored.transformer.vocab_size} to {architecture.vocab_size} ids.")
-    if new := [name for name in source.weight_names if name not in stored.pieces and ".lora_" not in name]:
-        more = f" and {len(new) - 8} more" if len(new) > 8 else ""
-        notes.append(f"{stored.path} has no {', '.join(new[:8])}{more}; starting from random values.")
-    return source
 
 
 def _seq_length(config: TrainConfig, origin: Origin, architecture: Architecture | None) -> int:

@@ -72,7 +72,8 @@ def base_for(
     ]
     if architecture.lora and architecture is plan.architecture and not frozen:
         # Carried tensors would be most of a checkpoint of adapters. A base has only those with rows.
-        names += [name for name in stored.carried_names if min(stored.shape(name), default=0)]
+        kept = [name for name in plan.kept_names if name in stored.pieces and ".lora_" not in name]
+        names += [name for name in kept if min(stored.shape(name), default=0)]
     return pin(stored, names, world.host) if names else None
 
 

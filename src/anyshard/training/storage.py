@@ -27,6 +27,7 @@ from anyshard.store.lease import Lease
 from anyshard.store.paths import AnyPath, path_of
 from anyshard.training.companions import Companion, outside
 
+_LARGEST_PART = 1 << 26
 Placing = Callable[[AnyPath, Callable[[AnyPath], None]], None]
 """Gets an export's folder and the function that writes the export into a new folder."""
 
@@ -139,12 +140,13 @@ class Storage:
             self._lock.close()
 
     def _carried_share(self, plan: RunPlan) -> list[Held]:
-        """Return this rank's share of the carried tensors that no base holds. It stays in the host's memory."""
+        """Return this rank's share of the tensors that no device and no base holds. It stays in the host's memory."""
         source, host, in_base = plan.source, self._world.host, self._base.tensors if self._base else {}
         if self._carried is None:
-            boxes = {name: Box.whole(source.shape(name)) for name in source.carried_names if name not in in_base}
-            own = sorted(boxes, key=lambda name: (boxes[name].numel, name))[host.rank :: host.size]
-            held = [Held(name, boxes[name], torch.empty(boxes[name].size, dtype=source.dtype(name))) for name in own]
+            boxes = {name: Box.whole(source.shape(name)) for name in plan.kept_names if name not in in_base}
+            parts = sorted((part.numel, name, part.offset, part) for name in boxes for part in _parts(boxes[name]))
+            own = parts[host.rank :: host.size]
+            held = [Held(name, box, torch.empty(box.size, dtype=source.dtype(name))) for _, name, _, box in own]
             if boxes:
                 host.together(lambda: source.read_all(held))
             self._carried = held
@@ -160,13 +162,21 @@ class Storage:
         self._lock.renew()
 
 
+def _parts(whole: Box) -> list[Box]:
+    """Cut a large tensor by rows, so that no one rank holds all of a layer's experts."""
+    if whole.numel <= _LARGEST_PART:
+        return [whole]
+    rows, step = whole.along(0), max(1, whole.size[0] * _LARGEST_PART // whole.numel)
+    return [whole.narrow(0, rows[start : start + step]) for start in rows[::step]]
+
+
 def describe(plan: RunPlan, progress: Progress | None) -> Checkpoint:
     """Return all that a checkpoint of the run holds but the tensors that ranks hold."""
     return Checkpoint(
         format=FORMAT,
         path=Path("the running model"),
-        architecture=plan.model.architecture,
-        pieces=plan.source.carried,
+        architecture=plan.source.architecture,
+        pieces={name: plan.source.pieces[name] for name in plan.kept_names},
         progress=progress,
         layout=plan.execution.layout,
         compute_dtype=plan.dtype,

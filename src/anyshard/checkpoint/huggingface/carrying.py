@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from anyshard.checkpoint.huggingface.depths import copy_views, stored_depths
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.wrapper import NEW, OLD, Wrapper, in_trunk, wrapped_name, wrapper_of
 from anyshard.checkpoint.stored import CARRIED, Checkpoint
@@ -42,6 +43,9 @@ def carrying(source: Checkpoint, family: Family, config: Json) -> Carrying:
         return Carrying(family, {})
     shapes = {name: source.shape(CARRIED + name) for name in names}
     views = {name: View(shape, (Part(CARRIED + name, Box.whole(shape)),)) for name, shape in shapes.items()}
+    # A prediction layer's copy of the embedding or the output matrix would not load once the vocabulary has changed.
+    copies = copy_views(family, source.transformer, stored_depths(family, source.transformer.num_layers, shapes)[0])
+    views |= {name: view for name, view in copies.items() if shapes.get(name, view.shape) != view.shape}
     # The text model follows the tower, since a reader takes a file to have one style of names.
     old = wrapper and wrapper.old_names and not any(name.startswith("model.") for name in beside)
     return Carrying(family, views, wrapper, OLD if old else NEW)

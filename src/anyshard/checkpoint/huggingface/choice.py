@@ -12,12 +12,15 @@ from anyshard.errors import InputError
 
 
 def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
-    """Return a family and the model as it states it, perhaps with added biases or token types that are all zero."""
+    """Return a family and the model as it states it, perhaps with added biases or token types that are all zero.
+
+    Extra prediction depths play no part in the choice, and the model comes back without them.
+    """
     if architecture.lora:
         raise InputError("a model with LoRA adapters has no Hugging Face family; merge the adapters first.")
     families = sorted(FAMILIES.values(), key=lambda family: family.model_type != architecture.family)
     families = [f for f in families if (f.experts if architecture.experts else f.experts_optional or not f.experts)]
-    architecture = _with_idle_zeros(architecture)
+    architecture = _with_idle_zeros(architecture.trunk)
     attention_biased = replace(architecture, qkv_bias=True, attention_output_bias=True)
     misses = []
     for candidate in (architecture, attention_biased, replace(attention_biased, mlp_bias=True)):

@@ -43,7 +43,7 @@ def write_peft(source: Checkpoint, destination: AnyPath, dtype: torch.dtype | No
     tensors, parameters = _expert_adapters(source)
     ranks: dict[str, int] = {}
     heads, transposed = set(), False
-    for name, view in huggingface_views(dataclasses.replace(a, lora=None)).items():
+    for name, view in huggingface_views(dataclasses.replace(a.trunk, lora=None)).items():
         module, parts = name.rpartition(".")[0], cast(tuple[Rows, ...], view.parts)
         if view.parts and isinstance(view.parts[0], OneExpert | AllExperts):
             continue

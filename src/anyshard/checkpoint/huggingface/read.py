@@ -1,12 +1,14 @@
 """Opening a Hugging Face model as a checkpoint."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import cast
 
 import torch
 
+from anyshard.checkpoint.huggingface.depths import copy_views, depth_views, stored_depths, why_not_held
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert
 from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json, Rows
@@ -16,6 +18,7 @@ from anyshard.checkpoint.huggingface.quantized import expanded, scheme_of
 from anyshard.checkpoint.huggingface.tensors import Stored, tensors_in
 from anyshard.checkpoint.huggingface.wrapper import WRAPPERS, text_config, unwrapped_name, wrapper_of
 from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece, by_name
+from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box, Shape
@@ -40,9 +43,42 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
         return Checkpoint("hf", folder, _architecture(folder, family, config, None), {}, assets=read_assets(folder))
     config |= _settle_tying(family, config, stored)
     architecture = _architecture(folder, family, config, {name: tensor.shape for name, tensor in stored.items()})
-    pieces = by_name(_pieces(folder, family, architecture, stored))
-    pieces |= _carried_pieces(carried)
+    if architecture.num_layers > len(stored):
+        raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
+    # Before a view is made for each expert. A router has a row for each.
+    if (experts := architecture.experts) and all(experts.count not in tensor.shape[:1] for tensor in stored.values()):
+        raise DamagedCheckpointError(f"{folder} has no router for the {experts.count} experts that its {CONFIG} names.")
+    carried |= {name: stored.pop(name) for name in stored_depths(family, architecture.num_layers, stored)[1]}
+    pieces = by_name(_pieces(folder, family, family.views(architecture, stored), stored)) | _carried_pieces(carried)
     return indexed_by_expert(Checkpoint("hf", folder, architecture, pieces, assets=read_assets(folder)))
+
+
+def with_carried_depths(source: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with the prediction layers that it carries, if any, as depths of its model.
+
+    Their copies of the embedding and the output matrix are dropped, since depths use the model's own.
+    """
+    a, names = source.transformer, {name.removeprefix(CARRIED) for name in source.carried_names}
+    family = FAMILIES.get(a.family or "")
+    depths, own = stored_depths(family, a.num_layers, names) if family else (0, [])
+    if not (family and depths):
+        return source
+    a, stored = dataclasses.replace(a, prediction_depths=depths), {}
+    for name in sorted(set(own) - set(copy_views(family, a, depths))):
+        copy_to = functools.partial(source.read_into, CARRIED + name)
+        stored[name] = Stored(source.path, source.shape(CARRIED + name), source.dtype(CARRIED + name), copy_to)
+    try:
+        if reason := why_not_held(family, a):
+            raise InputError(f"{reason}, and here a depth is of the last layer's kind.")
+        pieces = by_name(_pieces(source.path, family, depth_views(family, a, stored), stored))
+    except InputError as error:
+        raise InputError(
+            f"the prediction layers of {source.path} cannot be trained: {error} "
+            "Drop --mtp-num-layers to keep them as they are."
+        ) from None
+    taken = {CARRIED + name for name in own}
+    others = {name: held for name, held in source.pieces.items() if name not in taken}
+    return indexed_by_expert(dataclasses.replace(source, architecture=a, pieces=others | pieces))
 
 
 def huggingface_assets(name_or_folder: str) -> tuple[Architecture, dict[str, bytes]]:
@@ -138,14 +174,8 @@ def _settle_tying(family: Family, config: Json, stored: dict[str, Stored]) -> Js
 
 
 def _pieces(
-    folder: AnyPath, family: Family, architecture: Architecture, stored: Mapping[str, Stored]
+    folder: AnyPath, family: Family, views: Mapping[str, View], stored: Mapping[str, Stored]
 ) -> Iterator[Piece]:
-    if architecture.num_layers > len(stored):
-        raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
-    # Before a view is made for each expert. A router has a row for each.
-    if (experts := architecture.experts) and all(experts.count not in tensor.shape[:1] for tensor in stored.values()):
-        raise DamagedCheckpointError(f"{folder} has no router for the {experts.count} experts that its {CONFIG} names.")
-    views = family.views(architecture, stored)
     for name, tensor in stored.items():
         if name not in views and not name.endswith(family.derived):
             raise InputError(f"{tensor.file} has a tensor {name}, which is no part of the model in its {CONFIG}.")

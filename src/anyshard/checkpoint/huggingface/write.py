@@ -12,6 +12,7 @@ from torch import Tensor
 from anyshard.checkpoint.destination import new_folder
 from anyshard.checkpoint.huggingface.carrying import carrying
 from anyshard.checkpoint.huggingface.choice import caveats, choose_family
+from anyshard.checkpoint.huggingface.depths import copy_views, depth_config, depth_views, why_not_held
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert, slabs
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
@@ -51,11 +52,19 @@ def check_exportable(architecture: Architecture) -> None:
     choose_family(replace(architecture, lora=None))
 
 
+def lost_depths(architecture: Architecture) -> str | None:
+    """Return a warning if the export has no place for the model's extra prediction depths."""
+    reason = why_not_held(choose_family(replace(architecture, lora=None))[0], architecture)
+    return reason and f"{reason}, so the export leaves the prediction depths out; checkpoints keep them."
+
+
 def huggingface_views(architecture: Architecture) -> dict[str, View]:
     """Return the tensors of the export by their Hugging Face names. `export_tensor` builds one."""
     family, exported = choose_family(architecture)
+    exported = replace(exported, prediction_depths=architecture.prediction_depths)
     present, wanted, views = model_tensors(architecture), model_tensors(exported), {}
-    for name, view in family.views(exported).items():
+    stored = family.views(exported) | depth_views(family, exported)
+    for name, view in (stored | copy_views(family, exported, exported.prediction_depths)).items():
         parts = tuple(part for part in view.parts if part.name in present)
         views[name] = replace(view, parts=parts)
         if parts and (ours := present[parts[0].name]).role == "gain" and ours.init != wanted[ours.name].init:
@@ -96,6 +105,8 @@ def write_huggingface(
     family, exported = choose_family(architecture)
     for caveat in caveats(family, architecture, exported):
         logging.getLogger(__name__).warning(f"warning: {caveat}")
+    if warning := lost_depths(architecture):
+        logging.getLogger(__name__).warning(f"warning: {warning}")
     original = json_asset(source, CONFIG)
     beside = carrying(source, family, original)
     views = {beside.name(name): view for name, view in huggingface_views(architecture).items()}
@@ -151,6 +162,7 @@ def _config(family: Family, architecture: Architecture, source: Checkpoint, dtyp
         **{key: value for key, value in kept.items() if key not in (*_STALE_KEYS, *family.aliases)},
         **_special_ids(source, original, architecture.vocab_size),
         **with_mrope(family.write_config(architecture), kept),
+        **depth_config(family, source.transformer, kept),
         **write_heads(family, architecture, original),
         **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch.")),
     }
