@@ -16,9 +16,6 @@ class RowExchange:
         self._group, self._sent, self._received = group, sent, received
         self._under_way: list[tuple[Tensor, Wait]] = []
 
-    def reversed(self) -> "RowExchange":
-        return RowExchange(self._group, self._received, self._sent)
-
     def start(self, rows: Tensor) -> Tensor:
         """[sent, ...] -> [received, ...], which only `finish` may be given."""
         return _Start.apply(rows, self)

@@ -39,7 +39,7 @@ class PassCost(NamedTuple):
     traded: float = 0.0
     """What a rank sends to its context-parallel peers in the forward pass."""
     dispatched: float = 0.0
-    """The tokens' copies that a rank deals out to experts, of which expert parallelism sends most to its peers."""
+    """What a rank deals out among its expert-parallel peers and itself, and then gets back, in the forward pass."""
 
 
 class Elements(NamedTuple):

@@ -163,10 +163,10 @@ class Estimator:
         # A norm on a branch's output and its scale each read and write it, in both branches.
         passes = (14 if a.hidden_dropout else 6) + 4 * (a.output_norms + (a.branch_scale != 1))
         rest = self._seconds(0, passes * own + inner, 24)
-        if work.dispatched:
-            # Under expert parallelism rows are sorted twice, and the device idles while the host reads their counts.
-            sorts, idle = 1 + (self.layout.ep_copies > 1), 20 * self.speeds.call_seconds * (self.layout.ep > 1)
-            rest += self._seconds(0, 3 * sorts * size * work.dispatched, 30 * sorts) + idle
+        if work.shuffled:
+            # Under expert parallelism, the device idles while the host reads how many rows there are.
+            idle = 20 * self.speeds.call_seconds * (self.layout.ep > 1)
+            rest += self._seconds(0, 3 * size * work.shuffled, 60 if work.dispatched else 25) + idle
         # The norms' results are freed too, unless they go on as the hidden state.
         norms = 0 if a.block == "post_norm" or a.residual_after_norm else 1 if a.block == "parallel_shared_norm" else 2
         # Without a norm or a gather, a branch reads the hidden state itself, which is then kept only once.

@@ -1,7 +1,8 @@
 """Getting each token to its experts and back. No token is dropped.
 
 Tensor-parallel ranks have the same tokens, so each serves the choices that fall on its own part of the experts, and the
-sum that ends the region joins their results. Beyond those ranks, tokens travel by all-to-all.
+sum that ends the region joins their results. Beyond those ranks, tokens travel by all-to-all: once to each rank that
+has any of their experts, which sends back the weighted sum of those experts' results.
 """
 
 from collections.abc import Callable
@@ -15,16 +16,24 @@ from anyshard.comm.all_to_all import RowExchange
 from anyshard.comm.mesh import Mesh
 from anyshard.kernels.interface import Groups, Shuffle, Shuffling
 from anyshard.layout.boxes import share
+from anyshard.model.routing import count_choices
 
 
-class Rows(NamedTuple):
-    """What a rank's experts work on."""
+class Routed(NamedTuple):
+    """Tokens with their choices."""
 
     x: Tensor
-    """[rows, h], sorted by expert."""
-    groups: Groups
+    """[tokens, h]"""
+    chosen: Tensor
+    """[tokens, k], int64"""
+    weights: Tensor
+    """[tokens, k], float32"""
     keys: Tensor | None
-    """[rows]: the dropout keys of the rows' tokens, if they were asked for."""
+    """[tokens]: their dropout keys, if the experts need them."""
+
+
+Experts = Callable[[Tensor, Groups, Tensor | None], Tensor]
+"""Rows: [n, h], sorted by expert, their groups, and their dropout keys: [n] -> [n, h]."""
 
 
 class Dispatcher:
@@ -32,96 +41,79 @@ class Dispatcher:
         layout, self._group, self._shuffling, self._bitwise = mesh.layout, mesh.ep, shuffling, mesh.bitwise
         parts = range(mesh.at.tp // layout.etp, layout.ep, layout.tp // layout.etp)
         owned = [share(experts, layout.ep, part) for part in parts]
-        reached = [expert for span in owned for expert in span]
-        self._reached, self._starts = len(reached), np.cumsum([0, *map(len, owned)])
+        self._count, self._own, self._has_all = experts, owned[mesh.ep.rank], layout.ep == 1
+        # One entry more stands for no expert at all. What is out of reach comes after all the rest.
+        ranks, places = np.full(experts + 1, len(owned)), np.full(experts + 1, len(self._own))
+        for rank, span in enumerate(owned):
+            ranks[span] = rank
+        places[self._own] = range(len(self._own))
         # A radix sort takes a pass for each byte.
         narrow = torch.int16 if experts < 2**15 else torch.int32
-        self._edges = torch.arange(len(reached) + 1, dtype=narrow, device=mesh.device)
-        self._places = None
-        """[experts]: each one's place among those that this rank's rows reach. The others come after them all."""
-        if layout.ep > 1:
-            places = np.full(experts, len(reached))
-            places[reached] = range(len(reached))
-            self._places = torch.from_numpy(places).to(mesh.device)
+        self._ranks, self._places = (torch.from_numpy(each).to(mesh.device, narrow) for each in (ranks, places))
+        """For each expert: the rank of the group that has it; and its place among this rank's."""
+        self._edges = torch.arange(len(self._own) + 1, dtype=narrow, device=mesh.device)
 
-    def run(
-        self,
-        x: Tensor,
-        chosen: Tensor,
-        weights: Tensor,
-        keys: Tensor | None,
-        filler: bool,
-        experts: Callable[[Rows], Tensor],
-        shared: Callable[[], Tensor] | None,
-    ) -> Tensor:
-        """x: [tokens, h], chosen and weights: [tokens, k], keys: [tokens] -> this rank's part of the result, like x.
+    def run(self, tokens: Routed, filler: bool, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
+        """Return this rank's part of the result: [tokens, h]. `shared` is added to it, and runs while tokens travel."""
+        if filler and not self._has_all:
+            tokens = tokens._replace(chosen=torch.full_like(tokens.chosen, self._count))
+        if self._group.size > 1:
+            return self._elsewhere(tokens, experts, shared)
+        result = self._here(tokens, None, experts)
+        return result + shared() if shared else result
 
-        shared: gives what is added to it, and runs while the tokens travel.
-        """
-        places = chosen if self._places is None else self._places[chosen]
-        if filler and self._places is not None:
-            places = torch.full_like(places, self._reached)
-        (in_order, shuffle), table = _sorted(places.to(self._edges.dtype)), None
+    def _here(self, tokens: Routed, sizes: list[int] | None, experts: Experts) -> Tensor:
+        """Return the tokens' sums over this rank's experts. sizes: their rows, if the host has them already."""
+        places = tokens.chosen.to(self._edges.dtype) if self._has_all else self._places[tokens.chosen]
+        in_order, shuffle = _sorted(places)
         bounds = torch.searchsorted(in_order, self._edges, out_int32=True)
-        if self._places is not None:
+        if not self._has_all:
             # The host has to wait for these, since they decide the size of what follows.
-            table = self._group.stack(bounds.diff().long()).cpu().numpy()
-            kept = int(table[self._group.rank].sum())
-            shuffle = Shuffle(shuffle.choices[:kept], shuffle.rows.masked_fill(places == self._reached, -1))
-        rows = self._shuffling.permute(x, shuffle)
-        keys = None if keys is None else keys[shuffle.choices // chosen.shape[1]]
-        if table is None or self._group.size == 1:
-            groups = Groups(bounds, None if table is None else table[0].tolist())
-            y, beside = experts(Rows(rows, groups, keys)), shared() if shared else None
-        else:
-            y, beside = self._elsewhere(rows, keys, table, experts, shared)
-        result = self._shuffling.combine(y, weights, shuffle)
-        return result if beside is None else result + beside
+            sizes = bounds.diff().tolist() if sizes is None else sizes
+            shuffle = _first(shuffle, sum(sizes))
+        y = experts(self._shuffling.permute(tokens.x, shuffle), Groups(bounds, sizes), _of_rows(tokens.keys, shuffle))
+        return self._shuffling.combine(y, tokens.weights, shuffle)
 
-    def _elsewhere(
-        self,
-        rows: Tensor,
-        keys: Tensor | None,
-        table: np.ndarray,
-        experts: Callable[[Rows], Tensor],
-        shared: Callable[[], Tensor] | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """table: [ranks, reached experts]: the rows that each rank has for each."""
-        rank = self._group.rank
-        own = table[:, self._starts[rank] : self._starts[rank + 1]]
-        received = own.sum(axis=1).tolist()
-        there = RowExchange(self._group, np.add.reduceat(table[rank], self._starts[:-1]).tolist(), received)
-        keys = None if keys is None else there.finish(there.start(keys))
-        arriving = there.start(rows)
+    def _elsewhere(self, tokens: Routed, experts: Experts, shared: Callable[[], Tensor] | None) -> Tensor:
+        group, top_k, ranks = self._group, tokens.chosen.shape[1], self._ranks[tokens.chosen]
+        repeated = (ranks[:, :, None] == ranks[:, None, :]).tril_(-1).any(dim=2)
+        ranks = ranks.masked_fill(repeated, group.size)
+        counts = [count_choices(ranks.long(), group.size + 1)[:-1], count_choices(tokens.chosen, self._count + 1)]
+        table = group.stack(torch.cat(counts)).cpu().numpy()
+        sent, received = table[group.rank, : group.size].tolist(), table[:, group.rank].tolist()
+        sizes = table[:, group.size :][:, self._own]
+
+        shuffle = _first(_sorted(ranks)[1], sum(sent))
+        of_rows, of_choices, back = (RowExchange(group, *way) for way in [(sent, received)] * 2 + [(received, sent)])
+        keys = _of_rows(tokens.keys, shuffle)
+        keys = None if keys is None else of_choices.finish(of_choices.start(keys))
+        choices = self._shuffling.permute(torch.cat([tokens.weights, tokens.chosen.float()], dim=1), shuffle)
+        choices = of_choices.finish(of_choices.start(choices))
+        arriving = of_rows.start(self._shuffling.permute(tokens.x, shuffle))
         beside = shared() if shared else None
-        rows = there.finish(arriving)
+        guests = Routed(of_rows.finish(arriving), choices[:, top_k:].detach().long(), choices[:, :top_k], keys)
+
         if self._bitwise:
             # Each micro-batch's weight gradient must be a term of its own, whichever others run beside it.
-            of_ranks = zip(rows.split(received), own, [None] * len(own) if keys is None else keys.split(received))
-            y = torch.cat([experts(Rows(x, _groups(sizes, x.device), part)) for x, sizes, part in of_ranks])
+            fields = ([None] * group.size if field is None else field.split(received) for field in guests)
+            sums = torch.cat([self._here(Routed(*part), n.tolist(), experts) for *part, n in zip(*fields, sizes)])
         else:
-            shuffle = _by_expert(own, rows.device)
-            keys = None if keys is None else keys[shuffle.choices]
-            y = experts(Rows(self._shuffling.permute(rows, shuffle), _groups(own.sum(axis=0), rows.device), keys))
-            y = self._shuffling.permute(y, Shuffle(shuffle.rows[:, 0], shuffle.choices[:, None]))
-        back = there.reversed()
-        return back.finish(back.start(y)), beside
+            sums = self._here(guests, sizes.sum(axis=0).tolist(), experts)
+        result = self._shuffling.combine(back.finish(back.start(sums)), torch.ones_like(tokens.weights), shuffle)
+        return result if beside is None else result + beside
 
 
 def _sorted(places: Tensor) -> tuple[Tensor, Shuffle]:
-    """places: [tokens, k] -> them in order, and the way there. One expert's rows stay in the order of their tokens."""
+    """places: [tokens, k] -> them in order, and the way there. One place's rows stay in the order of their tokens."""
     in_order, choices = places.flatten().sort(stable=True)
     rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=places.device))
     return in_order, Shuffle(choices, rows.view_as(places))
 
 
-def _by_expert(sizes: np.ndarray, device: torch.device) -> Shuffle:
-    """sizes: [ranks, own experts]: the runs in which the rows have arrived."""
-    lengths = torch.from_numpy(sizes.flatten()).to(device, non_blocking=True)
-    runs = torch.repeat_interleave(lengths, output_size=int(sizes.sum()))
-    return _sorted((runs % sizes.shape[1]).int()[:, None])[1]
+def _first(shuffle: Shuffle, count: int) -> Shuffle:
+    """Keep that many rows. The other choices get none."""
+    return Shuffle(shuffle.choices[:count], shuffle.rows.masked_fill(shuffle.rows >= count, -1))
 
 
-def _groups(sizes: np.ndarray, device: torch.device) -> Groups:
-    bounds = torch.from_numpy(np.cumsum([0, *sizes], dtype=np.int32))
-    return Groups(bounds.to(device, non_blocking=True), sizes.tolist())
+def _of_rows(keys: Tensor | None, shuffle: Shuffle) -> Tensor | None:
+    return None if keys is None else keys[shuffle.choices // shuffle.rows.shape[1]]

@@ -30,8 +30,10 @@ class Work(NamedTuple):
     """Those of `activations` that selective recomputation frees."""
     traded: float = 0.0
     """Elements that context-parallel ranks send each other in the forward pass."""
+    shuffled: float = 0.0
+    """Elements that are copied on their way to experts, and again on their way back."""
     dispatched: float = 0.0
-    """Elements that are dealt out to experts."""
+    """Those of them that go through an all-to-all."""
     unsplit: float = 0.0
     """Outputs of products with the hidden state whose matrices no rank splits. Sequence parallelism shares out their
     tokens, and then gathers them."""

@@ -6,11 +6,12 @@ from functools import partial
 from torch import Tensor, nn
 
 from anyshard.config.architecture import Architecture
+from anyshard.kernels.interface import Groups
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Dim, TensorSpec
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import ForwardContext
-from anyshard.model.dispatch import Dispatcher, Rows
+from anyshard.model.dispatch import Dispatcher, Routed
 from anyshard.model.expert_linear import ExpertLinear, expert_linear_tensors
 from anyshard.model.linear import Linear, linear_tensors
 from anyshard.model.recompute import freed_until_backward
@@ -40,13 +41,15 @@ class MixtureOfExperts(Sublayer):
     def work(a: Architecture, layer: int, seq_length: int, layout: Layout) -> Work:
         assert a.experts is not None
         routed, shared = (dim.widest(layout) for dim in _channels(a))
-        rows = rows_per_token(a, layout)
+        rows = _rows_per_token(a, layout)
         channels, copies = rows * routed + shared, rows * a.hidden_size
         inner = channels * (3 if a.gated else 2)
         also_kept = channels if a.gated and a.activation != "silu" else 0
         # The router's few float32 tensors, each as wide as the experts are many.
         also_kept += 6 * a.experts.count
-        return Work(inner + 2 * copies, also_kept, working=inner + 2 * copies, recomputable=channels, dispatched=copies)
+        sent = _ranks_per_token(a, layout) * a.hidden_size if layout.ep_copies > 1 else 0
+        activations, working = inner + 2 * copies, inner + 2 * max(copies, sent)
+        return Work(activations, also_kept, working, recomputable=channels, shuffled=copies + sent, dispatched=sent)
 
     @staticmethod
     def cache_per_position(a: Architecture, layer: int, layout: Layout) -> int:
@@ -68,13 +71,13 @@ class MixtureOfExperts(Sublayer):
         chosen, weights = self.router(x, context)
         keys = context.batch.dropout_keys if self.up.drops(context) or self.down.drops(context) else None
         shared = partial(self.shared, x, context) if self.shared else None
-        routed = partial(self._routed, context)
-        result = self._dispatcher.run(x, chosen, weights, keys, context.batch.filler, routed, shared)
+        tokens, experts = Routed(x, chosen, weights, keys), partial(self._experts, context)
+        result = self._dispatcher.run(tokens, context.batch.filler, experts, shared)
         return self._tp.reduce_from_region(result)
 
-    def _routed(self, context: ForwardContext, rows: Rows) -> Tensor:
-        product = self.up(rows.x, rows.groups, rows.keys, context)
-        return self._activated(product, lambda activated: self.down(activated, rows.groups, rows.keys, context))
+    def _experts(self, context: ForwardContext, rows: Tensor, groups: Groups, keys: Tensor | None) -> Tensor:
+        product = self.up(rows, groups, keys, context)
+        return self._activated(product, lambda activated: self.down(activated, groups, keys, context))
 
 
 class _SharedExpert(nn.Module):
@@ -101,11 +104,18 @@ def _activated(builder: StageBuilder, product: Tensor, down: Callable[[Tensor], 
     return freed_until_backward(result, [activated], lambda kept: [builder.activate(kept, None)], product)
 
 
-def rows_per_token(a: Architecture, layout: Layout) -> float:
+def _rows_per_token(a: Architecture, layout: Layout) -> float:
     """Return the rows that the fullest rank's experts get for each of its own tokens, under an even load."""
     assert a.experts is not None
     own = Dim(a.experts.count, "ep").widest(layout)
     return a.experts.top_k * own / a.experts.count * layout.ep_copies
+
+
+def _ranks_per_token(a: Architecture, layout: Layout) -> float:
+    """Return to how many ranks a rank sends each token, if tokens choose at random within their groups."""
+    assert a.experts is not None
+    parts = max(layout.ep * a.experts.top_groups / a.experts.groups, min(a.experts.top_groups, layout.ep))
+    return parts * (1 - (1 - 1 / parts) ** a.experts.top_k) * layout.ep_copies / layout.ep
 
 
 def _first(a: Architecture) -> str:
