@@ -1,7 +1,5 @@
 """Exports against megatron-core itself. Run with `pip install --no-deps megatron-core einops` and `-m slow`."""
 
-import contextlib
-import functools
 import os
 import types
 from dataclasses import replace
@@ -9,15 +7,27 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
+import anyshard
 from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.checkpoint.megatron.names import Naming
 from anyshard.checkpoint.megatron.optimizer import buckets_of, rank_parameters
 from anyshard.checkpoint.megatron.shards import Sharding
-from anyshard.checkpoint.stored import piece_in_memory
 from anyshard.config.architecture import RopeScaling
-from tests.support.megatron import GPT, LLAMA, export, random_checkpoint, torch_load
+from tests.support.generation import assert_scored_alike
+from tests.support.megatron import (
+    DEEPSEEK,
+    GATED,
+    GPT,
+    GPT_OSS,
+    LLAMA,
+    MIXTRAL,
+    SWITCH,
+    export,
+    random_checkpoint,
+    torch_load,
+)
+from tests.support.megatron_core import logits_of, model_from, on_cpu, scaled
 
 pytestmark = pytest.mark.slow
 MODELS = {
@@ -31,13 +41,9 @@ MODELS = {
 @pytest.fixture(scope="module", autouse=True)
 def megatron_on_cpu(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "compile", lambda function=None, **_: function or (lambda inner: inner))
-        pytest.importorskip("megatron.core")
-        from megatron.core import parallel_state, tensor_parallel
+        on_cpu(patch)
+        from megatron.core import parallel_state
 
-        patch.setattr(torch.cuda, "current_device", lambda: "cpu")
-        patch.setattr(torch.cuda, "synchronize", lambda *_: None)
-        patch.setattr(type(tensor_parallel.get_cuda_rng_tracker()), "fork", lambda *_: contextlib.nullcontext())
         store = os.fspath(tmp_path_factory.mktemp("group") / "store")
         dist.init_process_group("gloo", store=dist.FileStore(store, 1), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
@@ -46,43 +52,13 @@ def megatron_on_cpu(tmp_path_factory):
         dist.destroy_process_group()
 
 
-def model_from(args):
-    """Build the model from nothing but the export's own arguments."""
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.transformer import TransformerConfig
-
-    same = "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization"
-    same += " layernorm_epsilon add_bias_linear add_qkv_bias qk_layernorm rotary_interleaved"
-    gelu = functools.partial(F.gelu, approximate="tanh" if args.bias_gelu_fusion else "none")
-    config = TransformerConfig(
-        **{name: getattr(args, name) for name in same.split()},
-        gated_linear_unit=args.swiglu,
-        activation_func=F.silu if args.swiglu else gelu,
-        use_cpu_initialization=True,
-    )
-    return GPTModel(
-        config,
-        get_gpt_layer_local_spec(normalization=args.normalization, qk_layernorm=args.qk_layernorm),
-        args.padded_vocab_size,
-        args.max_position_embeddings,
-        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
-        position_embedding_type=args.position_embedding_type,
-        rotary_base=args.rotary_base,
-        rope_scaling=args.use_rope_scaling,
-        rope_scaling_factor=args.rope_scaling_factor,
-    ).eval()
-
-
 @pytest.mark.parametrize("to", ["megatron-dist", "megatron-core"])
 @pytest.mark.parametrize("name", MODELS)
 def test_megatron_core_loads_an_export_and_gives_the_logits_of_transformers(tmp_path, name, to):
     import transformers
     from megatron.core import dist_checkpointing
 
-    source = random_checkpoint(MODELS[name])
-    for key in source.weight_names:
-        source.pieces[key] = [piece_in_memory(key, source.pieces[key][0].box, source.read(key) * 0.4)]
+    source = scaled(random_checkpoint(MODELS[name]))
     folder = export(source, tmp_path / "out", to, **{"tp": 2, "pp": 2} if to == "megatron-dist" else {}).path
     saved = torch_load(folder / ("common.pt" if to == "megatron-dist" else "mp_rank_00/model_optim_rng.pt"))
     model = model_from(saved["args"])
@@ -95,9 +71,40 @@ def test_megatron_core_loads_an_export_and_gives_the_logits_of_transformers(tmp_
     write_huggingface(source, tmp_path / "hf")
     tokens = torch.randint(37, (2, 9), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        found = model(tokens, torch.arange(9).expand(2, 9), torch.ones(1, 1, 9, 9).triu(1).bool())
+        found = logits_of(model, tokens)
         expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(tokens).logits
     torch.testing.assert_close(found[..., :37], expected, rtol=0, atol=1e-5)
+
+
+LATER_MODELS = {
+    "mixtral": MIXTRAL,
+    "deepseek": DEEPSEEK,
+    "no query latent, rotated by halves": replace(
+        DEEPSEEK, latent=replace(DEEPSEEK.latent, query_rank=0, interleaved=False)
+    ),
+    "another yarn": replace(DEEPSEEK, rope_scaling=RopeScaling("yarn", 32.0, 16, beta_fast=2.0), score_scale=None),
+    "scaled without yarn": replace(DEEPSEEK, rope_scaling=None, norm="layernorm"),
+    "gpt-oss": GPT_OSS,
+    "clamped swiglu": replace(MIXTRAL, activation_clamp=0.3, glu_offset=0.5, prediction_depths=1, tied=True),
+    "gated attention": GATED,
+    "switch": SWITCH,
+}
+
+
+@pytest.mark.parametrize("name", LATER_MODELS)
+def test_megatron_core_loads_experts_and_latent_attention_and_scores_tokens_as_anyshard_does(tmp_path, name):
+    from megatron.core import dist_checkpointing
+
+    source = scaled(random_checkpoint(replace(LATER_MODELS[name], vocab_size=40)))
+    folder = export(source, tmp_path, "megatron-dist", tp=2, pp=2, ep=2 if source.architecture.experts else 1).path
+    model = model_from(torch_load(folder / "common.pt")["args"])
+    loaded = dist_checkpointing.load(model.sharded_state_dict(), str(folder))
+    assert not model.load_state_dict(loaded, strict=False).missing_keys
+    requests = [anyshard.Request([seed + 1], seed, 8) for seed in range(4)]
+    with anyshard.Generator.from_flags({"load": tmp_path, "device": "cpu"}) as generator:
+        completions = generator.generate(requests, anyshard.Sampling(temperature=1.0))
+    assert all(len(completion.tokens) == 8 for completion in completions)
+    assert_scored_alike(lambda tokens: types.SimpleNamespace(logits=logits_of(model, tokens)), requests, completions)
 
 
 @pytest.mark.parametrize("bucket_size", [None, 900])

@@ -281,7 +281,7 @@ def test_flat_buffers_in_another_order_are_not_misread(tmp_path):
 
 @pytest.mark.parametrize(
     "args",
-    [{"num_experts": 8}, {"multi_latent_attention": True}, {"position_embedding_type": "yarn"}, {"use_post_ln": True}],
+    [{"moe_latent_size": 8}, {"is_hybrid_model": True}, {"position_embedding_type": "yarn"}, {"use_post_ln": True}],
 )
 def test_other_kinds_of_model_are_refused_by_name(tmp_path, args):
     export(random_checkpoint(LLAMA, None), tmp_path, "megatron-core")

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pickle
 import re
@@ -12,6 +13,7 @@ from anyshard.config.megatron.reading import ACCEPTED
 from anyshard.config.megatron.unsupported import why_unsupported
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
+from anyshard.model.tensors import count_parameters
 from scripts import flag_reference
 
 MODEL = "--num-layers 2 --hidden-size 48 --num-attention-heads 6 --seq-length 16"
@@ -229,3 +231,76 @@ def test_reading_flags_imports_no_torch():
 
 def test_the_flag_reference_is_current():
     assert flag_reference.PAGE.read_text() == flag_reference.render(), "run `python -m scripts.flag_reference`"
+
+
+REFUSED_FOR_EXPERTS = {
+    *("--moe-expert-capacity-factor", "--moe-pad-expert-input-to-capacity", "--moe-input-jitter-eps"),
+    *("--moe-apply-probs-on-input", "--moe-latent-size", "--moe-router-force-load-balancing"),
+    *("--mtp-use-repeated-layer", "--mtp-detach-heads", "--qk-clip", "--qk-clip-threshold", "--qk-clip-alpha"),
+}
+
+
+def test_every_flag_of_experts_latent_attention_and_muon_has_a_fate(shared):
+    names = set(re.findall(r"`(--[a-z][\w-]*)", (shared / "formats" / "experts.md").read_text()))
+    assert len(names) > 70
+    refused = set()
+    for name in names:
+        try:
+            read(name)
+        except InputError as error:
+            assert "unknown flag" not in str(error), name
+            refused |= {name} if f"{name} is unsupported" in str(error) else set()
+    assert refused == REFUSED_FOR_EXPERTS
+
+
+PUBLISHED = """--use-mcore-models --disable-bias-linear --seq-length 4096 --normalization RMSNorm --swiglu --bf16
+    --position-embedding-type rope --untie-embeddings-and-output-weights --moe-grouped-gemm --sequence-parallel
+    --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --pipeline-model-parallel-size 4
+    --micro-batch-size 1 --transformer-impl transformer_engine --auto-detect-ckpt-format --no-mmap-bin-files"""
+
+
+def test_megatrons_line_for_mixtral():
+    config = read(
+        f"""{PUBLISHED} --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32
+        --group-query-attention --num-query-groups 8 --no-position-embedding --rotary-base 1000000 --num-experts 8
+        --moe-router-topk 2 --moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 1e-2
+        --moe-token-dispatcher-type alltoall --expert-model-parallel-size 8 --tokenizer-type Llama2Tokenizer
+        --tokenizer-model tokenizer.model --num-layers-per-virtual-pipeline-stage 8"""
+    )
+    assert count_parameters(config.model.new_architecture(32000, 4096)) == 46_702_792_704
+    assert config.parallel.ep == 8 and "--moe-token-dispatcher-type" in config.notes[0]
+
+
+def test_megatrons_line_for_deepseek_v3():
+    config = read(
+        f"""{PUBLISHED} --num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128
+        --kv-channels 128 --norm-epsilon 1e-6 --multi-latent-attention --qk-layernorm --q-lora-rank 1536
+        --kv-lora-rank 512 --qk-head-dim 128 --qk-pos-emb-head-dim 64 --v-head-dim 128 --rotary-scaling-factor 40
+        --mscale 1.0 --mscale-all-dim 1.0 --num-experts 256 --moe-layer-freq ([0]*3+[1]*58) --moe-ffn-hidden-size 2048
+        --moe-shared-expert-intermediate-size 2048 --moe-router-load-balancing-type seq_aux_loss --moe-router-topk 8
+        --moe-token-dispatcher-type flex --moe-enable-deepep --moe-router-pre-softmax --moe-aux-loss-coeff 1e-4
+        --moe-router-group-topk 4 --moe-router-num-groups 8 --moe-router-topk-scaling-factor 2.5 --moe-permute-fusion
+        --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-bias-update-rate 1e-3
+        --moe-router-dtype fp32 --mtp-num-layers 1 --mtp-loss-scaling-factor 0.1 --expert-model-parallel-size 64
+        --tensor-model-parallel-size 2 --expert-tensor-parallel-size 1 --pipeline-model-parallel-layout Et*3|(tt|)*29m|L
+        --recompute-granularity selective --recompute-modules mlp moe mla_up_proj layernorm --enable-experimental
+        --cross-entropy-loss-fusion --cross-entropy-fusion-impl te --manual-gc --manual-gc-interval 10 --save run
+        --save-interval 500 --save-retain-interval 10000 --dist-ckpt-strictness log_all --logging-level 40
+        --tokenizer-type GPTSentencePieceTokenizer --tokenizer-model tokenizer.model"""
+    )
+    trunk = dataclasses.replace(config.model.new_architecture(129280, 4096), prediction_depths=0, prediction_loss=0.0)
+    assert count_parameters(trunk) == 671_026_419_200
+    assert any("--moe-router-dtype has no effect" in note for note in config.notes)
+
+
+@pytest.mark.parametrize(
+    ("line", "step"),
+    [
+        ("--moe-expert-capacity-factor 1.0", "balance with --moe-aux-loss-coeff"),
+        ("--moe-router-topk-limited-devices 4", "use --moe-router-num-groups"),
+        ("--topk 1 --moe-train-capacity-factor 1.0", "use Megatron-Core's --moe-router-topk"),
+        ("--deepspeed", "drop --deepspeed"),
+    ],
+)
+def test_experts_that_depend_on_the_layout_are_refused_with_the_next_step(line, step):
+    assert step in problems(f"--num-experts 8 {line}")

@@ -1,6 +1,7 @@
 """Random checkpoints to convert, and plain PyTorch access to Megatron's files."""
 
 import argparse
+import math
 import pickle
 import types
 from dataclasses import replace
@@ -11,12 +12,15 @@ import torch
 from anyshard.checkpoint.convert import convert
 from anyshard.checkpoint.megatron.read import open_megatron
 from anyshard.checkpoint.stored import Checkpoint, by_name, piece_in_memory
-from anyshard.config.architecture import Architecture, RopeScaling
+from anyshard.config.architecture import Architecture, RopeScaling, pattern_of
 from anyshard.config.convert import ConvertConfig
+from anyshard.config.layers import Balancing, Experts, Latent
+from anyshard.config.optimizer import OptimizerConfig
 from anyshard.config.progress import Progress, Schedule
 from anyshard.layout.boxes import Box
 from anyshard.layout.specs import state_name
 from anyshard.model.tensors import model_tensors
+from anyshard.optim.groups import treatment_of
 
 GPT = Architecture(
     num_layers=4,
@@ -47,6 +51,44 @@ QWEN = replace(
     full_attention_layers=(1,),
     rope_scaling=RopeScaling("llama3", 4.0),
 )
+MIXTRAL = replace(
+    LLAMA,
+    experts=Experts(4, 2, 6),
+    block_pattern=pattern_of(["attention"], ["experts"]),
+    balancing=Balancing(aux_loss=0.01, seq_aux_loss=0.02, samples=4, z_loss=1e-3),
+)
+DEEPSEEK = replace(
+    LLAMA,
+    num_kv_heads=6,
+    head_dim=10,
+    latent=Latent(12, 8, 4, 7, norm_eps=LLAMA.norm_eps),
+    experts=Experts(8, 4, 6, "sigmoid", True, 2.5, 4, 2, 2, bias=True, shared_width=10, shared_gate=True),
+    block_pattern=pattern_of(["latent"] * 4, ["mlp", "experts", "experts", "experts"]),
+    balancing=Balancing(seq_aux_loss=1e-4, bias_rate=0.01),
+    rope_scaling=RopeScaling("yarn", 40.0, 4096, attention_factor=1.0),
+    score_scale=(1 + 0.1 * math.log(40)) ** 2 / math.sqrt(10),
+    prediction_depths=2,
+    prediction_loss=0.3,
+)
+GPT_OSS = replace(
+    LLAMA,
+    **dict.fromkeys(NO_BIASES, True),
+    experts=Experts(4, 2, 6, groups=2, top_groups=1, group_best=2),
+    block_pattern=MIXTRAL.block_pattern,
+    activation="quick_gelu",
+    activation_clamp=0.7,
+    glu_offset=1.0,
+    sinks="learned",
+    sliding_window=3,
+    full_attention_layers=(1, 3),
+)
+GATED = replace(LLAMA, attention_gate=True, qk_norm=True, qkv_bias=True, sinks="zero", unrotated_layers=(1, 3))
+SWITCH = replace(
+    GPT,
+    experts=Experts(4, 1, 6, normalized=False),
+    block_pattern=pattern_of(["attention"] * 2, ["experts", "mlp"]),
+    balancing=Balancing(global_aux_loss=0.1),
+)
 SCHEDULE = Schedule(lr=0.01, min_lr=0.001, style="cosine", warmup_samples=16, decay_samples=80, total_samples=80)
 PROGRESS = Progress(
     iteration=5,
@@ -67,13 +109,16 @@ FIXTURES = [
 
 
 def random_checkpoint(architecture, progress=PROGRESS, dtype=torch.float32, **fields):
-    states = {"adam": ["exp_avg", "exp_avg_sq"], "lamb": ["exp_avg", "exp_avg_sq"], "sgd": ["momentum"]}
-    kinds = states.get(progress and progress.optimizer, [])
+    optimizer = progress and progress.optimizer and OptimizerConfig(optimizer=progress.optimizer)
+
+    def kinds(spec):
+        return treatment_of(optimizer, spec).kinds if optimizer and spec.role != "buffer" else ()
+
     generator = torch.Generator().manual_seed(0)
     pieces = by_name(
         piece_in_memory(name, Box.whole(spec.shape), torch.randn(spec.shape, generator=generator).to(dtype))
         for spec in model_tensors(architecture).values()
-        for name in (spec.name, *(state_name(kind, spec.name) for kind in kinds))
+        for name in (spec.name, *(state_name(kind, spec.name) for kind in kinds(spec)))
     )
     return Checkpoint("anyshard", Path("memory"), architecture, pieces, progress, **fields)
 

@@ -32,8 +32,9 @@ def convert(
     source: Checkpoint, destination: AnyPath, config: ConvertConfig, progress: Callable[[int, int], None] | None = None
 ) -> None:
     """Write a new folder. `progress` is told the bytes written so far, and about how many there will be."""
-    source.check_understood(config.ignore_checkpoint_args)
-    source = without_padding(_converted_parts(source, config), config.true_vocab_size)
+    source = _converted_parts(source, config)
+    source.check_understood(config.ignore_checkpoint_args, source.has_optimizer)
+    source = without_padding(source, config.true_vocab_size)
     if config.merge_lora or config.to not in ("anyshard", "peft"):
         source = _with_merged_adapters(source)
     dtype = getattr(torch, config.dtype_name) if config.dtype_name else None
@@ -45,9 +46,9 @@ def convert(
         if progress:
             progress(written, max(written, expected))
 
-    if config.to in ("hf", "peft", "anyshard") and (config.tp, config.pp) != (1, 1):
+    if config.to in ("hf", "peft", "anyshard") and (config.tp, config.pp, config.ep) != (1, 1, 1):
         logging.getLogger(__name__).warning(
-            f"note: --to {config.to} loads under any layout, so --tp and --pp do nothing."
+            f"note: --to {config.to} loads under any layout, so --tp, --pp and --ep do nothing."
         )
     if config.to == "hf":
         limit = int(config.max_shard_gb * 1e9) if config.max_shard_gb else MAX_SHARD_BYTES

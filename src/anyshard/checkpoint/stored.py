@@ -73,6 +73,9 @@ class Checkpoint:
     """Why optimizer state that the files do hold cannot be read. Resuming then needs --no-load-optim."""
     unknown_arguments: tuple[str, ...] = ()
     """Those of a Megatron checkpoint that may make it another model than `architecture`."""
+    unmatched_arguments: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    unmatched_updates: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Those of its model, and of its optimizer, that are known and have no equal here, each with the reason."""
     base: Base | None = None
     companions: Mapping[str, "Checkpoint"] = field(default_factory=dict)
     """The run's other models by role, such as PPO's value model. `formats.open_companion` makes one readable."""
@@ -102,8 +105,16 @@ class Checkpoint:
     def has_optimizer(self) -> bool:
         return self.progress is not None and self.progress.optimizer is not None
 
-    def check_understood(self, ignored: Collection[str]) -> None:
-        if unknown := [name for name in self.unknown_arguments if name not in {n.replace("-", "_") for n in ignored}]:
+    def check_understood(self, ignored: Collection[str], with_optimizer: bool = False) -> None:
+        ignored = {name.replace("-", "_") for name in ignored}
+        reasons = {**self.unmatched_arguments, **(self.unmatched_updates if with_optimizer else {})}
+        if unmatched := [name for name in reasons if name not in ignored]:
+            listed = " and ".join(f"{name} ({reasons[name]})" for name in unmatched)
+            raise InputError(
+                f"{self.path} was trained with {listed}, which anyshard cannot reproduce. "
+                f"To go on without, add --ignore-checkpoint-args {' '.join(unmatched)}."
+            )
+        if unknown := [name for name in self.unknown_arguments if name not in ignored]:
             raise InputError(
                 f"{self.path} was trained with {', '.join(unknown)}, which anyshard does not know, and which by the "
                 "name changes what the model computes. "

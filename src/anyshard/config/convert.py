@@ -1,6 +1,6 @@
 """The flags of `anyshard checkpoint convert`."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
@@ -21,6 +21,8 @@ _TARGETS_OF = {
     "transformer_impl": _CORE,
     "use_distributed_optimizer": _CORE,
     "dist_ckpt_optim_fully_reshardable": ("megatron-dist",),
+    "expert_tensor_parallel_size": ("megatron-dist",),
+    "moe_grouped_gemm": ("megatron-dist",),
 }
 
 
@@ -56,6 +58,16 @@ class ConvertConfig(Section):
     use_distributed_optimizer: bool | None = flag(None, "Write that optimizer's flat buffers. Default: as the source.")
     dist_ckpt_optim_fully_reshardable: bool | None = flag(
         None, "Write the distributed optimizer's state so that Megatron loads it at any TP and PP."
+    )
+    _: KW_ONLY
+    ep: int = flag(
+        1, "Expert-parallel size.", aliases=("target_expert_parallel_size", "expert_model_parallel_size"), low=1
+    )
+    expert_tensor_parallel_size: int | None = flag(
+        None, "Ranks that split each expert. Default: --tp, or 1 if experts have biases.", low=1
+    )
+    moe_grouped_gemm: bool | None = flag(
+        None, "Order the distributed optimizer's buffers as grouped experts do. Default: as the source."
     )
 
     def check(self) -> None:

@@ -16,7 +16,7 @@ _STAIR = re.compile(r"(\d{1,18}(?:\.\d+)?(?:E\d\d?)?)([KMBT]?):(\d{1,8})")
 
 
 def ignored_arguments_flag() -> Any:
-    return flag((), "Arguments in a Megatron checkpoint that anyshard does not know, and that do not change the model.")
+    return flag((), "Arguments in a Megatron checkpoint to go on without: unknown ones, or those with no equal here.")
 
 
 def step_flag(help: str) -> Any:

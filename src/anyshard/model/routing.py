@@ -27,15 +27,15 @@ def route(experts: Experts, logits: Tensor, expert_bias: Tensor | None) -> Routi
     else:
         scores = logits.sigmoid() if experts.scores == "sigmoid" else F.softplus(logits).sqrt()
     merits = scores.detach() if expert_bias is None else scores.detach() + expert_bias
+    if experts.scores == "softmax" and expert_bias is None and (experts.normalized or experts.groups == 1):
+        # Far apart logits all have a score of 0, and would tie. Megatron also ranks such a router's groups by logits.
+        merits = logits.detach()
     if experts.groups > 1:
         grouped = merits.unflatten(1, (experts.groups, -1))
         of_groups = grouped.topk(experts.group_best, dim=2).values.sum(dim=2)
         kept = of_groups.topk(experts.top_groups, dim=1).indices
         left_out = torch.ones_like(of_groups, dtype=torch.bool).scatter_(1, kept, False)
         merits = grouped.masked_fill(left_out[..., None], -torch.inf).flatten(1)
-    elif experts.scores == "softmax" and expert_bias is None:
-        # Far apart logits all have a score of 0, and would tie.
-        merits = logits.detach()
     chosen = merits.topk(experts.top_k, dim=1).indices
     weights = scores.gather(1, chosen)
     if experts.normalized:

@@ -10,6 +10,7 @@ import torch
 from anyshard.checkpoint.assets import tokenizer_and_assets, tokenizer_doubts, with_stops
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.checkpoint.initial import Initializer
+from anyshard.checkpoint.megatron.run_state import BALANCES_MICRO_BATCHES
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.data import DataConfig
@@ -225,13 +226,17 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
         if not vocab_size:
             raise InputError("a new model needs a vocabulary; give --tokenizer-model, or --vocab-size.")
         return _with_balancing(config, as_new_encoder(architecture, config))
-    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args)
+    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args, origin.load_optimizer)
     stored_wins = config.checkpoint.use_checkpoint_args
     architecture = config.model.adapt_architecture(checkpoint.transformer, str(checkpoint.path), stored_wins)
     # Only added tokens grow the embedding. Any other excess means the wrong tokenizer, which the data will show.
     beyond = range(architecture.vocab_size, tokenizer.vocab_size if tokenizer else 0)
     if tokenizer and beyond and set(tokenizer.vocabulary.added().values()).issuperset(beyond):
         architecture = dataclasses.replace(architecture, vocab_size=tokenizer.vocab_size)
+    if checkpoint.settings.get(BALANCES_MICRO_BATCHES) and (size := config.parallel.micro_batch_size):
+        architecture = dataclasses.replace(
+            architecture, balancing=dataclasses.replace(architecture.balancing, samples=size)
+        )
     return _with_balancing(config, architecture)
 
 

@@ -30,9 +30,12 @@ _POSITIONS = {
 _ONLY_EPFLLM = {"num_attention_heads_kv", "use_rms_norm", "tie_embed_logits", "parallel_attn", "use_bias"}
 _ONLY_BIGSCIENCE = {"embed_layernorm", "glu_activation", "pad_vocab_size_to", "pp_partition_method"}
 _UNSUPPORTED = (
-    "num_experts",
-    "multi_latent_attention",
-    "mtp_num_layers",
+    "moe_latent_size",
+    "moe_apply_probs_on_input",
+    "moe_mlp_glu_interleave_size",
+    "moe_router_topk_limited_devices",
+    "mtp_use_repeated_layer",
+    "mtp_detach_heads",
     "is_hybrid_model",
     "hybrid_override_pattern",
     "hybrid_layer_pattern",
@@ -44,13 +47,15 @@ _UNSUPPORTED = (
     "decoder_num_layers",
     "retro_add_retriever",
     "qk_l2_norm",
-    "attention_output_gate",
-    "no_rope_freq",
-    "quick_geglu",
-    "glu_linear_offset",
-    "activation_func_clamp_value",
 )
-_LIMITS = {"num_layers": 4096, "num_attention_heads": 4096}
+_ONLY_IN_CORE = (
+    *("num_experts", "multi_latent_attention", "mtp_num_layers", "attention_output_gate", "no_rope_freq"),
+    *("quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
+)
+"""Megatron-DeepSpeed and the legacy models have other layers under some of these names."""
+MAX_STORED_LAYERS = 4096
+_LIMITS = {"num_layers": MAX_STORED_LAYERS, "num_attention_heads": 4096, "num_experts": 1 << 16, "mtp_num_layers": 64}
+_LIMITS |= dict.fromkeys(("expert_model_parallel_size", "expert_tensor_parallel_size"), 4096)
 _MAX_ARGS = 4096
 
 
@@ -100,21 +105,6 @@ def parallel_sizes(args: Args) -> tuple[int, int]:
     return tp, count(args, "pipeline_model_parallel_size", default=1)
 
 
-def layer_split(args: Args) -> list[int]:
-    """Return the layers of each stage, virtual ones included, as Megatron deals them out."""
-    pp, chunks = parallel_sizes(args)[1], count(args, "virtual_pipeline_model_parallel_size", default=1)
-    ends = {0: args.get("decoder_first_pipeline_num_layers"), pp - 1: args.get("decoder_last_pipeline_num_layers")}
-    fixed = {rank: int(layers) for rank, layers in ends.items() if layers is not None}
-    embedding, loss = (bool(args.get(f"account_for_{end}_in_pipeline_split")) for end in ("embedding", "loss"))
-    if pp * chunks > _LIMITS["num_layers"]:
-        raise ValueError(f"it has {pp * chunks} pipeline stages")
-    rest = (count(args, "num_layers") + embedding + loss - sum(fixed.values())) // max(1, pp - len(fixed))
-    split = [fixed.get(rank, rest) // chunks for rank in range(pp)] * chunks
-    split[0] -= embedding
-    split[-1] -= loss
-    return split
-
-
 def read_record(args: Args, path: AnyPath) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(args.get(RECORD, "{}"))
@@ -124,9 +114,12 @@ def read_record(args: Args, path: AnyPath) -> dict[str, Any]:
     return record
 
 
-def check_supported(args: Args, path: AnyPath) -> None:
-    found = [name for name in _UNSUPPORTED if args.get(name) and args[name] != [1]]
-    usual = {"softmax_type": "vanilla", "rope_type": "rope"}
+def check_supported(args: Args, path: AnyPath, core: bool = True) -> None:
+    names = _UNSUPPORTED if core else _UNSUPPORTED + _ONLY_IN_CORE
+    found = [name for name in names if args.get(name) and args[name] != [1]]
+    usual = {} if core else {"softmax_type": "vanilla"}
+    if not args.get("multi_latent_attention"):
+        usual["rope_type"] = "rope"
     found += [name for name, value in usual.items() if args.get(name, value) != value]
     if args.get("position_embedding_type", 1) not in (*_POSITIONS, "rope", "alibi", "none"):
         found.append("position_embedding_type")
@@ -139,7 +132,7 @@ def check_supported(args: Args, path: AnyPath) -> None:
 
 
 def architecture_of(args: Args, dialect: str, vocab_size: int, heads: Mapping[str, Any]) -> Architecture:
-    """Describe the model. No argument tells BERT from GPT, so `heads` has the fields that the tensors reveal."""
+    """Describe the model. No argument tells BERT from GPT, so `heads` has the fields that overrule them."""
     width, num_heads = count(args, "hidden_size"), count(args, "num_attention_heads")
     groups = args.get("num_query_groups", 1) if args.get("group_query_attention") else num_heads
     rms = args.get("use_rms_norm") or args.get("normalization") in ("RMSNorm", "rmsnorm")

@@ -1,5 +1,6 @@
 """What the writers of all formats share: the checks, the arguments, and tensors that are made when written."""
 
+import dataclasses
 import json
 import logging
 from argparse import Namespace
@@ -10,29 +11,41 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive_writer import PendingTensor
-from anyshard.checkpoint.megatron.arguments import RECORD, Args, layer_split
-from anyshard.checkpoint.megatron.model import MASTER
-from anyshard.checkpoint.megatron.names import Naming, style_of
+from anyshard.checkpoint.megatron.arguments import RECORD, Args
+from anyshard.checkpoint.megatron.export_layout import check_divisible, checked_split, expert_args, layout_args
+from anyshard.checkpoint.megatron.model import MASTER, muon_states
+from anyshard.checkpoint.megatron.names import EXPERT_BIAS, Naming, grouping_of, style_of
 from anyshard.checkpoint.megatron.optimizer import RankParameter, rank_parameters
 from anyshard.checkpoint.megatron.run_state import RECORDED_PROGRESS, SETTINGS
 from anyshard.checkpoint.megatron.shards import Shard, Sharding
-from anyshard.checkpoint.megatron.statement import choose_dialect, likely_tokenizer, model_args, unstated_fields
-from anyshard.checkpoint.stored import Checkpoint
+from anyshard.checkpoint.megatron.statement import (
+    check_format,
+    choose_dialect,
+    likely_tokenizer,
+    model_args,
+    unstated_fields,
+)
+from anyshard.checkpoint.megatron.variants_statement import remarks
+from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.config.architecture import Architecture
 from anyshard.config.convert import ConvertConfig
+from anyshard.config.fields import dashed
 from anyshard.config.optimizer import STATE_KINDS
 from anyshard.config.progress import Progress, Schedule
 from anyshard.config.records import version_needed
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
-from anyshard.model.tensors import EMBEDDING
+from anyshard.layout.specs import state_name
+from anyshard.model.tensors import EMBEDDING, names_in_depths
 
 _BLOCK_ELEMENTS = 1 << 21
 _CHOICES = (
     *("make_vocab_size_divisible_by", "tokenizer_type"),
-    *("transformer_impl", "use_distributed_optimizer", "dist_ckpt_optim_fully_reshardable"),
+    *("transformer_impl", "moe_grouped_gemm", "use_distributed_optimizer", "dist_ckpt_optim_fully_reshardable"),
 )
 """Settings that a conversion's flags can change."""
+_OWN_UPDATES = {"param_groups": (), "muon_lr_mult": 1, "muon_split_gate_up": False}
+"""The optimizer's settings that Megatron lacks, and the values that ask for nothing."""
 
 
 class Export:
@@ -47,19 +60,25 @@ class Export:
             )
         self.source, self.format, self.report = source, str(config.to), report
         self.tp, self.pp, self.core = config.tp, config.pp, config.to in ("megatron-core", "megatron-dist")
+        check_format(architecture, self.format, source.path)
         self.dialect = choose_dialect(architecture, self.format)
         self.progress = source.progress if source.progress and source.progress.iteration else None
         self.states = _states(self.progress, self.dialect, self.format)
+        self.source = _with_state_for_depths(source, self.states)
         self.dtype = dtype or source.compute_dtype or (source.dtype(EMBEDDING) if self.states else None)
         """Of the model's weights; None if each keeps its own."""
         self.has_masters = bool(self.states) and self.dtype in (torch.bfloat16, torch.float16)
         chosen = {name: getattr(config, name) for name in _CHOICES if getattr(config, name) is not None}
         settings = {name: value for name, value in source.settings.items() if value is not None} | chosen
         self.args = self._run_args(architecture, settings) | model_args(architecture, self.dialect, self.core)
-        self.args |= _layout_args(architecture, config, self.args["make_vocab_size_divisible_by"])
-        self.split = _checked_split(self.args)
-        self.naming = Naming(architecture, style_of(self.args, self.dialect, self.core))
+        self.args |= layout_args(architecture, config, self.args["make_vocab_size_divisible_by"])
+        if architecture.experts:
+            self.args |= expert_args(architecture, config, settings)
+        self.split = checked_split(self.args)
+        self.naming = Naming(architecture, style_of(self.args, self.dialect, self.core), grouping_of(self.args))
         self.sharding = Sharding.of(architecture, self.args, self.dialect, self.args["padded_vocab_size"], 3.0)
+        if self.naming.style == "transformer_engine":
+            self.sharding = dataclasses.replace(self.sharding, whole_latents=True)
         record = {
             "version": version_needed(architecture),
             "architecture": unstated_fields(
@@ -70,7 +89,29 @@ class Export:
             "assets": list(source.assets),
         }
         self.args[RECORD] = json.dumps(record)
-        _check_divisible(architecture, config)
+        check_divisible(architecture, config, self.sharding.whole_latents)
+        self._check_muon()
+
+    @property
+    def with_muon(self) -> bool:
+        return bool(self.states and self.progress and self.progress.optimizer == "muon")
+
+    def states_of(self, held: RankParameter) -> tuple[str, ...]:
+        if held.parameter.role == EXPERT_BIAS:
+            return ()
+        return muon_states(held.takes_muon) if self.with_muon else self.states
+
+    def _check_muon(self) -> None:
+        if not self.with_muon:
+            return
+        for held in (held for rank in range(self.pp) for chunk in self.parameters(0, rank) for held in chunk):
+            for name in {held.shard.prefix + run.name for run in held.shard.runs}:
+                if state_name(self.states_of(held)[0], name) not in self.source.pieces:
+                    rule = "Muon" if held.takes_muon else "Adam"
+                    raise InputError(
+                        f"Megatron would give {name} to {rule}, but {self.source.path} "
+                        "has the other's state for it; add --no-load-optim to write the rest."
+                    )
 
     def _run_args(self, architecture: Architecture, settings: dict[str, Any]) -> Args:
         dtype = self.dtype or self.source.dtype(EMBEDDING)
@@ -78,7 +119,13 @@ class Export:
         args: Args = {"make_vocab_size_divisible_by": 128, "tokenizer_type": tokenizer, "transformer_impl": "local"}
         args |= {name: value for name, value in settings.items() if name in SETTINGS and value not in ((), [])}
         args |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
-        distributed = self.core and bool(self.states) and bool(args.get("use_distributed_optimizer"))
+        if self.with_muon:
+            args |= {"muon_split_qkv": not settings.get("muon_no_split_qkv"), "muon_tp_mode": "duplicated"}
+        else:
+            args = {name: value for name, value in args.items() if not name.startswith("muon_")}
+        distributed = (
+            self.core and bool(self.states) and not self.with_muon and bool(args.get("use_distributed_optimizer"))
+        )
         args |= {"use_distributed_optimizer": distributed, "no_save_rng": True, "no_save_optim": not self.states}
         progress = self.progress or Progress()
         args["consumed_train_samples"] = progress.consumed_samples
@@ -104,6 +151,12 @@ class Export:
                 f"warning: the vocabulary is padded from {real} to {padded} rows with zeros. Megatron's softmax "
                 "includes the padding, so its loss differs a little; anyshard reads the true size back."
             )
+        for remark in remarks(self.naming.architecture, self.args):
+            log.warning(f"warning: {remark}")
+        settings = self.source.settings if self.states else {}
+        own = [dashed(name) for name, usual in _OWN_UPDATES.items() if settings.get(name) not in (None, (), [], usual)]
+        if own:
+            log.warning(f"warning: Megatron has no {' or '.join(own)}, so its updates will differ from this run's.")
         if self.progress and self.progress.data_order == "anyshard":
             log.warning("warning: this run drew its samples in anyshard's order; Megatron will go on in its own.")
 
@@ -118,7 +171,8 @@ class Export:
 
     def tensor(self, shard: Shard, state: str | None = None) -> PendingTensor:
         """Return a shard's weights, its MASTER weights or a kind of its optimizer state."""
-        dtype = torch.float32 if state else self.dtype or self._own_dtype(shard)
+        is_float32 = state or any(run.name == EXPERT_BIAS for run in shard.runs)
+        dtype = torch.float32 if is_float32 else self.dtype or self._own_dtype(shard)
         return PendingTensor(shard.shape, dtype, lambda: self._blocks(shard, dtype, None if state == MASTER else state))
 
     def flat(self, members: Sequence[tuple[int, RankParameter]], span: range, state: str) -> PendingTensor:
@@ -158,6 +212,7 @@ def _states(progress: Progress | None, dialect: str, format: str) -> tuple[str, 
     schedule = progress.schedule or Schedule(lr=0.0)
     lacking = {
         "the state of LAMB": progress.optimizer == "lamb",
+        "the state of Muon": progress.optimizer == "muon" and format != "megatron-dist",
         "Varuna's learning-rate curve": schedule.varuna_batch_size,
         "--lr-decay-style WSD": dialect != "nvidia" and schedule.style == "WSD",
         "--lr-warmup-init": dialect != "nvidia" and schedule.warmup_init,
@@ -167,6 +222,16 @@ def _states(progress: Progress | None, dialect: str, format: str) -> tuple[str, 
     if names := [name for name, lacked in lacking.items() if lacked]:
         raise InputError(f"--to {format} cannot hold {' or '.join(names)}; add --no-load-optim to write the rest.")
     return STATE_KINDS[progress.optimizer]
+
+
+def _with_state_for_depths(source: Checkpoint, states: tuple[str, ...]) -> Checkpoint:
+    """Depths that a run has only kept have no state. Megatron trains them, from zeros."""
+    pieces = dict(source.pieces)
+    for weight in names_in_depths(source.transformer):
+        names, box = [state_name(kind, weight) for kind in states], Box.whole(source.shape(weight))
+        if pieces.keys().isdisjoint(names):
+            pieces |= {name: [Piece(name, box, torch.float32, lambda _, out: out.zero_())] for name in names}
+    return dataclasses.replace(source, pieces=pieces)
 
 
 def _schedule_args(schedule: Schedule) -> Args:
@@ -181,45 +246,3 @@ def _schedule_args(schedule: Schedule) -> Args:
         "decoupled_min_lr": schedule.decoupled_min_lr,
         "weight_decay": schedule.end_weight_decay,
     }
-
-
-def _layout_args(architecture: Architecture, config: ConvertConfig, divisible_by: int) -> Args:
-    per_stage, multiple = config.num_layers_per_virtual_pipeline_stage, divisible_by * config.tp
-    if per_stage and (config.pp == 1 or architecture.num_layers % (config.pp * per_stage)):
-        raise InputError(
-            f"--num-layers-per-virtual-pipeline-stage {per_stage} needs a --pp above 1, and their product must "
-            f"divide the {architecture.num_layers} layers."
-        )
-    chunks = architecture.num_layers // (config.pp * per_stage) if per_stage else 1
-    return {
-        "tensor_model_parallel_size": config.tp,
-        "pipeline_model_parallel_size": config.pp,
-        "virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None,
-        "num_layers_per_virtual_pipeline_stage": per_stage if chunks > 1 else None,
-        "decoder_first_pipeline_num_layers": config.decoder_first_pipeline_num_layers,
-        "decoder_last_pipeline_num_layers": config.decoder_last_pipeline_num_layers,
-        "data_parallel_size": 1,
-        "world_size": config.tp * config.pp,
-        "padded_vocab_size": -(-architecture.vocab_size // multiple) * multiple,
-    }
-
-
-def _checked_split(args: Args) -> list[int]:
-    layers, pp = args["num_layers"], args["pipeline_model_parallel_size"]
-    split = layer_split(args) if pp <= layers else [0]
-    if sum(split) != layers or min(split) < 1:
-        raise InputError(
-            f"--pp {pp} does not deal the {layers} layers out evenly, as Megatron requires; choose a divisor. For "
-            "Megatron-Core, --decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers take the rest."
-        )
-    return split
-
-
-def _check_divisible(architecture: Architecture, config: ConvertConfig) -> None:
-    sizes = {"key-value heads": architecture.num_kv_heads, "MLP channels": architecture.ffn_hidden_size}
-    if uneven := [f"{size} {name}" for name, size in sizes.items() if size % config.tp]:
-        fitting = [tp for tp in range(1, architecture.num_kv_heads + 1) if not any(n % tp for n in sizes.values())]
-        raise InputError(
-            f"--tp {config.tp} does not divide the model's {' and '.join(uneven)}, as Megatron requires; "
-            f"choose from {', '.join(map(str, fitting))}."
-        )

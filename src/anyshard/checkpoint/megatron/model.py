@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.megatron import arguments
+from anyshard.checkpoint.megatron import arguments, variants
 from anyshard.checkpoint.megatron.archive import StoredTensor, damaged
-from anyshard.checkpoint.megatron.names import TIED_HEAD, Naming, Parameter, style_of
+from anyshard.checkpoint.megatron.names import TIED_HEAD, Naming, Parameter, grouping_of, style_of
 from anyshard.checkpoint.megatron.run_state import data_parallel_size, read_progress, read_settings
 from anyshard.checkpoint.megatron.shards import Sharding
 from anyshard.checkpoint.megatron.unknown import unknown_arguments
@@ -51,13 +51,13 @@ class StoredModel:
         self.args, dialect = arguments.read_args(saved, path)
         # Projects built on Megatron-Core add arguments of their own, which may look like a fork's.
         self.dialect = "nvidia" if core else dialect
-        arguments.check_supported(self.args, path)
+        arguments.check_supported(self.args, path, core)
         if "output_layer.weight" in shapes or "language_model.output_layer.weight" in shapes:
             # Converters store few arguments. Even if this is a tied head's copy, reading it changes no logit.
             self.args.setdefault("untie_embeddings_and_output_weights", True)
         self.record = arguments.read_record(self.args, path)
         try:
-            described = arguments.architecture_of(self.args, self.dialect, vocab_size, arguments.heads_of(shapes))
+            described = variants.describe(self.args, self.dialect, core, vocab_size, arguments.heads_of(shapes))
             if self.record.get("version") == 1:  # An export of a model that was trained with the norm last.
                 described = dataclasses.replace(described, norm_before_positions=False)
             self.architecture = Architecture.from_json(described.to_json() | self.record.get("architecture", {}))
@@ -65,13 +65,14 @@ class StoredModel:
             raise InputError(f"{path}: {error}") from None
         self.tp, self.pp = arguments.parallel_sizes(self.args)
         self.release = path_is_release(path) or saved.get("iteration") == "release"
-        self.naming = Naming(self.architecture, style_of(self.args, self.dialect, core))
+        self.naming = Naming(self.architecture, style_of(self.args, self.dialect, core), grouping_of(self.args))
         version = float(saved.get("checkpoint_version", 3 if core else 0))
         self.sharding = Sharding.of(self.architecture, self.args, self.dialect, vocab_size, version)
         if (self.architecture.num_layers, self.architecture.num_heads) != (described.num_layers, described.num_heads):
             raise damaged(path, f"its argument {arguments.RECORD} contradicts the others")
-        self.roles = {parameter.role for parameter in self.naming.stage(range(1), True, True, True)}
-        self.optimizer = str(self.args.get("optimizer", "adam")).replace("adamw", "adam")
+        if (experts := self.architecture.experts) and experts.count % self.sharding.ep:
+            raise damaged(path, f"its {experts.count} experts cannot lie on {self.sharding.ep} ranks")
+        self.optimizer = str(self.args.get("optimizer", "adam")).replace("adamw", "adam").replace("dist_muon", "muon")
         self.steps: int | None = None
         """Set once optimizer state has been found."""
         self.unreadable: str | None = None
@@ -83,12 +84,12 @@ class StoredModel:
             raise UnreadableStateError(f"it is the state of the optimizer {self.optimizer:.40}")
         return STATE_KINDS[self.optimizer]
 
-    def parse(self, key: str, path: AnyPath, first_layer: int = 0) -> Parameter:
-        parameter = self.naming.parse(key, first_layer)
-        if parameter is None or parameter.role not in self.roles:
+    def parse(self, key: str, path: AnyPath, first_layer: int = 0, ep_rank: int = 0) -> Parameter:
+        parameter = self.naming.parse(key, first_layer, self.sharding.experts_of(ep_rank).start)
+        if parameter is None:
             raise InputError(
                 f"{path} has the tensor {key:.200}, for which the model that its arguments describe has no place. "
-                "Dense GPT and BERT models are supported."
+                "GPT models, with or without experts, and BERT models are supported."
             )
         return parameter
 
@@ -96,8 +97,8 @@ class StoredModel:
         shard = self.sharding.shard(parameter, tp_rank)
         if not (isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point):
             raise damaged(path, f"its {key} is no tensor of 16, 32 or 64-bit floats")
-        if tensor.shape != shard.shape:
-            raise damaged(path, f"its {key} has the shape {list(tensor.shape)}, not {list(shard.shape)}")
+        if tensor.shape != shard.stored_shape:
+            raise damaged(path, f"its {key} has the shape {list(tensor.shape)}, not {list(shard.stored_shape)}")
         self.add(parameter, shard.view(), tensor.load, tensor.dtype)
 
     def add(
@@ -117,16 +118,25 @@ class StoredModel:
         except UnreadableStateError as error:
             self.unreadable = str(error)
 
-    def checkpoint(self, format: str, folder: AnyPath, split: list[int] | None = None) -> Checkpoint:
-        specs, weights = model_tensors(self.architecture), by_name(self.pieces.get(None, []))
-        if missing := _first_incomplete(specs, weights, None):
+    def weights(self, folder: AnyPath) -> dict[str, list[Piece]]:
+        """Return the weights' pieces, which must be complete by now."""
+        weights = self._by_name(None)
+        if missing := _first_incomplete(model_tensors(self.architecture), weights, None):
             raise damaged(folder, f"it lacks all or part of the tensor {missing}")
-        masters = by_name(self.pieces.get(MASTER, []))
+        return weights
+
+    def _by_name(self, state: str | None) -> dict[str, list[Piece]]:
+        """In the order of their boxes, a reader passes over hundreds of experts' pieces fastest."""
+        return by_name(sorted(self.pieces.get(state, []), key=lambda piece: piece.box.offset))
+
+    def checkpoint(self, format: str, folder: AnyPath, split: list[int] | None = None) -> Checkpoint:
+        specs, weights, masters = model_tensors(self.architecture), self.weights(folder), self._by_name(MASTER)
         self.read_optimizer(lambda: self._check_states(specs, masters))
         has_state = self.steps is not None and not self.unreadable
         pieces = weights if self.unreadable else weights | masters
         if has_state:
-            pieces |= by_name(piece for state in self.states for piece in self.pieces[state])
+            for state in self.states:
+                pieces |= self._by_name(state)
         progress = None if self.release else read_progress(self.saved, self.args, self.record)
         if progress and has_state:
             steps = self.steps or progress.iteration
@@ -139,21 +149,34 @@ class StoredModel:
             architecture=self.architecture,
             pieces={name: pieces[name] for name in specs} | pieces,
             progress=progress,
-            layout=Layout(self.tp, self.pp, data_parallel_size(self.args), tuple(split or ())),
+            layout=Layout(self.tp, self.pp, data_parallel_size(self.args), tuple(split or ()), ep=self.sharding.ep),
             compute_dtype=half if half != pieces[next(iter(specs))][0].dtype else None,
             assets={name: _read_asset(asset_path(folder, name)) for name in self.record.get("assets", ())},
             settings=read_settings(self.args, self.dialect, self.record),
             unreadable_state=self.unreadable,
             unknown_arguments=unknown_arguments(self.args),
+            unmatched_arguments=variants.unmatched_arguments(self.args),
+            unmatched_updates=variants.unmatched_updates(self.args),
         )
 
     def _check_states(self, specs: Mapping[str, Any], masters: dict[str, list[Piece]]) -> None:
         if missing := _first_incomplete({name: specs[name] for name in masters if name in specs}, masters, None):
             raise UnreadableStateError(f"it lacks part of the master weights of {missing}")
-        if self.steps is not None:
-            for state in self.states:
-                if missing := _first_incomplete(specs, by_name(self.pieces.get(state, [])), state):
+        if self.steps is None:
+            return
+        found = {state: self._by_name(state) for state in self.states}
+        for name, spec in specs.items():
+            states = self.states if spec.role != "buffer" else ()
+            if self.optimizer == "muon" and states:
+                states = muon_states(state_name("momentum", name) in found["momentum"])
+            for state in states:
+                if missing := _first_incomplete({name: spec}, found[state], state):
                     raise UnreadableStateError(f"it lacks all or part of {missing}")
+
+
+def muon_states(is_muon: bool) -> tuple[str, ...]:
+    """Return the state of a tensor in a run with Muon, which leaves some to Adam."""
+    return ("momentum",) if is_muon else STATE_KINDS["adam"]
 
 
 def path_is_release(path: AnyPath) -> bool:

@@ -1,6 +1,7 @@
 """The optimizer's and the scheduler's entries of an export."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -23,13 +24,42 @@ def _run(export: Export) -> tuple[Progress, Schedule]:
 def parameter_groups(export: Export, held: Sequence[RankParameter]) -> list[ParamGroup]:
     """Return each group's settings and members: the matrices, the vectors, then those with a decoupled rate."""
     decoupled = _run(export)[1].decoupled_lr is not None
+    vectors = [member for member in held if not member.decays(export.args)]
     apart = [member for member in held if decoupled and member.parameter.role in VOCABULARY_MATRICES]
-    matrices = [member for member in held if len(member.shard.shape) > 1 and member not in apart]
+    matrices = [member for member in held if member.decays(export.args) and member not in apart]
     half = len(matrices) // 2
     parts = [matrices[:half], matrices[half:]] if export.dialect == "bigscience" else [matrices]
     groups = [(_settings(export, decays=True), members) for members in parts]
-    groups.append((_settings(export, decays=False), [member for member in held if len(member.shard.shape) == 1]))
+    groups.append((_settings(export, decays=False), vectors))
     return [*groups, (_settings(export, decays=True, decoupled=True), apart)] if apart else groups
+
+
+def chained_groups(export: Export) -> list[tuple[list[dict[str, Any]], tuple[str, ...]]]:
+    """Return the groups' settings and the kinds of state of each optimizer in Megatron-Core's chain.
+
+    Muon comes before Adam, and under expert parallelism each has a second one for the routed experts.
+    """
+    held = [member for rank in range(export.pp) for chunk in export.parameters(0, rank) for member in chunk]
+    chain = []
+    for is_muon, of_experts in product((True, False), (False, True)):
+        members = [
+            member
+            for member in held
+            if (export.with_muon and member.takes_muon, export.sharding.ep > 1 and member.is_expert)
+            == (is_muon, of_experts)
+        ]
+        groups = [settings for settings, own in parameter_groups(export, members) if own]
+        groups = [
+            (_for_muon(export, group) if is_muon else group) | {"is_expert_parallel": of_experts} for group in groups
+        ]
+        if members:
+            chain.append((groups, export.states_of(members[0])))
+    return chain
+
+
+def _for_muon(export: Export, settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if name not in ("betas", "eps", "bias_correction", "step")}
+    return kept | {"momentum_beta": export.args.get("muon_momentum", 0.9)}
 
 
 def _settings(export: Export, decays: bool, decoupled: bool = False) -> dict[str, Any]:

@@ -6,24 +6,19 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import product
 
 from torch import Tensor
 
 from anyshard.checkpoint.megatron.archive import Archive, reading
-from anyshard.checkpoint.megatron.arguments import layer_split
 from anyshard.checkpoint.megatron.chunks import INDEX_FILE, Chunk, ChunkedTensor, Index, read_index
+from anyshard.checkpoint.megatron.layer_names import LATENT_DOWN
 from anyshard.checkpoint.megatron.model import MASTER, StoredModel, UnreadableStateError
 from anyshard.checkpoint.megatron.names import STACKED, Parameter, is_parameter
-from anyshard.checkpoint.megatron.optimizer import (
-    BufferRange,
-    buckets_of,
-    count_steps,
-    flat_states,
-    inner_state,
-    rank_parameters,
-)
+from anyshard.checkpoint.megatron.optimizer import BufferRange, count_steps, data_groups, flat_states
+from anyshard.checkpoint.megatron.run_state import chain_of
 from anyshard.checkpoint.megatron.shards import Sharding
+from anyshard.checkpoint.megatron.stages import depth_stage, layer_split
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box
@@ -32,7 +27,11 @@ from anyshard.store.paths import AnyPath
 COMMON_FILE = "common.pt"
 BACKEND_FILE = "metadata.json"
 _COMMON_OBJECT = "common_state/shard_0_1"
-_BUCKET_KEY = re.compile(r"optimizer\.distributed\.dp_group_idx_(\d+)\.gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)")
+_BUCKET_KEY = re.compile(r"(.*optimizer\.distributed\.dp_group_idx_\d+)\.gbuf_idx_(\d+)\..*\.bucket_idx_(\d+)\.(\w+)")
+_STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.*)")
+_HALVES = ("_w", "_v")
+"""With `singleton_local_shards`, the gate's and the other rows of a matrix have keys of their own, which end so."""
+Buffers = dict[tuple[str, int, int, str], ChunkedTensor]
 
 
 def open_dist(folder: AnyPath) -> Checkpoint:
@@ -54,10 +53,13 @@ def open_dist(folder: AnyPath) -> Checkpoint:
                 "The files come from different saves; put back the one that does not belong."
             )
     with reading(folder / INDEX_FILE):
-        whole = dataclasses.replace(model.sharding, tp=1)
-        parameters = {key: model.parse(key, folder / INDEX_FILE) for key in weights}
+        whole = model.sharding.whole
+        parameters = {
+            key: model.parse(key[:-2] if key.endswith(_HALVES) else key, folder / INDEX_FILE) for key in weights
+        }
         for key, tensor in weights.items():
             _add_tensor(model, whole, parameters[key], key, tensor, None)
+        model.weights(folder)
         model.read_optimizer(partial(_add_optimizer, model, whole, index, parameters))
     with reading(path):
         return model.checkpoint("megatron-dist", folder)
@@ -74,20 +76,25 @@ def _check_backend(path: AnyPath) -> None:
 def _add_tensor(
     model: StoredModel, whole: Sharding, parameter: Parameter, key: str, tensor: ChunkedTensor, state: str | None
 ) -> None:
-    stacked = parameter.layer == STACKED
-    expected = (model.architecture.num_layers,) * stacked + whole.shard(parameter, 0).shape
-    if (shape := tensor.unflattened_shape or tensor.shape) != expected:
-        raise ValueError(f"{key} has the shape {list(shape)}, but the arguments ask for {list(expected)}")
+    a, shape = model.architecture, list(whole.shard(parameter, 0).shape)
+    sizes = {"layer": a.num_layers, "expert": a.experts.count if a.experts else 0}
+    leading = {axis: size for axis, size in sizes.items() if getattr(parameter, axis) == STACKED}
+    first_row, lead = 0, len(leading)
+    if key.endswith(_HALVES):
+        shape[0] //= 2
+        first_row = shape[0] * _HALVES.index(key[-2:])
+    if (found := list(tensor.unflattened_shape or tensor.shape)) != (expected := [*leading.values(), *shape]):
+        raise ValueError(f"{key} has the shape {found}, but the arguments ask for {expected}")
     for chunk in tensor.chunks:
         for box, load in _boxes(tensor, chunk):
-            if not stacked:
-                model.add(parameter, whole.shard(parameter, 0).view(box), load, chunk.dtype, state)
-            for position, layer in enumerate(box.along(0) if stacked else ()):
-                view = whole.shard(Parameter(parameter.role, layer), 0).view(Box(box.offset[1:], box.size[1:]))
-                model.add(parameter, view, partial(_load_layer, load, position), chunk.dtype, state)
+            inner = Box((first_row + box.offset[lead], *box.offset[lead + 1 :]), box.size[lead:])
+            for position in product(*map(range, box.size[:lead])):
+                numbers = {axis: start + at for axis, start, at in zip(leading, box.offset, position)}
+                view = whole.shard(parameter._replace(**numbers), 0).view(inner)  # type: ignore[arg-type]
+                model.add(parameter, view, partial(_load_at, load, position), chunk.dtype, state)
 
 
-def _load_layer(load: Callable[[], Tensor], position: int) -> Tensor:
+def _load_at(load: Callable[[], Tensor], position: tuple[int, ...]) -> Tensor:
     return load()[position]
 
 
@@ -105,49 +112,45 @@ def _boxes(tensor: ChunkedTensor, chunk: Chunk) -> Iterator[tuple[Box, Callable[
 def _add_optimizer(model: StoredModel, whole: Sharding, index: Index, parameters: dict[str, Parameter]) -> None:
     if not any("optimizer." in key for key in (*index.tensors, *index.objects)):
         return
-    optimizer = model.saved.get("optimizer") or {}
-    if isinstance(optimizer, dict):
+    chain = chain_of(model.saved.get("optimizer") or {})
+    for link, optimizer in enumerate(chain):
+        prefix = f"chained_{link}." if len(chain) > 1 else ""
         for name in ("optimizer", "grad_scaler"):
             # Beside flat buffers, what is common to all ranks is stored once for each.
-            if archive := index.objects.get(f"optimizer.distributed.dp_group_idx_0.{name}/shard_0_1"):
+            if archive := index.objects.get(f"{prefix}optimizer.distributed.dp_group_idx_0.{name}/shard_0_1"):
                 with reading(archive.path):
                     optimizer[name] = archive.load()[0]
-    model.steps = count_steps(inner_state(optimizer))
+    model.steps = count_steps(chain)
     buffers = {
-        (*map(int, match.groups()[:3]), match[4]): tensor
+        (match[1], int(match[2]), int(match[3]), match[4]): tensor
         for key, tensor in index.tensors.items()
         if (match := _BUCKET_KEY.fullmatch(key))
     }
     if buffers:
-        _add_buffers(model, buffers)
+        # Transformer Engine's spec used to split latent attention's down projections too, as their chunks then show.
+        downs = (tensor for key, tensor in index.tensors.items() if key.endswith(LATENT_DOWN))
+        are_whole = all(tensor.chunks[0].box.size[-2] == tensor.shape[-2] for tensor in downs)
+        _add_buffers(model, buffers, whole_latents=are_whole and model.naming.style == "transformer_engine")
         return
-    for name, state in (
-        {name: kind for kind, name in flat_states(model.states).items()} | {"fp32_param": MASTER}
-    ).items():
-        for key, parameter in parameters.items():
-            if tensor := index.tensors.get(state_key := f"optimizer.state.{name}.{key}"):
-                _add_tensor(model, whole, parameter, state_key, tensor, state)
+    states = {name: kind for kind, name in flat_states(model.states).items()} | {"fp32_param": MASTER}
+    for key, tensor in index.tensors.items():
+        if (match := _STATE_KEY.fullmatch(key)) and match[1] in states and match[2] in parameters:
+            _add_tensor(model, whole, parameters[match[2]], key, tensor, states[match[1]])
 
 
-def _add_buffers(model: StoredModel, buffers: dict[tuple[Any, ...], ChunkedTensor]) -> None:
+def _add_buffers(model: StoredModel, buffers: Buffers, whole_latents: bool) -> None:
     """Add the flat buckets of `dp_reshardable`, whose order only the arguments can tell."""
-    split = layer_split(model.args)
-    if (
-        model.args.get("pipeline_model_parallel_layout")
-        or min(split) < 0
-        or sum(split) != model.architecture.num_layers
-    ):
+    split, sharding = layer_split(model.args), dataclasses.replace(model.sharding, whole_latents=whole_latents)
+    if not split or len(split) % model.pp or min(split) < 0 or sum(split) != model.architecture.num_layers:
         raise UnreadableStateError("its flat buffers follow a custom pipeline layout")
-    for pp_rank in range(model.pp):
-        for tp_rank in range(model.tp):
-            chunks = rank_parameters(model.naming, model.sharding, split, model.pp, tp_rank, pp_rank)
-            for chunk, buckets in enumerate(buckets_of(chunks, model.args, pp_rank)):
-                for position, bucket in enumerate(buckets):
-                    for kind, name in flat_states(model.states).items():
-                        tensor = buffers.get((pp_rank * model.tp + tp_rank, chunk, position, name))
-                        if tensor is None or tensor.shape != (bucket.numel,):
-                            raise UnreadableStateError("its flat buffers do not fit the parameters")
-                        _add_bucket(model, bucket, tensor, kind)
+    for group in data_groups(model.naming, sharding, model.args, split, model.pp, depth_stage(model.args)):
+        for number, buckets in enumerate(group.buffers):
+            for position, bucket in enumerate(buckets):
+                for kind, name in flat_states(model.states).items():
+                    tensor = buffers.get((group.prefix, number, position, name))
+                    if tensor is None or tensor.shape != (bucket.numel,):
+                        raise UnreadableStateError("its flat buffers do not fit the parameters")
+                    _add_bucket(model, bucket, tensor, kind)
 
 
 def _add_bucket(model: StoredModel, bucket: BufferRange, tensor: ChunkedTensor, kind: str) -> None:

@@ -1,33 +1,40 @@
 """Checkpoints with a file per rank: Megatron-LM's legacy format, Megatron-Core's `torch`, and epfLLM's."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from anyshard.checkpoint.megatron import arguments
 from anyshard.checkpoint.megatron.archive import Archive, StoredTensor, damaged, reading
+from anyshard.checkpoint.megatron.layer_names import LATENT_DOWN
 from anyshard.checkpoint.megatron.model import StoredModel, UnreadableStateError
 from anyshard.checkpoint.megatron.names import count_layers, flatten
 from anyshard.checkpoint.megatron.optimizer import (
     RankParameter,
     count_steps,
-    inner_state,
     read_flat_buffers,
     read_groups,
 )
+from anyshard.checkpoint.megatron.variants import expert_parallel_sizes
 from anyshard.checkpoint.stored import Checkpoint
-from anyshard.errors import DamagedCheckpointError
+from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.store.paths import AnyPath, entries_in
 
 MODEL_FILE = "model_optim_rng.pt"
 DISTRIBUTED_OPTIMIZER_FILE = "distrib_optim.pt"
 _MODEL_FILE_OF_2022 = "model_rng.pt"
-_SAME_IN_EVERY_FILE = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "num_layers", "seed")
+_SAME_IN_EVERY_FILE = (
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "num_layers", "seed"),
+    *("expert_model_parallel_size", "expert_tensor_parallel_size"),
+)
+_FIRST = (0, 0, 0)
 _EMBEDDINGS = ("language_model.embedding.word_embeddings.weight", "embedding.word_embeddings.weight")
 
 
-def rank_folder(tp_rank: int, pp_rank: int, pp: int) -> str:
-    return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "")
+def rank_folder(tp_rank: int, pp_rank: int, pp: int, ep_rank: int = 0, ep: int = 1) -> str:
+    return f"mp_rank_{tp_rank:02d}" + (f"_{pp_rank:03d}" if pp > 1 else "") + (f"_{ep_rank:03d}" if ep > 1 else "")
 
 
 def find_rank_file(folder: AnyPath) -> AnyPath | None:
@@ -67,31 +74,51 @@ def open_ranks(folder: AnyPath) -> Checkpoint:
     with reading(some_path):
         args = arguments.read_args(some, some_path)[0]
         arguments.check_supported(args, some_path)
-        tp, pp = arguments.parallel_sizes(args)
+        (tp, pp), (ep, etp) = arguments.parallel_sizes(args), expert_parallel_sizes(args)
+    if tp % etp:
+        raise InputError(
+            f"{folder} has expert_tensor_parallel_size {etp} with {tp} tensor-parallel ranks, so several ranks wrote "
+            "different experts to one file; save it from Megatron again with --ckpt-format torch_dist."
+        )
+    # Only the pairs of a tensor rank and an expert rank that some process has are there.
+    pairs = dict.fromkeys((rank % tp, rank // etp % ep) for rank in range(math.lcm(tp, etp * ep) if ep > 1 else tp))
     paths, files, chunks = {}, {}, {}
-    for rank in ((t, p) for p in range(pp) for t in range(tp)):
-        path = paths[rank] = folder / rank_folder(*rank, pp) / some_path.name
-        files[rank] = some if path == some_path else Archive(path).load()
-        check_same_save(path, files[rank], some_path, some)
-        with reading(path):
-            chunks[rank] = _chunks(files[rank])
-            if len(chunks[rank]) != len(chunks[0, 0]):
-                raise damaged(path, f"it has another number of virtual stages than {paths[0, 0]}")
-    with reading(paths[0, 0]):
-        shapes = shapes_of(chunks[0, 0][0], chunks[0, pp - 1][-1])
+    for p in range(pp):
+        for number, (t, e) in enumerate(pairs):
+            path = folder / rank_folder(t, p, pp, e, ep) / some_path.name
+            if number >= max(tp, etp * ep) and not path.exists():
+                continue  # It would only repeat others.
+            rank = t, p, e
+            paths[rank], files[rank] = path, some if path == some_path else Archive(path).load()
+            check_same_save(path, files[rank], some_path, some)
+            with reading(path):
+                chunks[rank] = _chunks(files[rank])
+                if len(chunks[rank]) != len(chunks[_FIRST]):
+                    raise damaged(path, f"it has another number of virtual stages than {paths[_FIRST]}")
+    with reading(paths[_FIRST]):
+        shapes = shapes_of(chunks[_FIRST][0], chunks[0, pp - 1, 0][-1])
         core = _EMBEDDINGS[1] in shapes
-        model = StoredModel(paths[0, 0], files[0, 0], core, shapes, shapes[_EMBEDDINGS[core]][0] * tp)
-    split = [count_layers(chunks[0, p][c]) for c in range(len(chunks[0, 0])) for p in range(pp)]
+        model = StoredModel(paths[_FIRST], files[_FIRST], core, shapes, shapes[_EMBEDDINGS[core]][0] * tp)
+        _settle_latents(model, shapes_of(*(chunk for p in range(pp) for chunk in chunks[0, p, 0])))
+    split = [count_layers(chunks[0, p, 0][c]) for c in range(len(chunks[_FIRST])) for p in range(pp)]
     if sum(split) != model.architecture.num_layers:
         raise damaged(folder, f"its stages have {split} layers, but its arguments say {model.architecture.num_layers}")
-    for (t, p), path in paths.items():
+    for (t, p, e), path in paths.items():
         with reading(path):
-            starts = [sum(split[: c * pp + p]) for c in range(len(chunks[t, p]))]
-            held = [_add_weights(model, chunk, start, t, path) for chunk, start in zip(chunks[t, p], starts)]
-            model.read_optimizer(partial(_add_optimizer, model, files[t, p], held, p, path))
+            starts = [sum(split[: c * pp + p]) for c in range(len(chunks[t, p, e]))]
+            held = [_add_weights(model, chunk, start, t, e, path) for chunk, start in zip(chunks[t, p, e], starts)]
+            model.read_optimizer(partial(_add_optimizer, model, files[t, p, e], held, p, path))
     name = "megatron-core" if core else "epfllm" if model.dialect == "epfllm" else "megatron-legacy"
-    with reading(paths[0, 0]):
+    with reading(paths[_FIRST]):
         return model.checkpoint(name, folder, split)
+
+
+def _settle_latents(model: StoredModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Only their size tells whether latent attention's down projections are split."""
+    if latent := model.architecture.latent:
+        rows = {shape[0] for key, shape in shapes.items() if key.endswith(LATENT_DOWN)}
+        whole = latent.key_value_rank + latent.rotated_dim in rows
+        model.sharding = dataclasses.replace(model.sharding, whole_latents=whole)
 
 
 def _chunks(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -101,9 +128,9 @@ def _chunks(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _add_weights(
-    model: StoredModel, chunk: Mapping[str, Any], first_layer: int, tp_rank: int, path: AnyPath
+    model: StoredModel, chunk: Mapping[str, Any], first_layer: int, tp_rank: int, ep_rank: int, path: AnyPath
 ) -> list[RankParameter]:
-    parameters = [model.parse(key, path, first_layer) for key in chunk]
+    parameters = [model.parse(key, path, first_layer, ep_rank) for key in chunk]
     for parameter, (key, tensor) in zip(parameters, chunk.items()):
         model.add_weight(parameter, tp_rank, key, tensor, path)
     return [RankParameter(each, model.sharding.shard(each, tp_rank)) for each in model.naming.registered(parameters)]
@@ -118,11 +145,11 @@ def _add_optimizer(
     elif saved.get("optimizer") is None:
         return
     elif model.args.get("use_distributed_optimizer"):
-        inner, flat_path = inner_state(saved["optimizer"]), path.with_name(DISTRIBUTED_OPTIMIZER_FILE)
+        steps, flat_path = count_steps(saved["optimizer"]), path.with_name(DISTRIBUTED_OPTIMIZER_FILE)
         if not flat_path.exists():
             raise UnreadableStateError(f"{flat_path} is missing")
         with reading(flat_path):
             read_flat_buffers(model, Archive(flat_path).load(), held, pp_rank)
-        model.steps = count_steps(inner)
+        model.steps = steps
     else:
         read_groups(model, saved["optimizer"], [member for chunk in held for member in chunk])

@@ -17,11 +17,15 @@ SETTINGS = (
     *("train_iters", "train_samples", "global_batch_size", "micro_batch_size", "rampup_batch_size"),
     *("step_batch_size_schedule", "null_tokenizer_eod_id", "null_tokenizer_pad_id"),
     *("optimizer", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "clip_grad"),
+    *("muon_momentum", "muon_use_nesterov", "muon_scale_mode", "muon_extra_scale_factor", "muon_num_ns_steps"),
+    *("muon_coefficient_type", "muon_fp32_matmul_prec", "apply_wd_to_qk_layernorm"),
     *("lr", "min_lr", "lr_decay_style", "weight_decay"),
     *("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis"),
     *("use_distributed_optimizer", "dist_ckpt_optim_fully_reshardable", "transformer_impl"),
 )
 """The arguments that have the same name and meaning in anyshard."""
+BALANCES_MICRO_BATCHES = "balances_micro_batches"
+"""A setting of a run that only Megatron has trained. Its aux_loss follows the line's --micro-batch-size, as there."""
 RECORDED_PROGRESS = ("data_order", "data_position", "dropout_seed", "best_valid_loss", "best_iteration", "extra")
 """The fields of Progress that only an export's own record can hold."""
 
@@ -30,6 +34,16 @@ def read_settings(args: Args, dialect: str, record: Mapping[str, Any]) -> dict[s
     if "settings" in record:
         return {"dialect": dialect} | dict(record["settings"])
     settings = {name: args[name] for name in SETTINGS if name in args} | {"dialect": dialect}
+    if "muon" in str(args.get("optimizer")):
+        settings |= {"muon_use_nesterov": bool(first(args, "muon_use_nesterov", "muon_nesterov"))}
+        settings |= {"muon_no_split_qkv": not args.get("muon_split_qkv", True)}
+    else:
+        settings = {name: value for name, value in settings.items() if not name.startswith("muon_")}
+    if args.get("no_weight_decay_cond_type") == "apply_wd_to_qk_layernorm":
+        settings["apply_wd_to_qk_layernorm"] = True
+    if isinstance(args.get("num_experts"), int):
+        settings |= {BALANCES_MICRO_BATCHES: True, "moe_layer_freq": str(args.get("moe_layer_freq", 1))}
+        settings["moe_grouped_gemm"] = bool(args.get("moe_grouped_gemm"))
     if "train_samples" in settings:
         settings.pop("train_iters", None)  # Megatron derives it.
     if args.get("tokenizer_type") == "PretrainedFromHF" and "tokenizer_name_or_path" in args:
@@ -48,7 +62,7 @@ def read_progress(saved: Mapping[str, Any], args: Args, record: Mapping[str, Any
         iteration=iteration,
         consumed_samples=int(args.get("consumed_train_samples", iteration * (batch or 0))),
         consumed_valid_samples=int(args.get("consumed_valid_samples", 0)),
-        loss_scale=_loss_scale(saved.get("optimizer")),
+        loss_scale=_loss_scale(next(iter(chain_of(saved.get("optimizer"))), None)),
         seed=int(args["seed"]) if "seed" in args else None,
         global_batch_size=batch,
         seq_length=int(args["seq_length"]) if "seq_length" in args else None,
@@ -65,6 +79,13 @@ def data_parallel_size(args: Args) -> int:
     model_ranks = int(first(args, "tensor_model_parallel_size", "model_parallel_size", default=1))
     model_ranks *= int(args.get("pipeline_model_parallel_size", 1))
     return max(1, int(args.get("data_parallel_size", int(args.get("world_size", 1)) // model_ranks)))
+
+
+def chain_of(optimizer: Any) -> list[Any]:
+    """Return the states of the optimizers that share a rank's parameters, such as one more for the experts."""
+    if isinstance(optimizer, dict) and optimizer and all(type(key) is int for key in optimizer):
+        optimizer = [optimizer[key] for key in sorted(optimizer)]
+    return [link for link in (optimizer if isinstance(optimizer, list) else [optimizer]) if link is not None]
 
 
 def number(value: Any) -> float:

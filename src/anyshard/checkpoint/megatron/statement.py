@@ -1,13 +1,17 @@
 """Stating a model in the arguments of one of Megatron's dialects, and refusing what they cannot state."""
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import is_dataclass, replace
 from typing import Any
 
-from anyshard.checkpoint.megatron import arguments
+from anyshard.checkpoint.megatron import arguments, variants
 from anyshard.checkpoint.megatron.arguments import GATES, Args
 from anyshard.checkpoint.megatron.names import Naming, flatten
 from anyshard.checkpoint.megatron.shards import Sharding
+from anyshard.checkpoint.megatron.variants_statement import impossible_fields, variant_args
 from anyshard.config.architecture import Architecture, RopeScaling
+from anyshard.config.records import write_record
 from anyshard.errors import InputError
 from anyshard.store.paths import AnyPath
 
@@ -60,7 +64,7 @@ def model_args(architecture: Architecture, dialect: str, core: bool) -> Args:
     if dialect == "bigscience":
         positions = {"rope": "rotary", "alibi": "alibi"}.get(a.positions, "absolute")
         return args | {"position_embedding_type": positions, "embed_layernorm": a.embedding_norm} | _gate(a)
-    return args | _nvidia(a) | (_core_only(a) if core else {})
+    return args | _nvidia(a) | (_core_only(a) | variant_args(a) if core else {})
 
 
 def _gate(a: Architecture) -> Args:
@@ -93,7 +97,7 @@ def _nvidia(a: Architecture) -> Args:
 
 
 def _core_only(a: Architecture) -> Args:
-    windowed = [int(a.window(layer) is not None) for layer in range(a.num_layers)]
+    windowed = [int(a.window(layer) is not None) for layer in range(a.num_layers + a.prediction_depths)]
     return {
         "layernorm_zero_centered_gamma": a.norm_plus_one,
         "qk_layernorm": a.qk_norm,
@@ -129,26 +133,67 @@ def _epfllm(a: Architecture) -> Args:
     }
 
 
+def check_format(a: Architecture, format: str, source: AnyPath) -> None:
+    """Refuse what can be told without stating the model."""
+    kinds = {spec.name for block in a.block_pattern for spec in (block.mixer, block.feed_forward)}
+    found = [f"{kind} layers" for kind in sorted(kinds - {"attention", "latent", "mlp", "experts"})]
+    if found := found + impossible_fields(a):
+        raise _inexpressible(format, source, found)
+    parts = {"experts": a.experts, "latent attention": a.latent, "extra prediction depths": a.prediction_depths}
+    if format != "megatron-dist" and (found := [name for name, part in parts.items() if part]):
+        raise InputError(
+            f"--to {format} is not written for {' or '.join(found)}, as in {source}; use --to megatron-dist."
+        )
+
+
 def unstated_fields(args: Args, dialect: str, naming: Naming, sharding: Sharding, format: str, source: AnyPath) -> Args:
     """Read the model back as a reader would. Return the harmless differences as JSON, and refuse any other."""
     a = naming.architecture
-    outer = naming.stage(range(0), first=True, last=True, copy_embedding=False)
+    outer = naming.stage(range(0), first=True, last=True, copy_embedding=False, depths=False)
     shapes = flatten({naming.key(parameter): sharding.shard(parameter, 0).shape for parameter in outer})
     present = {name: value for name, value in args.items() if value is not None}
-    stated = arguments.architecture_of(present, dialect, sharding.padded_vocab_size, arguments.heads_of(shapes))
-    differing = [name for name, value in vars(a).items() if value != getattr(stated, name)]
-    if refused := [name for name in differing if name not in _harmless(a, stated)]:
-        listed = ", ".join(f"{name} = {getattr(a, name)}" for name in refused)
-        raise InputError(
-            f"--to {format} cannot express the model in {source}, which has {listed}; choose another format."
+    try:
+        stated = variants.describe(
+            present, dialect, naming.core, sharding.padded_vocab_size, arguments.heads_of(shapes)
         )
-    return {name: value for name, value in a.to_json().items() if name in differing}
+    except InputError as error:
+        raise InputError(f"--to {format} cannot express the model in {source}: {error}") from None
+    differing, harmless = (
+        [name for name, value in vars(a).items() if value != getattr(stated, name)],
+        _harmless(a, stated),
+    )
+    if refused := [name for name in differing if name not in harmless]:
+        listed = [text for name in refused for text in _differences(name, getattr(a, name), getattr(stated, name))]
+        raise _inexpressible(format, source, listed)
+    # A later field at its default is not in the JSON, though the arguments may state another value.
+    return {name: write_record(getattr(a, name)) for name in differing}
+
+
+def _inexpressible(format: str, source: AnyPath, found: list[str]) -> InputError:
+    return InputError(
+        f"--to {format} cannot express the model in {source}, which has {', '.join(found)}; choose another format."
+    )
+
+
+def _differences(name: str, wanted: Any, stated: Any) -> Iterator[str]:
+    if name in ("experts", "latent") and is_dataclass(wanted) and is_dataclass(stated):
+        yield from (f"{name}.{key} = {value}" for key, value in vars(wanted).items() if value != getattr(stated, key))
+    else:
+        yield f"{name} = {wanted}"
 
 
 def _harmless(wanted: Architecture, stated: Architecture) -> set[str]:
     names = wanted.idle_fields(stated) | {"vocab_size"}
     if _in_effect(wanted.rope_scaling) == _in_effect(stated.rope_scaling):
         names.add("rope_scaling")
+    if math.isclose(*(a.score_scale or a.head_dim**-0.5 for a in (wanted, stated)), rel_tol=1e-9):
+        names.add("score_scale")
+    if wanted.latent and replace(wanted.latent, interleaved=True) == stated.latent:
+        names.add("latent")  # The rows are written in Megatron's order.
+    if all(wanted.block_spec(layer) == stated.block_spec(layer) for layer in range(wanted.num_layers)):
+        names.add("block_pattern")
+    if not wanted.qk_norm:
+        names.add("qk_norm_whole")
     if not wanted.lm_head:
         # ChatLearn's reward model is a GPT whose tied head goes unused.
         names.add("lm_head")
@@ -160,4 +205,7 @@ def _harmless(wanted: Architecture, stated: Architecture) -> set[str]:
 def _in_effect(scaling: RopeScaling | None) -> Any:
     if scaling is None or scaling.kind == "linear":
         return scaling.factor if scaling else 1.0
+    if scaling.kind == "yarn":
+        growth = round(scaling.attention_factor or variants.yarn_growth(scaling.factor, 1), 9)
+        return 1.0 if scaling.factor == growth == 1 else replace(scaling, attention_factor=growth)
     return replace(scaling, beta_fast=0, beta_slow=0, attention_factor=None) if scaling.kind == "llama3" else scaling

@@ -11,10 +11,10 @@ from anyshard.checkpoint.megatron.chunks_writer import ChunkEntry, write_chunks
 from anyshard.checkpoint.megatron.export import Export
 from anyshard.checkpoint.megatron.model import MASTER, STORED_STATE_NAMES
 from anyshard.checkpoint.megatron.names import STACKED, Naming, extra_state_key
-from anyshard.checkpoint.megatron.optimizer import buckets_of, flat_states
+from anyshard.checkpoint.megatron.optimizer import RankParameter, data_groups, flat_states
 from anyshard.checkpoint.megatron.optimizer_writer import (
+    chained_groups,
     loss_scale_entry,
-    parameter_groups,
     scheduler_entry,
     step_tensor,
 )
@@ -27,24 +27,30 @@ _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1, "com
 def write_dist(export: Export, folder: AnyPath) -> None:
     common = export.header() | scheduler_entry(export)
     common["content_metadata"] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    entries = list(_model_entries(export, "", None))
-    held = [member for pp_rank in range(export.pp) for chunk in export.parameters(0, pp_rank) for member in chunk]
-    groups = {"param_groups": [settings for settings, _ in parameter_groups(export, held)]}
+    entries, chain = list(_model_entries(export, "", None)), chained_groups(export) if export.states else []
     states = {kind: STORED_STATE_NAMES.get(kind, kind) for kind in export.states}
+    links: list[dict[str, Any]] = []
     if not export.args["use_distributed_optimizer"]:
         states |= {MASTER: "fp32_param"} if export.has_masters else {}
-        inner = {"state": {"common_step": step_tensor(export)} if "exp_avg" in states else {}} | groups
-        optimizer: dict[str, Any] = {"optimizer": inner} if export.has_masters else inner
-    elif export.args.get("dist_ckpt_optim_fully_reshardable"):
-        states = flat_states(export.states)
-        optimizer = {"optimizer": groups, "param_state_sharding_type": "fully_reshardable"}
+        for groups, kinds in chain:
+            inner = {
+                "state": {"common_step": step_tensor(export)} if "exp_avg" in kinds else {},
+                "param_groups": groups,
+            }
+            links.append(({"optimizer": inner} if export.has_masters else inner) | loss_scale_entry(export))
     else:
-        states, optimizer = {}, {"param_state_sharding_type": "dp_reshardable"}
-        entries += _bucket_entries(export)
-    if "param_state_sharding_type" in optimizer:
-        common["content_metadata"]["distrib_optim_sharding_type"] = optimizer["param_state_sharding_type"]
-    if export.states:
-        common["optimizer"] = optimizer | (loss_scale_entry(export) if states else {})
+        kind = "fully_reshardable" if export.args.get("dist_ckpt_optim_fully_reshardable") else "dp_reshardable"
+        common["content_metadata"]["distrib_optim_sharding_type"] = kind
+        links = [{"param_state_sharding_type": kind} for _ in chain]
+        if kind == "fully_reshardable":
+            states = flat_states(export.states)
+            for link, (groups, _) in zip(links, chain):
+                link |= {"optimizer": {"param_groups": groups}} | loss_scale_entry(export)
+        else:
+            states = {}
+            entries += _bucket_entries(export, [groups for groups, _ in chain])
+    if links:
+        common["optimizer"] = dict(enumerate(links)) if len(links) > 1 else links[0]
     for state, name in states.items():
         entries += _model_entries(export, f"optimizer.state.{name}.", state)
     write_chunks(entries, folder)
@@ -53,32 +59,34 @@ def write_dist(export: Export, folder: AnyPath) -> None:
 
 
 def _model_entries(export: Export, prefix: str, state: str | None) -> Iterator[ChunkEntry]:
-    architecture = export.naming.architecture
-    naming, whole = Naming(architecture, "transformer_engine"), dataclasses.replace(export.sharding, tp=1)
-    layers = architecture.num_layers
-    for parameter in naming.stage(range(layers), first=True, last=True, copy_embedding=False):
-        tensor = export.tensor(whole.shard(parameter, 0), state)
-        origin = (0,) * len(tensor.shape)
-        if parameter.layer is None:
-            yield ChunkEntry(prefix + naming.key(parameter), tensor, tensor.shape, origin)
+    a, whole = export.naming.architecture, export.sharding.whole
+    naming = Naming(a, export.naming.style, dist=True)
+    stacks_layers = export.args.get("moe_layer_freq", 1) == 1
+    for parameter in naming.stage(range(a.num_layers), first=True, last=True, copy_embedding=False):
+        shard = whole.shard(parameter, 0)
+        kinds = export.states_of(RankParameter(parameter, shard))
+        if state and state not in (kinds and (MASTER, *kinds)):
             continue
-        key, layer = (
-            naming.key(parameter._replace(layer=STACKED)),
-            dataclasses.replace(tensor, shape=(1, *tensor.shape)),
-        )
-        yield ChunkEntry(prefix + key, layer, (layers, *tensor.shape), (parameter.layer, *origin))
+        # The leading axes, each with this parameter's place along it.
+        leading, named = list[tuple[int, int]](), parameter
+        if stacks_layers and parameter.layer is not None and parameter.layer < a.num_layers:
+            leading, named = [(parameter.layer, a.num_layers)], parameter._replace(layer=STACKED)
+        if a.experts and parameter.expert is not None:
+            leading.append((parameter.expert, a.experts.count))
+        key, tensor = naming.key(named), export.tensor(shard, state)
+        places, sizes = tuple(place for place, _ in leading), tuple(size for _, size in leading)
+        chunk = dataclasses.replace(tensor, shape=(*(1 for _ in leading), *tensor.shape))
+        yield ChunkEntry(prefix + key, chunk, (*sizes, *tensor.shape), (*places, *(0 for _ in tensor.shape)))
         if state is None and key.endswith(".weight") and (extra := extra_state_key(parameter, key)):
-            yield ChunkEntry(f"{extra}/shard_{parameter.layer}_{layers}", [None])
+            place, size = (".".join(map(str, numbers)) for numbers in (places or (0,), sizes or (1,)))
+            yield ChunkEntry(f"{extra}/shard_{place}_{size}", [None])
 
 
-def _bucket_entries(export: Export) -> Iterator[ChunkEntry]:
+def _bucket_entries(export: Export, chain: list[list[dict[str, Any]]]) -> Iterator[ChunkEntry]:
     dtypes = export.buffer_dtypes
-    for index in range(export.pp * export.tp):
-        (pp_rank, tp_rank), prefix = divmod(index, export.tp), f"optimizer.distributed.dp_group_idx_{index}"
-        chunks = export.parameters(tp_rank, pp_rank)
-        groups = [settings for settings, _ in parameter_groups(export, [held for chunk in chunks for held in chunk])]
-        buffers = list(buckets_of(chunks, export.args, pp_rank))
-        objects = {"optimizer": {"param_groups": groups}} | loss_scale_entry(export)
+    for group in data_groups(export.naming, export.sharding, export.args, export.split, export.pp):
+        prefix, buffers = group.prefix, group.buffers
+        objects = {"optimizer": {"param_groups": chain[group.link or 0]}} | loss_scale_entry(export)
         for name, multiple in (("per_bucket_numel", 128), ("per_bucket_numel_unpadded", 1)):
             sizes = [[math.ceil(bucket.numel / multiple) * multiple for bucket in buckets] for buckets in buffers]
             objects[name] = [{dtypes: of_buffer} for of_buffer in sizes]

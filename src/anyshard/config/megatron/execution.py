@@ -1,6 +1,6 @@
 """Flags that are accepted and have no effect, because no result depends on them."""
 
-# Kernels, rounding, communication, memory, input and output, monitoring, DeepSpeed, Varuna.
+# Kernels, rounding, communication, memory, input and output, monitoring, experts, DeepSpeed, Varuna.
 SWITCHES = frozenset(
     """
     use_flash_attn use_flash_attn_v1 use_flash_attn_v2 use_flash_attn_triton use_mcore_models use_legacy_models
@@ -40,6 +40,11 @@ SWITCHES = frozenset(
     no_barrier_with_level_1_timing no_check_for_nan_in_loss_and_grad no_log_loss_scale_to_tensorboard
     no_log_learnig_rate_to_tensorboard log_optimizer_states_to_tensorboard log_max_attention_logit wandb_resume
 
+    moe_grouped_gemm moe_use_legacy_grouped_gemm moe_permute_fusion moe_router_fusion moe_shared_expert_overlap
+    overlap_moe_expert_parallel_comm ep_overlap_early_attn_memory_release moe_enable_deepep moe_extended_tp
+    moe_router_padding_for_quantization moe_router_padding_for_fp8 moe_pad_experts_for_cuda_graph_inference
+    moe_layer_recompute mtp_standalone
+
     deepspeed deepspeed_mpi deepspeed_activation_checkpointing partition_activations contigious_checkpointing
     synchronize_each_layer profile_backward cpu_torch_adam use_pin_memory
     sync_tp_duplicated_parameters abort_on_unmet_fused_kernel_constraints no_pipeline_parallel ds_pipeline_enabled
@@ -73,6 +78,8 @@ WITH_VALUES = frozenset(
     rerun_mode check_weight_hash_across_dp_replicas_interval straggler_minmax_count adlr_autoresume_interval
     one_logger_project one_logger_run_name app_tag_run_name app_tag_run_version codecarbon_dir wandb_api_key
 
+    moe_token_dispatcher_type moe_flex_dispatcher_backend moe_deepep_num_sms moe_hybridep_num_sms
+
     pp_partition_method zero_reduce_bucket_size zero_allgather_bucket_size remote_device tile_factor
 
     code_dir env_file manager_ip
@@ -85,6 +92,7 @@ ALWAYS_ON = {
     "adlr_autoresume": "SIGTERM always saves at the next step and exits, and the same command resumes",
     "log_batch_size_to_tensorboard": "the batch size is always logged",
     "log_learning_rate_to_tensorboard": "the learning rate is always logged",
+    "moe_per_layer_logging": "the load of each layer's experts is always logged",
     "resume": "a checkpoint of this run under --save is always resumed",
 }
 """Switches that ask for what anyshard does anyway."""
@@ -94,6 +102,10 @@ REMARKED = {
     **dict.fromkeys(
         ("fp8_recipe", "fp8_margin", "fp8_interval", "fp8_amax_history_len", "fp8_amax_compute_algo"), _PRESENT_SCALES
     ),
+    "expert_tensor_parallel_size": "each expert is split over the tensor-parallel ranks that --ep leaves",
+    "moe_router_dtype": "the router's logits and weights are always float32",
+    "moe_token_drop_policy": "no token is dropped",
+    "save_retain_interval": "every save is kept, unless --keep-last is given",
     "ckpt_format": "saves are in anyshard's format; `anyshard checkpoint convert` writes Megatron's",
     "padded_vocab_size": "a new model has just its tokenizer's ids, and a stored one keeps its rows",
     "exit_signal": "SIGTERM, SIGUSR1, SIGHUP and Ctrl-C all save at the next step and exit",

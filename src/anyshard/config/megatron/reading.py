@@ -140,6 +140,11 @@ class LaunchLine:
                 before = len(self._problems)
                 self._take(name, value)
                 self._problems[before:] = [f"--deepspeed_config {path}: {text}" for text in self._problems[before:]]
+        if (flags.get("num_experts") or 1) > 1 and flags.get("deepspeed"):
+            self._problems.append(
+                "--num-experts with --deepspeed asks for Megatron-DeepSpeed's experts, which drop tokens by rank and "
+                "are unsupported; drop --deepspeed for Megatron-Core's."
+            )
         if flags.get("zero_stage") == 1:
             flags |= {"use_distributed_optimizer": True, "zero_stage": None}
 

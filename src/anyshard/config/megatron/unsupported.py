@@ -4,8 +4,31 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 UNSUPPORTED = {
-    "mixture-of-experts models are not supported": (
-        "moe_* num_experts* expert_* *_expert_* *_moe_* topk ep_world_size mlp_type use_tutel disable_moe_*"
+    "which tokens an expert drops depends on the layout, so none is dropped here; drop the flag, and balance with "
+    "--moe-aux-loss-coeff or --moe-router-enable-expert-bias": (
+        "moe_expert_capacity_factor moe_pad_expert_input_to_capacity moe_expert_rank_capacity_factor"
+    ),
+    "the router's input gets no noise here; drop the flag, and steady the router with --moe-z-loss-coeff": (
+        "moe_input_jitter_eps"
+    ),
+    "an expert's weight scales its output here, never its input; drop the flag for a new model": (
+        "moe_apply_probs_on_input"
+    ),
+    "experts work at the model's own width here; drop the flag, and narrow them with --moe-ffn-hidden-size": (
+        "moe_latent_size"
+    ),
+    "it replaces the router with random numbers, which serves benchmarks alone; drop it": (
+        "moe_router_force_load_balancing moe_router_force_biased"
+    ),
+    "the routers always choose anew; drop it": "moe_enable_routing_replay",
+    "it ties the model to the layout; use --moe-router-num-groups and --moe-router-group-topk": (
+        "moe_router_topk_limited_devices"
+    ),
+    "it belongs to Megatron-DeepSpeed's experts, which drop and sample tokens by rank; use Megatron-Core's "
+    "--moe-router-topk, --moe-layer-freq, --moe-aux-loss-coeff and --ep": (
+        "topk moe_loss_coeff moe_train_capacity_factor moe_eval_capacity_factor moe_min_capacity disable_moe_* "
+        "expert_interval moe_expert_parallel_size ep_world_size mlp_type use_tutel create_moe_param_group "
+        "enable_expert_tensor_parallelism noisy_gate_policy num_experts_*"
     ),
     "this kind of 8-bit or 4-bit training is not supported; --fp8 or --bf16 trains the same model": (
         "fp8_quantizer_factory fp8_*_attention fp4* use_bnb_optimizer"
@@ -14,9 +37,13 @@ UNSUPPORTED = {
         "decoder_num_layers decoder_seq_length encoder_*_parallel_size pipeline_model_parallel_split_rank "
         "relative_attention_* t5_*"
     ),
-    "this variant of multi-token prediction is not supported": "mtp_*",
+    "each prediction depth has a layer of its own here; drop it": "mtp_use_repeated_layer",
+    "the depths' gradients always reach the trunk here; drop it, and lower --mtp-loss-scaling-factor": (
+        "mtp_detach_heads"
+    ),
+    "a prediction depth is a block like the last one here; drop it": "mtp_hybrid_override_pattern",
     "state-space, hybrid and sparse-attention models are not supported": (
-        "mamba_* hybrid_* is_hybrid_model linear_* dsa_* heterogeneous_layers_*"
+        "mamba_* hybrid_* is_hybrid_model dsa_* heterogeneous_layers_*"
     ),
     "retrieval and vision models are not supported": (
         "retro_* ict_* biencoder_* retriever_* vision_* dino_* img_h img_w patch_dim num_channels"
@@ -37,7 +64,7 @@ UNSUPPORTED = {
     "anyshard never runs code that comes with a model": "trust_remote_code",
     "put the blend on the command line or in a --config file": "data_args_path per_split_data_args_path",
     "this kind of checkpoint is not supported; see --save-interval, --keep-last and `anyshard checkpoint convert`": (
-        "non_persistent_* save_retain_interval ckpt_convert_* replication* no_use_tokenizer_model_from_checkpoint_args"
+        "non_persistent_* ckpt_convert_* replication* no_use_tokenizer_model_from_checkpoint_args"
     ),
     "use --objective sft, which is the default for chats and pairs": "sft sft_tokenizer_prompt_format",
     "use --objective classification with --data-path and --valid-data-path": "task train_data valid_data",
@@ -52,10 +79,9 @@ UNSUPPORTED = {
 """By the reason given to the user: names, in which * stands for anything."""
 
 
-_OFF = {"expert_model_parallel_size": "1", "expert_tensor_parallel_size": "1", "ep_world_size": "1", "num_experts": "1"}
-_OFF |= {"mlp_type": "standard", "hybrid_attention_ratio": "0"}
+_OFF = {"moe_expert_parallel_size": "1", "ep_world_size": "1", "mlp_type": "standard", "hybrid_attention_ratio": "0"}
 _OFF |= dict.fromkeys(("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), "fp32")
-_OFF |= dict.fromkeys(("moe_aux_loss_coeff", "hybrid_mlp_ratio"), "0")
+_OFF |= dict.fromkeys(("moe_input_jitter_eps", "hybrid_mlp_ratio"), "0")
 
 
 def is_off(name: str, value: Any) -> bool:
