@@ -1,12 +1,15 @@
 """The planner's figures for Muon, against what an engine allocates and what PyTorch counts."""
 
 import dataclasses
+import json
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import anyshard
+from anyshard.cli.main import main
 from anyshard.config.train import TrainConfig
 from anyshard.cost.machine import Link, Speeds
 from anyshard.layout.grid import Layout
@@ -49,3 +52,13 @@ def test_state_and_arithmetic_are_those_of_the_engine(groups):
         choice = Choice(Layout(dp=ranks, layer_split=(4,)), 1)
         muon, adam = (predictor(engine.model, flags | {"optimizer": name}, ranks) for name in ("muon", "adam"))
         assert muon.seconds(choice) - adam.seconds(choice) == pytest.approx(counter.get_total_flops() / 1e9 / ranks)
+
+
+def test_the_profile_of_a_users_model_is_priced_without_its_shapes(tmp_path, capsys):
+    profile, seconds = json.loads((Path(__file__).parent / "profile-v2.json").read_text()), {}
+    for optimizer in ("adam", "muon"):
+        profile["model"] = {"task": [], "tied": 0, "dtype": "float32", "optimizer": optimizer}
+        (tmp_path / "profile.json").write_text(json.dumps(profile))
+        assert main(["plan", "--profile-file", str(tmp_path / "profile.json"), "--devices", "1", "--json"]) == 0
+        seconds[optimizer] = json.loads(capsys.readouterr().out)[0]["step_seconds"]
+    assert seconds["adam"] < seconds["muon"] < 2 * seconds["adam"]
