@@ -179,6 +179,9 @@ def tiny_model(name, head=None, seed=0, **changes):
     with torch.no_grad():
         for parameter_name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
+            if "linear_num_key_heads" in settings:
+                # Most gains of these are stored minus one. Applied gains of 2 would magnify rounding beyond any bound.
+                is_gain = parameter_name.endswith("linear_attn.norm.weight")
             parameter.normal_(float(is_gain), 0.2, generator=generator)
         for buffer_name, buffer in model.named_buffers():
             if buffer_name.endswith("e_score_correction_bias"):
