@@ -56,9 +56,7 @@ def model_folder(folder: Path, family: str) -> Path:
     path = folder / family
     if not path.exists():
         depth = "n_layer" if family == "bloom" else "num_hidden_layers"
-        kinds = MODELS[family][1].get("layer_types")
-        changes = {depth: LAYERS} | ({"layer_types": (kinds * LAYERS)[:LAYERS]} if kinds else {})
-        save_tiny_model(family, path, vocab_size=VOCAB_SIZE, **changes)
+        save_tiny_model(family, path, vocab_size=VOCAB_SIZE, **{depth: LAYERS})
         (write_tokenizer if family in DECODERS else write_bert_tokenizer)(path)
     return path
 

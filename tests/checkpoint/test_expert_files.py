@@ -158,6 +158,8 @@ def test_a_release_has_as_many_parameters_as_in_transformers(tmp_path, name):
         ("Mixtral-8x7B", {"output_router_logits": "false"}, "output_router_logits is 'false'"),
         ("Mixtral-8x7B", {"output_router_logits": True, "router_aux_loss_coef": -1}, "router_aux_loss_coef is -1"),
         ("Mixtral-8x7B", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ("Mixtral-8x7B", {"hidden_act": None}, "hidden_act is None"),
+        ("Mixtral-8x7B", {"rms_norm_eps": None}, "rms_norm_eps is None"),
         ("Qwen3-30B-A3B", {"mlp_only_layers": "0"}, "mlp_only_layers"),
         ("Qwen3-30B-A3B", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
         ("DeepSeek-V3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),

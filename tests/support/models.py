@@ -97,17 +97,11 @@ LATER = {
         {**_LLAMA, "sliding_window": 5, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
         | {"rope_parameters": _LONGROPE},
     ),
-    "olmo2": ("olmo2", _LLAMA),
     "olmo3": (
         "olmo3",
         {**_LLAMA, "sliding_window": 5, "num_hidden_layers": 4, "rope_scaling": _YARN},
     ),
     "smollm3": ("smollm3", {**_LLAMA, "no_rope_layer_interval": 2}),
-    "granite": (
-        "granite",
-        {**_LLAMA, "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
-        | {"logits_scaling": 1.9, "tie_word_embeddings": True},
-    ),
     "mixtral": ("mixtral", {**_MOE, "num_local_experts": 5, "intermediate_size": 20, "sliding_window": 5}),
     "qwen2-moe": (
         "qwen2_moe",
@@ -126,10 +120,16 @@ LATER = {
     "gpt-oss": ("gpt_oss", {**_GPT_OSS, "rope_parameters": {**_YARN, "truncate": False}}),
     "qwen3-next": ("qwen3_next", {**_HYBRID_MOE, "mlp_only_layers": [1]}),
     "qwen3.5": ("qwen3_5_text", {**_HYBRID, "rope_parameters": _MROPE, "tie_word_embeddings": True}),
-    "qwen3.5-moe": ("qwen3_5_moe_text", {**_HYBRID_MOE, "linear_conv_kernel_dim": 3, "linear_num_key_heads": 2}),
 }
-# Their other settings, for the slow tests.
+# For the slow tests: families that add nothing to those above, and other settings.
 VARIANTS = {
+    "olmo2": ("olmo2", _LLAMA),
+    "granite": (
+        "granite",
+        {**_LLAMA, "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
+        | {"logits_scaling": 1.9, "tie_word_embeddings": True},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {**_HYBRID_MOE, "linear_conv_kernel_dim": 3, "linear_num_key_heads": 2}),
     "qwen2-moe-unbiased": (
         "qwen2_moe",
         {**_QWEN_MOE, "shared_expert_intermediate_size": 12, "qkv_bias": False, "norm_topk_prob": True},
@@ -169,6 +169,9 @@ def tiny_model(name, head=None, seed=0, **changes):
     import transformers
 
     model_type, settings = MODELS[name]
+    if layers := changes.get("num_hidden_layers"):
+        by_layer = settings.keys() & {"layer_types", "no_rope_layers"}
+        settings = settings | {key: (settings[key] * layers)[:layers] for key in by_layer}
     no_special_ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     settings = {"vocab_size": VOCAB_SIZE, **no_special_ids, **settings, **changes}
     # A config fills its defaults into the dictionaries that it is given.

@@ -114,6 +114,8 @@ class Family:
                 raise unsupported(key, values[key])
         fields = {"family": self.model_type}
         for key, (name, _) in self.keys.items():
+            if name in ("activation", "norm_eps") and values[key] is None:
+                raise unsupported(key, None, "Give it a value, or leave the key out.")
             if name and values[key] is not None:
                 fields[name] = _read_activation(key, values[key]) if name == "activation" else values[key]
         fields |= self.read(values)
