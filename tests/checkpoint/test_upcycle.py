@@ -106,7 +106,7 @@ def test_a_restart_resumes_and_the_export_is_a_mixture(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["megatron", "megatron-dist"])
+@pytest.mark.parametrize("form", ["megatron-legacy", "megatron-dist"])
 def test_ranks_upcycle_a_megatron_checkpoint_as_one_process_does(tmp_path, form):
     run(GPT2 | {"num_layers": 2, "ffn_hidden_size": 36, "train_iters": 1, "save": tmp_path / "run"})
     assert main(["checkpoint", "convert", str(tmp_path / "run"), str(tmp_path / form), "--to", form, "--tp", "2"]) == 0

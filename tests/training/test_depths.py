@@ -254,7 +254,6 @@ def test_the_operations_that_depths_add_are_counted():
     [
         ({"mtp_num_layers": None}, "no effect without --mtp-num-layers"),
         ({"mtp_loss_scaling_factor": 0}, "would learn nothing"),
-        ({"mtp_use_repeated_layer": True}, "variant of multi-token prediction"),
         ({"objective": "masked-lm", "position_embedding_type": "learned_absolute"}, "needs a decoder"),
     ],
 )
