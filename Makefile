@@ -69,6 +69,9 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench $(VENV)/.bench-gpu: $(VENV)/.%: $(VENV)/.base
-	$(INSTALL) --editable ".[$*]"
+# pip would compile on one core, and the packages' own tests too. Some ship templates that are no valid Python.
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.bench-gpu: $(VENV)/.%: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --no-compile --editable ".[$*]"
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib
 	touch $@
