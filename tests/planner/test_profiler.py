@@ -202,7 +202,7 @@ def test_a_profile_of_another_model_is_refused_by_name(command, change, named, c
     [
         (lambda text: text[:200], "is not a profile, or is cut short"),
         (lambda text: "[]", "is not a profile"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3; upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "version 99; upgrade"),
         (lambda text: text.replace('"tp": 1', '"tp": 0'), "is zero"),
         (lambda text: text.replace('"kept": ', '"kept": -'), "is damaged: kept cannot be -"),
         (lambda text: text.replace('"latency"', '"delay"'), "is damaged: within has the field 'delay'"),
