@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anyshard.comm.mesh import Mesh, Sharing
 from anyshard.layout.boxes import share
+from anyshard.layout.grid import Layout
 from anyshard.layout.specs import Slot
 from anyshard.state.param import Held, Param
 from anyshard.state.sums import ROW, Run
@@ -135,7 +136,9 @@ class Bucket:
         return [(run.start, self.own_gradients[run.start - first : run.stop - first]) for run in runs]
 
 
-def group_into_buckets(params: Sequence[Param], most: int, trainable: bool) -> list[tuple[BucketKind, list[Param]]]:
+def group_into_buckets(
+    params: Sequence[Param], most: int, trainable: bool, layout: Layout
+) -> list[tuple[BucketKind, list[Param]]]:
     """params: in the order of the forward pass. Buckets come in the order in which a backward pass completes them."""
     groups: list[tuple[BucketKind, list[Param]]] = []
     filling: dict[BucketKind, tuple[list[Param], int]] = {}
@@ -146,8 +149,12 @@ def group_into_buckets(params: Sequence[Param], most: int, trainable: bool) -> l
             members, size = [], 0
             groups.append((kind, members))
         members.append(param)
-        filling[kind] = members, size + math.prod(param.shape)
-    return sorted(groups, key=lambda group: group[0].waits_for_step_end)
+        # Ranks with fewer experts must cut alike, or their reductions would come in another order than their peers'.
+        added = param.slots[0].spec.largest_box(layout) if kind.per_expert else math.prod(param.shape)
+        filling[kind] = members, size + added
+    # A bucket of small tensors, such as all the routers, begins early and ends late. It must not hold the others up.
+    turns = {param: turn for turn, param in enumerate(reversed(params))}
+    return sorted(groups, key=lambda group: len(params) if group[0].waits_for_step_end else turns[group[1][-1]])
 
 
 def overlap(elements: range, span: range, offset: int) -> range:

@@ -35,7 +35,7 @@ class Parameters:
         streamed = streamed_buckets(units, dtype, mesh, trainable)
         taken = {param for bucket in streamed for param in bucket.params}
         others = [param for param in self.params if param not in taken]
-        grouped = group_into_buckets(others, config.ddp_bucket_size, trainable)
+        grouped = group_into_buckets(others, config.ddp_bucket_size, trainable, mesh.layout)
         lasting = [Bucket(members, kind, dtype, mesh) for kind, members in grouped]
         self.buckets = [*reversed(streamed), *lasting]
         self.trainable = [bucket for bucket in self.buckets if bucket.kind.trainable]
