@@ -1,11 +1,19 @@
 """The balancing losses, the expert bias and the load, against their formulas on transformers' router logits."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from anyshard.checkpoint.huggingface.read import open_huggingface
+from anyshard.comm.mesh import Mesh
+from anyshard.config.architecture import Lora
+from anyshard.config.layers import Balancing
+from anyshard.layout.grid import Layout
+from anyshard.model.balancing import Balancer
+from anyshard.state.param import Param
 from tests.model.test_families import ONE_STEP, RANDOM_TOKENS, first_samples, stacked
 from tests.support.models import save_tiny_model
 from tests.support.runs import join_boxes, run
@@ -86,3 +94,13 @@ def test_output_router_logits_asks_for_the_loss_of_transformers(tmp_path):
     term = sum(load_balancing_loss_func(tuple(x.flatten(0, 1) for x in call), 5, 2) for call in calls) * SET / ROWS
     assert result.steps[0]["pooled_load_balancing_loss"] == pytest.approx(term.item(), rel=1e-5)
     assert_gradients(result, model, loss + 0.8 * term, tmp_path / "gradients")
+
+
+@pytest.mark.parametrize("lora", [None, Lora(2, 4.0)])
+def test_a_stored_rate_does_not_move_the_bias_of_a_model_that_got_adapters(tmp_path, lora):
+    save_tiny_model("deepseek-v3", tmp_path)
+    a = dataclasses.replace(open_huggingface(str(tmp_path)).transformer, balancing=Balancing(bias_rate=RATE), lora=lora)
+    balancer, bias = Balancer(a, Mesh(Layout(), torch.device("cpu"))), torch.zeros(a.experts.count)
+    balancer.layers[a.expert_layers[0]] = Param(torch.nn.Parameter(bias, False), ())
+    balancer.follow(list(range(a.experts.count)) * len(a.expert_layers), updated=True)
+    assert bool(bias.any()) == (lora is None)

@@ -9,6 +9,9 @@ import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.native.write import write_checkpoint
 from anyshard.checkpoint.stored import piece_in_memory
+from anyshard.config.train import TrainConfig
+from anyshard.launch.elastic.fitting import layout_for
+from anyshard.launch.planning import automatic_layout, describe_job
 from anyshard.layout.boxes import Box
 from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
 from tests.support.runs import AWKWARD, assert_identical, assert_same_steps, run_all
@@ -54,7 +57,7 @@ MODELS = {
 FULL, SELECTIVE = ({"recompute_granularity": kind} for kind in ("full", "selective"))
 LAYOUTS = {
     2: [
-        ("mixture", {"ep": 2, "micro_batch_size": 3} | FULL),
+        ("mixture", {"ep": 2, "micro_batch_size": 3, "ddp_bucket_size": 600} | FULL),
         ("plain", {"ep": 2, "tp": 2, "sequence_parallel": True} | SELECTIVE),
         ("lora", {"tp": 2}),
         ("one sample", {"ep": 2, "cp": 2}),
@@ -66,8 +69,11 @@ LAYOUTS = {
     ],
     4: [
         ("mixture", {"ep": 2, "cp": 2, "fsdp": True, "activation_cpu_offload": True}),
-        ("mixture", {"ep": 2, "pp": 2, "pipeline_schedule": "zero-bubble", "micro_batch_size": 1}),
-        ("plain", {"ep": 4, "tp": 2, "use_distributed_optimizer": True}),
+        (
+            "mixture",
+            {"ep": 2, "pp": 2, "pipeline_schedule": "zero-bubble", "micro_batch_size": 1, "ddp_bucket_size": 9},
+        ),
+        ("plain", {"ep": 4, "tp": 2, "use_distributed_optimizer": True, "ddp_bucket_size": 300}),
         ("plain", {"ep": 2, "tp": 4, "sequence_parallel": True}),
         ("plain", {"ep": 2, "zero_stage": 2, "micro_batch_size": 2, "ddp_bucket_size": 500}),
     ],
@@ -173,3 +179,12 @@ def test_rl_balances_alike_under_every_layout_and_the_generator_gets_the_bias(tm
 def test_with_too_few_ranks_the_run_says_so_and_goes_on(alone, capfd):
     assert_same_steps(run_all(1, [PLAIN | {"ep": 2, "nproc_per_node": 1}])[0].steps, alone["plain"].steps)
     assert "--ep 2 becomes 1: it must divide the 1 ranks" in capfd.readouterr().err
+
+
+def test_a_planners_micro_batch_size_does_not_become_the_span_of_the_loss():
+    given = TrainConfig.from_dict(PLAIN | {"moe_aux_loss_samples": None, "nproc_per_node": 1})
+    with anyshard.Trainer(given) as trainer, automatic_layout(given.replace(auto_layout=True)) as automatic:
+        elastic = given.replace(**layout_for(given, trainer._run.plan, 1))
+        for config in (automatic, elastic):
+            assert config.parallel.micro_batch_size > 1
+            assert describe_job(config).model.architecture == trainer.live_model.architecture

@@ -126,4 +126,10 @@ def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
         if seat:
             raise InputError(f"{problem}; start {used}.")
         warn(f"{problem}; using {used}.")
-    return settings | {"auto_layout": False}
+    return settings | kept_balancing(job) | {"auto_layout": False}
+
+
+def kept_balancing(job: "Job") -> dict[str, int]:
+    """Return the flags that keep a planner's micro-batch size from becoming the span of a balancing loss."""
+    a = job.model.architecture
+    return {"moe_aux_loss_samples": a.balancing.samples} if a and a.balancing.has_sets else {}

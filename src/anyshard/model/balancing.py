@@ -33,6 +33,8 @@ class Balancer:
 
     def __init__(self, a: Architecture, mesh: Mesh) -> None:
         self._settings, self._experts, self._mesh = a.balancing, a.experts, mesh
+        # Checkpoints of adapters do not hold the bias. A value model gets its adapters after its balancing.
+        self._bias_rate = 0.0 if a.lora else a.balancing.bias_rate
         self._places = {layer: place for place, layer in enumerate(a.expert_layers)}
         self._count = a.experts.count if a.experts else 0
         self._on = [kind for kind in _REPORTED_AS if a.experts and getattr(a.balancing, kind)]
@@ -111,8 +113,8 @@ class Balancer:
             return {}
         counts = np.array(tallies).reshape(len(self._places), self._count)
         mean = counts.mean(axis=1, keepdims=True)
-        if updated and self._settings.bias_rate:
-            moves = torch.from_numpy(np.sign(mean - counts) * self._settings.bias_rate).float()
+        if updated and self._bias_rate:
+            moves = torch.from_numpy(np.sign(mean - counts) * self._bias_rate).float()
             moves = moves.to(self._mesh.device, non_blocking=True)
             for layer, bias in self.layers.items():
                 if bias:

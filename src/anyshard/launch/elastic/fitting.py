@@ -5,6 +5,7 @@ from typing import Any
 from anyshard.config.alignment import ROLES, RlConfig
 from anyshard.config.fields import defaults_tagged
 from anyshard.config.train import TrainConfig
+from anyshard.launch.planning import kept_balancing
 from anyshard.planner.choose import choose_layout
 from anyshard.planner.search import NothingFitsError
 from anyshard.run.plan import RunPlan
@@ -26,9 +27,10 @@ def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]
     if given.bitwise and ranks < given.fewest_ranks // given.pp:
         experts = f" and --ep {given.ep}" if given.ep > 1 else ""
         return {"nproc_per_node": 0, "why": f"--bitwise keeps --tp {given.tp} x --cp {given.cp}{experts}."}
+    job = plan.job(config)
     try:
         # Hosts may lack the memory for offloading, so a job rather waits for more machines.
-        flags = choose_layout(plan.job(config), ranks, may_offload=False)
+        flags = choose_layout(job, ranks, may_offload=False) | kept_balancing(job)
     except NothingFitsError as error:
         return {"nproc_per_node": 0, "why": str(error)}
     if given.micro_batch_size:
