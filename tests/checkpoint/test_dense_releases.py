@@ -24,12 +24,13 @@ _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings":
 CONFIGS = {
     "gemma-2-27b": {"model_type": "gemma2", **_TWO, "hidden_size": 4608, "head_dim": 128, "num_attention_heads": 32}
     | {"num_key_value_heads": 16, "query_pre_attn_scalar": 144, "hidden_act": "gelu_pytorch_tanh", "rope_theta": 1e4}
-    | {"sliding_window_size": 4096, "cache_implementation": "hybrid"},
+    | {"sliding_window_size": 4096, "cache_implementation": "hybrid", "_attn_implementation": "eager"},
     "gemma-3-1b": {"model_type": "gemma3_text", "num_hidden_layers": 7, "hidden_size": 1152, "num_attention_heads": 4}
     | {"num_key_value_heads": 1, "rope_local_base_freq": 10000, "rope_theta": 1000000, "rope_scaling": None}
     | {"sliding_window": 512, "sliding_window_pattern": 6, "attn_logit_softcapping": None},
     "gemma-3-4b": {
         "model_type": "gemma3",
+        "eos_token_id": [1, 106],
         "text_config": {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 6}
         | {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}},
     },
@@ -38,12 +39,13 @@ CONFIGS = {
     "phi-3-as-yarn": _PHI3 | {"rope_scaling": {"type": "yarn", **_LONGROPE}},
     "phi-4-mini": _PHI3
     | {"num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}
-    | {"rope_scaling": {"type": "longrope", **_LONGROPE}, "attention_bias": False, "lm_head_bias": False},
+    | {"rope_scaling": {"type": "longrope", **_LONGROPE}, "attention_bias": False, "lm_head_bias": False}
+    | {"full_attn_mod": 1, "interpolate_factor": 1, "embd_pdrop": 0.0, "mlp_bias": False},
     "olmo-2": {"model_type": "olmo2", **_TWO, "rope_theta": 500000, "rms_norm_eps": 1e-6},
     "olmo-3": {"model_type": "olmo3", "num_hidden_layers": 4, "rope_theta": 500000, "max_position_embeddings": 65536}
     | {"rope_scaling": _YARN | {"attention_factor": 1.2079441541679836}},
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "rope_theta": 5e6}
-    | {"max_window_layers": 28, "use_sliding_window": False, "sliding_window": None},
+    | {"max_window_layers": 28, "use_sliding_window": False, "sliding_window": None, "pretraining_tp": 2},
     "granite-3": {"model_type": "granite", **_TWO, "attention_multiplier": 0.0078125, "embedding_multiplier": 12.0}
     | {"logits_scaling": 16.0, "residual_multiplier": 0.22, "rope_theta": 1e7, "tie_word_embeddings": True},
     "unrounded-yarn": {"model_type": "llama", **_TWO, "max_position_embeddings": 65536}

@@ -13,6 +13,7 @@ import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.checkpoint.native.manifest import read_manifest
+from anyshard.doctor.disks import checkpoint_bytes
 from anyshard.errors import InputError
 from tests.checkpoint.test_huggingface import TOKENS, assert_identical, edit_config, edit_tensors, load_strictly
 from tests.checkpoint.test_lora import cli, load_peft
@@ -80,6 +81,27 @@ def test_import_then_export_changes_no_bit(tmp_path, old_names, prefix):
     tokens = torch.cat([torch.full((1, 4), 200), TOKENS[:1]], dim=1)
     inputs = {"input_ids": tokens, "pixel_values": torch.ones(1, 3, 8, 8)}
     assert torch.equal(exported(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize("old_names", [True, False])
+def test_the_stream_has_the_names_of_the_wrappers_files(tmp_path, old_names):
+    save_gemma3(tmp_path, old_names)
+    with (
+        anyshard.Trainer(FLAGS | {"hf_model": tmp_path}) as trainer,
+        anyshard.Generator.like(trainer.live_model) as synced,
+        anyshard.Generator.from_flags({"hf_model": tmp_path, "threads": 1}) as loaded,
+    ):
+        anyshard.WeightSync(trainer.live_model, synced).run()
+        for model in (trainer.live_model, synced, loaded):
+            anyshard.stream_weights(model, (streamed := {}).update)
+            assert_identical(streamed, tensors_in(tmp_path, text=True))
+
+
+def test_the_disk_estimate_counts_the_tower(tmp_path):
+    save_gemma3(tmp_path / "in")
+    with anyshard.Trainer(FLAGS | {"hf_model": tmp_path / "in"}) as trainer:
+        saved, estimate = open_checkpoint(trainer.save(tmp_path / "run")), checkpoint_bytes(trainer._run.plan)
+    assert estimate == sum(saved.read(name).nbytes for name in saved.pieces)
 
 
 def train_and_move(flags, folder):

@@ -6,7 +6,11 @@ import pytest
 import anyshard
 from anyshard.cli.main import main
 from anyshard.doctor import checkup, disks, machines
+from anyshard.doctor.rehearsal import shrunken
+from anyshard.model.tensors import count_parameters
 from anyshard.state import gradients
+from tests.checkpoint.test_dense_releases import CONFIGS, read
+from tests.support.releases import RELEASES
 from tests.support.runs import AWKWARD, as_argv
 
 FLAGS = AWKWARD | {"eval_iters": 0}
@@ -88,3 +92,10 @@ def test_slow_wrong_and_mismatched_ranks_are_named():
 def test_bad_flags_are_bad_input(capfd):
     assert main(["doctor", *as_argv(FLAGS | {"lr": None})]) == 2
     assert "set --lr" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["phi-4-mini", "gemma-3-4b", *RELEASES])
+def test_every_release_shrinks_to_what_one_process_can_train(tmp_path, name):
+    real = read(tmp_path, (CONFIGS | RELEASES)[name])
+    small = shrunken(real, tp=2)
+    assert count_parameters(small) < 30_000_000 and small.block_pattern == real.block_pattern

@@ -1,5 +1,6 @@
 """Whether the disks can take all that a run will write, and whether all ranks see the same ones."""
 
+import math
 import os
 import shutil
 import time
@@ -66,7 +67,10 @@ def checkpoint_bytes(plan: RunPlan) -> int:
     frozen = 0 if plan.origin.checkpoint else plan.dtype.itemsize
     specs = plan.model.tensors().values()
     state = 0 if plan.config.checkpoint.no_save_optim else state_elements(plan.config.optimizer, specs)
-    return 4 * state + sum(spec.numel * (4 if spec.trainable else frozen) for spec in specs)
+    a = plan.model.architecture
+    resting = [] if a and a.lora and plan.origin.checkpoint else plan.kept_names
+    kept = sum(math.prod(plan.source.shape(name)) * plan.source.dtype(name).itemsize for name in resting)
+    return 4 * state + kept + sum(spec.numel * (4 if spec.trainable else frozen) for spec in specs)
 
 
 def checkpoints_at_once(plan: RunPlan) -> int:

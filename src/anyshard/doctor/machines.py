@@ -59,7 +59,8 @@ def judge_devices(ranks: Sequence[dict[str, Any]]) -> Iterator[Finding]:
 def check_links(world: World, layout: Layout) -> Iterator[Finding]:
     """Try the very groups that the layout will use."""
     with contextlib.closing(world.mesh(layout)) as mesh:
-        for name, group in (("tensor-parallel", mesh.tp), ("pipeline", mesh.pp), ("replica", mesh.copies)):
+        groups = {"tensor-parallel": mesh.tp, "pipeline": mesh.pp, "replica": mesh.copies, "expert-parallel": mesh.ep}
+        for name, group in groups.items():
             if group.size > 1:
                 right, link = (
                     _sums_right(group, world.device),

@@ -36,17 +36,25 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.05}
 
 
 def shrunken(architecture: Architecture, tp: int) -> Architecture:
-    """Keep the layers, the heads and every switch, which decide how a model is split, and make all widths small."""
+    """Keep the layers, heads, experts and every switch, which decide how a model is split. Make all widths small."""
     a, length = architecture, max(24, 2 * tp + 1)
     turned = {width: int(width * a.rotary_fraction) for width in (8, 16, 32, 64) if width < a.head_dim}
     head_dim = next((w for w, n in turned.items() if a.positions != "rope" or (n and n % 2 == 0)), a.head_dim)
-    if latent := a.latent:
-        small = Latent(min(latent.query_rank, 16), 16, 8, 16, latent.norm_eps, latent.interleaved)
-        head_dim = 24
-        a = dataclasses.replace(a, head_dim=head_dim, latent=small)
+    rotated, latent, experts, scaling = int(head_dim * a.rotary_fraction), a.latent, a.experts, a.rope_scaling
+    if latent:
+        latent = Latent(min(latent.query_rank, 16), 16, 8, 16, latent.norm_eps, latent.interleaved)
+        head_dim, rotated = 24, latent.rotated_dim
+    if experts:
+        experts = dataclasses.replace(experts, width=max(8, tp), shared_width=experts.shared_width and max(13, tp))
+    if scaling and scaling.kind == "longrope":
+        # Some sequences are then long, and some short.
+        short, long = scaling.short_factors[: rotated // 2], scaling.long_factors[: rotated // 2]
+        scaling = dataclasses.replace(scaling, short_factors=short, long_factors=long, original_positions=length // 2)
     return dataclasses.replace(
         a, hidden_size=32, ffn_hidden_size=max(41, tp), head_dim=head_dim, vocab_size=max(131, tp),
         max_positions=length, sliding_window=a.sliding_window and 7, token_types=0,
+        latent=latent, experts=experts, rope_scaling=scaling,
+        delta=a.delta and dataclasses.replace(a.delta, key_dim=16, value_dim=16),
         lora=a.lora and dataclasses.replace(a.lora, tokens=(1,) if a.lora.tokens else ()),
         **defaults_tagged(a, "heads"),
     )  # fmt: skip

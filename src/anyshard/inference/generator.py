@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from anyshard.checkpoint.huggingface.write import wrapper_prefix
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
@@ -84,6 +85,7 @@ class Generator:
         self._passes = 0
         """About how many have been asked of the present weights."""
         self.tokenizer: Tokenizer | None = None
+        self.wrapper_prefix: str | None = None
         self.world: World | None = None
         self._resources = contextlib.ExitStack()
 
@@ -98,6 +100,7 @@ class Generator:
             assert generator is not None
             resources.callback(generator.mesh.close)
             world.host.together(lambda: generator.load(checkpoint))
+            generator.wrapper_prefix = wrapper_prefix(checkpoint)
             generator.tokenizer, generator._resources = tokenizer, resources.pop_all()
         return generator
 
@@ -116,7 +119,7 @@ class Generator:
         dtype = model.weights()[0].tensor.dtype
         generator = cls._on_ranks(model.architecture, dtype, from_values(LayoutConfig, flags), world, chosen)
         if generator:
-            generator.tokenizer = model.tokenizer
+            generator.tokenizer, generator.wrapper_prefix = model.tokenizer, model.wrapper_prefix
             generator._resources.callback(generator.mesh.close)
         return generator
 

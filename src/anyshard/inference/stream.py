@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.huggingface.choice import choose_family
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert
-from anyshard.checkpoint.huggingface.write import check_exportable, export_dtype, export_tensor, huggingface_views
+from anyshard.checkpoint.huggingface.wrapper import wrapped_name
+from anyshard.checkpoint.huggingface.write import export_dtype, export_tensor, huggingface_views
 from anyshard.checkpoint.live import read_on_first_rank
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
@@ -23,13 +25,16 @@ def stream_weights(
     """Call `receive` on the source's first rank with an iterator of (Hugging Face name, whole tensor on the CPU).
 
     All ranks of the source call this together. Each tensor is put together when it is asked for, and is the caller's
-    to keep. Adapters are merged in. The iterator ends with the call.
+    to keep. Adapters are merged in. A text model inside a vision wrapper has the wrapper's names, and comes without
+    the tower. The iterator ends with the call.
     """
     architecture = source.architecture
     if architecture is None:
         raise InputError("a user's own model has no Hugging Face names; stream a transformer.")
-    check_exportable(architecture)
-    views, weights = huggingface_views(dataclasses.replace(architecture, lora=None)), source.weights()
+    plain = dataclasses.replace(architecture, lora=None)
+    family, views, weights = choose_family(plain)[0], huggingface_views(plain), source.weights()
+    if (prefix := getattr(source, "wrapper_prefix", None)) and family.model_type == architecture.family:
+        views = {wrapped_name(family, name, prefix): view for name, view in views.items()}
     dtype = dtype or weights[0].tensor.dtype
     serving = True
 

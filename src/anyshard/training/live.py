@@ -18,6 +18,8 @@ class TrainedModel:
     engine: Callable[[], Engine]
     world: World
     tokenizer: Tokenizer | None
+    wrapper_prefix: str | None = None
+    """What the files of a model with a vision tower put before the names of its text model."""
 
     @property
     def architecture(self) -> Architecture | None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from anyshard.checkpoint.huggingface.write import wrapper_prefix
 from anyshard.comm.group import is_shared
 from anyshard.comm.world import World
 from anyshard.config.train import TrainConfig
@@ -84,7 +85,8 @@ class Trainer:
     @property
     def live_model(self) -> TrainedModel:
         """The weights being trained, as `WeightSync`, `Generator.like` and `stream_weights` take them."""
-        return TrainedModel(lambda: self._run.engine, self._run.world, self._run.plan.tokenizer)
+        plan = self._run.plan
+        return TrainedModel(lambda: self._run.engine, self._run.world, plan.tokenizer, wrapper_prefix(plan.source))
 
     def train(self) -> None:
         """Run until the end or a reason to stop, validating, saving and exporting as the flags say.

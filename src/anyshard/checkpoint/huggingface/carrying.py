@@ -36,7 +36,7 @@ def usable_wrapper(architecture: Architecture, family: Family, config: Json) -> 
 def carrying(source: Checkpoint, family: Family, config: Json) -> Carrying:
     """Carried tensors mean something only in the family and the wrapper that they came from."""
     names = [name.removeprefix(CARRIED) for name in source.carried_names]
-    beside = [name for name in names if not in_trunk(family, name)]
+    beside = _beside_trunk(source, family)
     wrapper = usable_wrapper(source.transformer, family, config) if beside else None
     if family.model_type != source.transformer.family or (beside and wrapper_of(config) and not wrapper):
         warn_of_loss(source, f"this model is exported as a plain {family.model_type}")
@@ -46,9 +46,21 @@ def carrying(source: Checkpoint, family: Family, config: Json) -> Carrying:
     # A prediction layer's copy of the embedding or the output matrix would not load once the vocabulary has changed.
     copies = copy_views(family, source.transformer, stored_depths(family, source.transformer.num_layers, shapes)[0])
     views |= {name: view for name, view in copies.items() if shapes.get(name, view.shape) != view.shape}
+    return Carrying(family, views, wrapper, text_prefix(source, family, config) or NEW)
+
+
+def text_prefix(source: Checkpoint, family: Family, config: Json) -> str | None:
+    """Return the prefix that an export gives the text model's trunk; None if it is not written as a wrapper."""
+    beside = _beside_trunk(source, family)
+    if not beside or not (wrapper := usable_wrapper(source.transformer, family, config)):
+        return None
     # The text model follows the tower, since a reader takes a file to have one style of names.
-    old = wrapper and wrapper.old_names and not any(name.startswith("model.") for name in beside)
-    return Carrying(family, views, wrapper, OLD if old else NEW)
+    return OLD if wrapper.old_names and not any(name.startswith("model.") for name in beside) else NEW
+
+
+def _beside_trunk(source: Checkpoint, family: Family) -> list[str]:
+    names = (name.removeprefix(CARRIED) for name in source.carried_names)
+    return [name for name in names if not in_trunk(family, name)]
 
 
 def warn_of_loss(source: Checkpoint, reason: str) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
-from anyshard.checkpoint.huggingface.carrying import carrying
+from anyshard.checkpoint.huggingface.carrying import carrying, text_prefix
 from anyshard.checkpoint.huggingface.choice import caveats, choose_family
 from anyshard.checkpoint.huggingface.depths import copy_views, depth_config, depth_views, why_not_held
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert, slabs
+from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json
 from anyshard.checkpoint.huggingface.files import CONFIG, INDEX_SUFFIX, SAFETENSORS
 from anyshard.checkpoint.huggingface.heads import write_heads
@@ -70,6 +71,12 @@ def huggingface_views(architecture: Architecture) -> dict[str, View]:
         if parts and (ours := present[parts[0].name]).role == "gain" and ours.init != wanted[ours.name].init:
             views[name] = _ShiftedGain(view.shape, parts, 1 if ours.init == "zeros" else -1)
     return views
+
+
+def wrapper_prefix(source: Checkpoint) -> str | None:
+    """Return `text_prefix` for an export in the family that the model came from."""
+    family = FAMILIES.get(source.transformer.family or "") if source.carried_names else None
+    return text_prefix(source, family, json_asset(source, CONFIG)) if family else None
 
 
 def export_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
