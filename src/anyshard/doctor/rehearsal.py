@@ -70,6 +70,8 @@ def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
     )
     size = min(plan.execution.micro_batch_size, 2)
     count = min(plan.batch_sizes.final, size * layout.dp * layout.pp + 1)
+    # Through many layers, large updates would magnify the rounding of 16 bits beyond the tolerance.
+    lr = 1e-3 * min(1, 6 / architecture.num_layers)
 
     def steps(mesh: Mesh, config: ParallelConfig, dtype: torch.dtype, size: int, kernels: Kernels) -> list[float]:
         model = Transformer(architecture, architecture.max_positions, str(dtype).removeprefix("torch."))
@@ -79,7 +81,7 @@ def check_layout(plan: RunPlan, world: World) -> Iterator[Finding]:
         for step in range(_STEPS):
             batches = micro_batches(samples, range(step * count, (step + 1) * count), mesh, size, 0, step)
             result = engine.train_step(
-                batches, for_training(CrossEntropy(), architecture), Rates(1e-3, 1e-3, 0.01), step + 1
+                batches, for_training(CrossEntropy(), architecture), Rates(lr, lr, 0.01), step + 1
             )
             figures += [result.metrics["loss"], result.grad_norm]
         engine.parameters.settle()
