@@ -65,7 +65,7 @@ LAYOUTS = {
     3: [
         ("mixture", {"ep": 3, "fsdp": True, "micro_batch_size": 2}),
         ("lora", {"ep": 3, "micro_batch_size": 1} | SELECTIVE),
-        ("one sample", {"ep": 3}),
+        ("one sample", {"ep": 3, "ddp_bucket_size": 100}),
     ],
     4: [
         ("mixture", {"ep": 2, "cp": 2, "fsdp": True, "activation_cpu_offload": True}),

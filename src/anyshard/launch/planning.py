@@ -131,5 +131,5 @@ def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
 
 def kept_balancing(job: "Job") -> dict[str, int]:
     """Return the flags that keep a planner's micro-batch size from becoming the span of a balancing loss."""
-    a = job.model.architecture
+    a = getattr(job.model, "architecture", None)
     return {"moe_aux_loss_samples": a.balancing.samples} if a and a.balancing.has_sets else {}
