@@ -29,7 +29,7 @@ def launched_kernels(delta=False):
     paths = (ROOT / "src/anyshard/kernels/triton").glob("*.py")
     source = "".join(path.read_text() for path in paths if path.stem.startswith(("delta", "convolution")) == delta)
     names = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)
-    return {name for name in names if re.search(rf"\b{name}\[|_launch\(kernels\.{name},", source)}
+    return {name for name in names if re.search(rf"\b{name}\[|_launch\((kernels\.)?{name},", source)}
 
 
 @pytest.mark.parametrize("card", ["90", *(pytest.param(card, marks=pytest.mark.slow) for card in ("80", "100"))])
