@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,3 +135,35 @@ def test_help_and_flag_errors_do_not_import_torch():
         [sys.executable, "-c", script + "; print('torch' in sys.modules)"], capture_output=True, text=True
     )
     assert "--true-vocab-size" in done.stdout and done.stdout.endswith("[0, 0, 2]\nFalse\n")
+
+
+def test_average_gives_the_weighted_mean_across_formats(run):
+    first, other = open_checkpoint("source"), random_checkpoint(replace(LLAMA, norm_plus_one=True))
+    turned = {name: [piece_in_memory(name, p.box, other.read(name).flip(0))] for name, (p,) in other.pieces.items()}
+    write_checkpoint(replace(other, pieces=turned), Path("turned"))
+    run("convert turned padded --to megatron-dist --tp 2")
+    run("convert source hf --to hf")
+    run("average source padded hf --weights 1 2 1 --output mean")
+    mean = open_checkpoint("mean")
+    assert not mean.has_optimizer and mean.architecture == first.architecture and mean.weight_names == list(mean.pieces)
+    for name in first.weight_names:
+        expected = (first.read(name) + other.read(name).flip(0) + name.endswith("norm.weight")) / 2
+        torch.testing.assert_close(mean.read(name), expected, rtol=0, atol=3e-7)
+    run("average source hf source --output same --to hf")
+    assert run("diff source same --json")["equal"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("source --output out", "two checkpoints or more"),
+        ("source source", "needs --output"),
+        ("source source --output out --weights 1 2 3", "one number for each of the 2"),
+        ("source source --output out --weights 0 0", "not all 0"),
+        ("source other --output out", "different models: rope_base is"),
+    ],
+)
+def test_average_refuses_what_has_no_mean(run, line, message):
+    write_checkpoint(random_checkpoint(replace(LLAMA, rope_base=77.0)), Path("other"))
+    assert message in run(f"average {line}", status=2)
+    assert not Path("out").exists()

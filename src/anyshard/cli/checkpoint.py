@@ -1,4 +1,4 @@
-"""anyshard checkpoint: inspect, verify, diff and convert, for every format."""
+"""anyshard checkpoint: inspect, verify, diff, convert and average, for every format."""
 
 import gc
 import importlib
@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from anyshard.cli.usage import Usage, print_help, wants_help
-from anyshard.config.convert import ConvertConfig, Format
+from anyshard.config.convert import AverageConfig, ConvertConfig, Format
 from anyshard.config.fields import Section, flag, settings_of
 from anyshard.config.flags import from_argv, normalize, split_flags
 from anyshard.config.run import CheckpointStep, step_flag
@@ -20,6 +20,9 @@ from anyshard.errors import InputError
 from anyshard.signals import interruptible
 from anyshard.store.paths import path_of
 from anyshard.terminal import say, warn
+
+if TYPE_CHECKING:
+    from anyshard.checkpoint.stored import Checkpoint
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -119,13 +122,39 @@ def diff(first: str, second: str, flags: DiffFlags) -> int:
 
 def convert(source: str, destination: str, config: ConvertConfig) -> int:
     """Write a checkpoint in another format or layout."""
-    from anyshard.checkpoint.convert import convert as write
     from anyshard.checkpoint.destination import check_destination
     from anyshard.checkpoint.formats import open_checkpoint
 
     check_destination(path_of(destination))
-    checkpoint, start = open_checkpoint(source, config.ckpt_step), time.monotonic()
-    with interruptible(), _progress_display(f"{checkpoint.format} to {config.to}") as progress:
+    checkpoint = open_checkpoint(source, config.ckpt_step)
+    return _write(checkpoint, destination, config, f"{checkpoint.format} to {config.to}")
+
+
+def average(paths: Sequence[str], config: AverageConfig) -> int:
+    """Write the weighted mean of the weights of checkpoints of one model."""
+    from anyshard.checkpoint.average import averaged
+    from anyshard.checkpoint.convert import without_padding
+    from anyshard.checkpoint.destination import check_destination
+    from anyshard.checkpoint.formats import open_checkpoint
+
+    weights = config.weights_for(len(paths))
+    assert config.output
+    check_destination(path_of(config.output))
+    sources = [without_padding(open_checkpoint(path), config.true_vocab_size) for path in paths]
+    for source in sources:
+        source.check_understood(config.ignore_checkpoint_args)
+        source.check_files(0, 1)
+        if not source.pieces:
+            raise InputError(f"{source.path} holds no weights; name checkpoints that have some.")
+    written = ConvertConfig(to=config.to, dtype=config.dtype)
+    return _write(averaged(sources, weights), config.output, written, f"mean of {len(paths)}")
+
+
+def _write(checkpoint: "Checkpoint", destination: str, config: ConvertConfig, title: str) -> int:
+    from anyshard.checkpoint.convert import convert as write
+
+    start = time.monotonic()
+    with interruptible(), _progress_display(title) as progress:
         write(checkpoint, path_of(destination), config, progress)
     say(f"Wrote {destination} ({config.to}) in {time.monotonic() - start:.1f} s.")
     return 0
@@ -167,6 +196,7 @@ _ACTIONS: dict[str, tuple[Callable[..., int], tuple[str, ...], type]] = {
     "verify": (verify, ("PATH",), ReadFlags),
     "diff": (diff, ("A", "B"), DiffFlags),
     "convert": (convert, ("SRC", "DST"), ConvertConfig),
+    "average": (average, ("A", "B..."), AverageConfig),
 }
 USAGES = {
     name: Usage(f"checkpoint {name} {' '.join(paths)} [FLAGS]\n\n{action.__doc__}", (config,))
@@ -188,6 +218,10 @@ def run(argv: Sequence[str]) -> int:
         return print_help(USAGES[argv[0]])
     paths, words = _take_paths(argv[1:], config)
     flags: Any = from_argv(config, words)
+    if config is AverageConfig:
+        flags.weights_for(len(paths))
+        _import_torch()
+        return action(paths, flags)
     if len(paths) != len(expected):
         raise InputError(f"expected {' and '.join(expected)} but got {len(paths)} paths; usage: anyshard {usage}")
     if config is ConvertConfig and flags.to is None:
@@ -210,10 +244,12 @@ def _import_torch() -> None:
 def _take_paths(argv: Sequence[str], config: type) -> tuple[list[str], list[str]]:
     """Separate the paths from the flags, among which they may stand."""
     switches = {name for each in settings_of(config) if each.kind is bool for name in (each.name, *each.aliases)}
+    lists = {each.name for each in settings_of(config) if each.is_list and config is AverageConfig}
     paths, flags = split_flags(argv)
     words = []
     for name, values in flags:
         taken = int(normalize(name) not in switches or values[:1] in (["true"], ["false"]))
+        taken = len(values) if normalize(name) in lists else taken
         words += [name, *values[:taken]]
         paths += values[taken:]
     return paths, words

@@ -16,7 +16,7 @@ COMMANDS = {
     "data": "Show the samples that train would see, or their statistics.",
     "preprocess": "Tokenize text into Megatron's .bin and .idx files.",
     "rl": "Reinforcement learning: PPO, GRPO or online DPO.",
-    "checkpoint": "Inspect, verify, compare or convert checkpoints.",
+    "checkpoint": "Inspect, verify, compare, convert or average checkpoints.",
     "launch": "Run an elastic job on the hosts of a machine list.",
     "profile": "Measure a model's parts and the links on this hardware.",
     "plan": "Rank the layouts of a model on a number of devices.",

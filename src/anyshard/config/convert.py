@@ -1,4 +1,4 @@
-"""The flags of `anyshard checkpoint convert`."""
+"""The flags of `anyshard checkpoint convert` and `average`."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -8,6 +8,7 @@ from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_fla
 from anyshard.errors import InputError
 
 Format = Literal["anyshard", "hf", "peft", "megatron-legacy", "megatron-core", "megatron-dist", "epfllm"]
+Dtype = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _CORE = ("megatron-core", "megatron-dist")
 _MEGATRON = ("megatron-legacy", "epfllm", *_CORE)
@@ -38,9 +39,7 @@ class ConvertConfig(Section):
         1, "Pipeline size.", aliases=("target_pipeline_parallel_size", "pipeline_model_parallel_size"), low=1
     )
     true_vocab_size: int | None = flag(None, "Drop the vocabulary's padding rows beyond this.", low=1)
-    dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] | None = flag(
-        None, "Of the weights. Default: the source's."
-    )
+    dtype: Dtype | None = flag(None, "Of the weights. Default: the source's.")
     ckpt_step: CheckpointStep | None = step_flag("Convert this iteration, not the newest.")
     ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     no_load_optim: bool = flag(False, "Leave out the optimizer's state and the schedule.", aliases=("no_save_optim",))
@@ -80,3 +79,27 @@ class ConvertConfig(Section):
     @property
     def dtype_name(self) -> str | None:
         return self.dtype and _DTYPES.get(self.dtype, self.dtype)
+
+
+@dataclass(frozen=True)
+class AverageConfig(Section):
+    """Averaging"""
+
+    output: str | None = flag(None, "The new folder.", form="path")
+    weights: tuple[float, ...] = flag((), "One for each checkpoint; only their ratios count. Default: equal.", low=0)
+    to: Literal["anyshard", "hf"] = flag("anyshard", "The format to write.")
+    dtype: Dtype | None = flag(
+        None, "Of the weights. Default: the sources' widest; for hf, the first one's in training."
+    )
+    true_vocab_size: int | None = flag(None, "Drop the vocabulary's padding rows beyond this.", low=1)
+    ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
+
+    def weights_for(self, checkpoints: int) -> tuple[float, ...]:
+        """Return a weight for each, having checked the line."""
+        if checkpoints < 2:
+            raise InputError("average needs two checkpoints or more; name them before the flags.")
+        if not self.output:
+            raise InputError("average needs --output, the folder to write.")
+        if self.weights and (len(self.weights) != checkpoints or not any(self.weights)):
+            raise InputError(f"--weights must have one number for each of the {checkpoints} checkpoints, not all 0.")
+        return self.weights or (1.0,) * checkpoints
