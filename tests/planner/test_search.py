@@ -1,10 +1,12 @@
 import dataclasses
 import itertools
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from anyshard.cli.main import main
 from anyshard.config.architecture import Architecture, pattern_of
 from anyshard.config.layers import Experts
 from anyshard.config.train import TrainConfig
@@ -180,3 +182,10 @@ def test_a_mixture_gets_expert_parallelism_where_tokens_are_cheaper_to_move_than
     assert best(8, 8).choice.settings()["expert_model_parallel_size"] == 8
     assert best(8, 8).step_seconds < best(8, 8, ep=1).step_seconds
     assert best(256, 16).choice.layout.ep < 16 == best(256, 16, ep=16).choice.layout.ep
+
+
+def test_a_plans_flags_keep_the_span_of_a_balancing_loss(capsys):
+    line = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --vocab-size 9 --num-experts 4"
+    assert main(["plan", *line.split(), "--moe-aux-loss-coeff", "0.1", "--devices", "1", "--json"]) == 0
+    (plan,) = json.loads(capsys.readouterr().out)
+    assert plan["micro_batch_size"] > 1 and plan["flags"][-2:] == ["--moe-aux-loss-samples", "1"]

@@ -57,7 +57,7 @@ def run(argv: list[str]) -> int:
         warn(f"no layout fits {devices} devices; these plans use {used}.")
     overruled = {*given_layout_flags(config.parallel), *(profile.layout_flags if profile else ())}
     if options.json:
-        print(json.dumps([display.as_json(plan, overruled) for plan in plans]))
+        print(json.dumps([display.as_json(plan, job.kept_flags, overruled) for plan in plans]))
     else:
         _print(job, machine, plans, overruled, measured=profile is not None)
     if options.timeline:
@@ -104,13 +104,14 @@ def _print(job: "Job", machine: Machine, plans: list[Plan], overruled: Collectio
     where = f"{devices} processes on {machine.name}" if machine.on_cpu else f"{devices} x {machine.name}"
     length = job.model.seq_length
     batch = f"{job.global_batch_size} x {length} tokens" if length else f"{job.global_batch_size} samples"
+    flags = [display.flags_of(plan, job.kept_flags, overruled) for plan in plans]
     lines = [
         f"{job.name}, {batch} a step in {job.model.dtype}",
         f"{where}, up to {machine.memory_limit(devices) / 2**30:.3g} GiB each ({source})",
         "",
         display.table(plans, length and job.global_batch_size * length),
         "",
-        *(f"{number:>2}  {shlex.join(display.flags_of(plan, overruled))}" for number, plan in enumerate(plans, 1)),
+        *(f"{number:>2}  {shlex.join(words)}" for number, words in enumerate(flags, 1)),
         "",
     ]
     console.print("\n".join(lines), markup=False, emoji=False)

@@ -305,7 +305,7 @@ class Architecture:
 
     def rotary(self, layer: int) -> tuple[float, RopeScaling | None] | None:
         """Return the base and the scaling of a layer's rotary positions, if it has any."""
-        if self.positions != "rope" or layer in self.unrotated_layers:
+        if self.positions != "rope" or min(layer, self.num_layers - 1) in self.unrotated_layers:
             return None
         if self.window_rope_base and self.window(layer):
             return self.window_rope_base, None

@@ -39,7 +39,7 @@ class ExpertConfig(Section):
     )
     moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] | None = flag(None, "Default: softmax.")
     moe_router_pre_softmax: bool = flag(False, "Take the softmax over all experts, not over the chosen ones.")
-    moe_router_topk_scaling_factor: float | None = flag(None, "Multiplies the chosen experts' weights.", low=0)
+    moe_router_topk_scaling_factor: float | None = flag(None, "Multiplies the chosen experts' weights.", low=1e-9)
     moe_router_num_groups: int | None = flag(None, "The experts form this many equal groups ...", low=1)
     moe_router_group_topk: int | None = flag(None, "... and a token chooses within this many of them.", low=1)
     moe_shared_expert_intermediate_size: int | None = flag(None, "Width of an MLP that every token passes.", low=1)

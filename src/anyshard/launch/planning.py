@@ -126,10 +126,4 @@ def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:
         if seat:
             raise InputError(f"{problem}; start {used}.")
         warn(f"{problem}; using {used}.")
-    return settings | kept_balancing(job) | {"auto_layout": False}
-
-
-def kept_balancing(job: "Job") -> dict[str, int]:
-    """Return the flags that keep a planner's micro-batch size from becoming the span of a balancing loss."""
-    a = getattr(job.model, "architecture", None)
-    return {"moe_aux_loss_samples": a.balancing.samples} if a and a.balancing.has_sets else {}
+    return settings | {"auto_layout": False}

@@ -28,8 +28,7 @@ def choose_layout(job: Job, devices: int, profile: Profile | None = None, may_of
         )
     fixed = Fixed(may_offload=may_offload)
     plan = job.plans(as_flags_say(profile.machine if profile else machine, config), devices, profile, fixed, top=1)[0]
-    # A micro-batch size would otherwise change the default of the global batch size.
-    return plan.choice.settings() | {"global_batch_size": job.global_batch_size}
+    return plan.choice.settings() | job.kept_flags
 
 
 def as_flags_say(machine: Machine, config: TrainConfig) -> Machine:

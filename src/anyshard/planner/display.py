@@ -1,7 +1,7 @@
 """Plans for people and for scripts: flags, a table, and the timeline of a step."""
 
 import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ _KINDS = {
 _MOST_LABELS = 400
 
 
-def flags_of(plan: Plan, overruled: Collection[str] = ()) -> list[str]:
-    """Return the words to add to a command line. overruled: the layout flags that it may have already."""
+def flags_of(plan: Plan, kept: Mapping[str, int], overruled: Collection[str] = ()) -> list[str]:
+    """Return the words to add to a command line. kept: `Job.kept_flags`. overruled: the layout flags it may have."""
     choice, predictor, plain = plan.choice, plan.predictor, flatten(ParallelConfig())
     layout, settings = choice.layout, choice.settings()
     values = {"tp": settings.pop("tensor_model_parallel_size"), "pp": settings.pop("pipeline_model_parallel_size")}
@@ -44,8 +44,7 @@ def flags_of(plan: Plan, overruled: Collection[str] = ()) -> list[str]:
         ("use_distributed_optimizer", "sequence_parallel", "recompute_activations", "fsdp"), "false"
     )
     values |= {name: value for name, value in undoing.items() if name in overruled and name not in values}
-    # A micro-batch size would otherwise change the default of the global batch size.
-    values["global_batch_size"] = predictor.global_batch_size
+    values |= kept
     return [word for name, value in values.items() for word in _words(name, value)]
 
 
@@ -54,14 +53,14 @@ def _words(name: str, value: Any) -> list[str]:
     return [dashed(name)] if value is True else [dashed(name), text]
 
 
-def as_json(plan: Plan, overruled: Collection[str] = ()) -> dict[str, Any]:
+def as_json(plan: Plan, kept: Mapping[str, int], overruled: Collection[str] = ()) -> dict[str, Any]:
     choice, layout = plan.choice, plan.choice.layout
     return {
         **layout.record(),
         "micro_batch_size": choice.micro_batch_size,
         "step_seconds": plan.step_seconds,
         "memory_bytes": plan.memory.total,
-        "flags": flags_of(plan, overruled),
+        "flags": flags_of(plan, kept, overruled),
         "schedule": choice.schedule if layout.pp > 1 else None,
         "layer_split": list(layout.layer_split),
         "recompute": str(choice.recompute),

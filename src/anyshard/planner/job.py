@@ -47,6 +47,12 @@ class Job:
     def name(self) -> str:
         return self.config.model.hf_model or self.config.checkpoint.load or self.model.name
 
+    @property
+    def kept_flags(self) -> dict[str, int]:
+        """Those whose defaults follow the micro-batch size. Given with a plan, they keep it from changing the run."""
+        flags, a = {"global_batch_size": self.global_batch_size}, getattr(self.model, "architecture", None)
+        return flags | ({"moe_aux_loss_samples": a.balancing.samples} if a and a.balancing.has_sets else {})
+
     def identity(self) -> dict[str, Any]:
         fixed = {"fixed_micro_batch_size": self.fixed_micro_batch_size} if self.fixed_micro_batch_size else {}
         return self.model.identity() | {"optimizer": self.config.optimizer.name} | fixed

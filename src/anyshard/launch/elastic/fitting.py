@@ -5,7 +5,6 @@ from typing import Any
 from anyshard.config.alignment import ROLES, RlConfig
 from anyshard.config.fields import defaults_tagged
 from anyshard.config.train import TrainConfig
-from anyshard.launch.planning import kept_balancing
 from anyshard.planner.choose import choose_layout
 from anyshard.planner.search import NothingFitsError
 from anyshard.run.plan import RunPlan
@@ -30,7 +29,7 @@ def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]
     job = plan.job(config)
     try:
         # Hosts may lack the memory for offloading, so a job rather waits for more machines.
-        flags = choose_layout(job, ranks, may_offload=False) | kept_balancing(job)
+        flags = choose_layout(job, ranks, may_offload=False)
     except NothingFitsError as error:
         return {"nproc_per_node": 0, "why": str(error)}
     if given.micro_batch_size:
