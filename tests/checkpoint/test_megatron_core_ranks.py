@@ -31,9 +31,11 @@ from tests.support.megatron_core import model_from, on_cpu
 pytestmark = pytest.mark.slow
 RANKS = 4
 OF_WEIGHT = {"exp_avg": lambda weight: 2 * weight, "exp_avg_sq": torch.square}
-# Megatron cannot save a bucket that it closed for an embedding's copy at an odd multiple of 64, as other widths give.
+# Megatron saves a bucket wrongly, or not at all, if it ends beside an embedding's copy at an odd multiple of 64.
+# These widths and vocabularies avoid that.
 EXPERTS = replace(DEEPSEEK.experts, count=4, groups=1, top_groups=1, shared_width=14)
-SHORT = replace(DEEPSEEK, prediction_depths=1, experts=EXPERTS)
+SHORT = replace(DEEPSEEK, prediction_depths=1, experts=EXPERTS, vocab_size=40)
+STACKED = replace(MIXTRAL, num_layers=2, vocab_size=40)
 SIZES = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -42,14 +44,14 @@ SIZES = {
 }
 CASES = {
     "deepseek, ETP below TP": (SHORT, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}, {}),
-    "mixtral, ETP": (replace(MIXTRAL, num_layers=2), {"tp": 2, "pp": 1, "ep": 2, "etp": 2}, {}),
+    "mixtral, ETP": (STACKED, {"tp": 2, "pp": 1, "ep": 2, "etp": 2}, {}),
     "legacy grouped": (
-        replace(MIXTRAL, num_layers=2),
+        STACKED,
         {"tp": 2, "pp": 1, "ep": 2, "etp": 2},
         {"moe_grouped_gemm": True},
     ),
-    "biases, replicas": (replace(GPT_OSS, tied=True), {"tp": 1, "pp": 2, "ep": 2, "etp": 1}, {}),
-    "no EP": (SHORT, {"tp": 2, "pp": 1, "ep": 1, "etp": 2}, {}),
+    "biases, replicas": (replace(GPT_OSS, tied=True, vocab_size=48), {"tp": 1, "pp": 2, "ep": 2, "etp": 1}, {}),
+    "no EP": (STACKED, {"tp": 2, "pp": 1, "ep": 1, "etp": 2}, {}),
 }
 FORMATS = {
     "ordinary": {},
@@ -59,7 +61,7 @@ FORMATS = {
 
 
 def source_of(architecture):
-    source = random_checkpoint(replace(architecture, vocab_size=40))
+    source = random_checkpoint(architecture)
     for name, (piece,) in list(source.pieces.items()):
         kind, _, weight = name.rpartition("/")
         if kind:
@@ -136,10 +138,14 @@ def on_each_rank(root):
         on_cpu(patch)
         from megatron.core import parallel_state
         from megatron.core.dist_checkpointing.strategies import filesystem_async
+        from megatron.core.optimizer import DistributedOptimizer
 
         # Its own manager would outlive the rank.
         patch.setattr(filesystem_async, "_get_write_results_queue", manager.Queue)
         patch.setattr(torch.Tensor, "type", cuda_name)
+        # It expects a fused Adam, which has no count for each parameter.
+        fill = DistributedOptimizer._set_main_param_and_optimizer_states
+        patch.setattr(DistributedOptimizer, fill.__name__, lambda *args: fill(*args[:2], {"step": torch.tensor(4.0)} | args[2]))
         for case, (_, sizes, _) in CASES.items():
             parallel_state.initialize_model_parallel(**{SIZES[name]: size for name, size in sizes.items()})
             for name in FORMATS:
