@@ -121,7 +121,9 @@ def check_supported(args: Args, path: AnyPath, core: bool = True) -> None:
     if not args.get("multi_latent_attention"):
         usual["rope_type"] = "rope"
     found += [name for name, value in usual.items() if args.get(name, value) != value]
-    if args.get("position_embedding_type", 1) not in (*_POSITIONS, "rope", "alibi", "none"):
+    # YaRN's settings have not always been among the arguments.
+    yarn = ("yarn",) if core and "yarn_original_max_position_embeddings" in args else ()
+    if args.get("position_embedding_type", 1) not in (*_POSITIONS, "rope", "alibi", "none", *yarn):
         found.append("position_embedding_type")
     if args.get("use_post_ln") and not args.get("apply_residual_connection_post_layernorm"):
         found.append("use_post_ln")
@@ -200,7 +202,8 @@ def _activation(args: Args, dialect: str, bias: bool) -> dict[str, Any]:
 
 def _positions(args: Args, dialect: str) -> dict[str, Any]:
     kind = "rope" if args.get("use_rotary_position_embeddings") else args.get("position_embedding_type")
-    kind = _POSITIONS.get(kind, kind) or ("learned" if args.get("add_position_embedding", True) else "none")
+    kind = "rope" if kind == "yarn" else _POSITIONS.get(kind, kind)
+    kind = kind or ("learned" if args.get("add_position_embedding", True) else "none")
     if kind != "rope":
         return {"positions": kind}
     linear = args.get("rope_scaling_factor" if dialect == "epfllm" else "rotary_seq_len_interpolation_factor", 1)

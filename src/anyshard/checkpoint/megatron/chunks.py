@@ -17,8 +17,8 @@ from anyshard.layout.boxes import Box, Shape
 from anyshard.store.paths import AnyPath
 
 INDEX_FILE = ".metadata"
-_MAX_OPCODES = 40_000_000
-"""About 150 for each chunk, and a run on ten thousand devices writes some hundred thousand chunks."""
+_MAX_OPCODES = 200_000_000
+"""About 150 for each chunk, and each of a large mixture's 20,000 experts has a dozen or two of them."""
 
 
 @dataclass(frozen=True)

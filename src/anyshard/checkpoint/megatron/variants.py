@@ -119,11 +119,28 @@ def _attention(args: Args, layers: int) -> dict[str, Any]:
         skipped = _per_layer(args, "no_rope_freq", layers)
     elif args.get("no_rope_freq"):
         skipped = [(layer + 1) % count(args, "no_rope_freq") == 0 for layer in range(layers)]
-    return {
+    yarn = {"rope_scaling": _yarn(args)} if args.get("position_embedding_type") == "yarn" else {}
+    return yarn | {
         "unrotated_layers": tuple(layer for layer in range(layers) if skipped[layer]),
         "attention_gate": bool(args.get("attention_output_gate")),
         "score_scale": float(args["softmax_scale"]) if "softmax_scale" in args else None,
     }
+
+
+def _yarn(args: Args) -> RopeScaling:
+    """That of ordinary attention, which has other arguments than latent attention's."""
+    factor = float(first(args, "yarn_rotary_scaling_factor", "rotary_scaling_factor", default=1))
+    scales = [first(args, f"yarn_{name}", name) for name in ("mscale", "mscale_all_dim")]
+    grows, shrinks = (yarn_growth(factor, scale) for scale in ((1, 0) if None in scales else scales))
+    return RopeScaling(
+        "yarn",
+        factor,
+        count(args, "yarn_original_max_position_embeddings"),
+        beta_fast=float(args.get("yarn_beta_fast", PLAIN_YARN.beta_fast)),
+        beta_slow=float(args.get("yarn_beta_slow", PLAIN_YARN.beta_slow)),
+        attention_factor=grows / shrinks,
+        truncate=bool(args.get("yarn_correction_range_round_to_int", True)),
+    )
 
 
 def _latent(args: Args) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 
 from anyshard.checkpoint.megatron.arguments import Args
 from anyshard.checkpoint.megatron.variants import BALANCING_LOSSES, PLAIN_YARN, SINKS, YARN_FIELDS, yarn_growth
-from anyshard.config.architecture import Architecture
+from anyshard.config.architecture import Architecture, RopeScaling
 from anyshard.config.layers import Balancing, Experts, Latent
 
 _SOFTMAX_TYPES = {sinks: name for name, sinks in SINKS.items()}
@@ -29,6 +29,8 @@ def variant_args(a: Architecture) -> Args:
         args |= {"mtp_num_layers": a.prediction_depths, "mtp_loss_scaling_factor": a.prediction_loss}
     if a.latent:
         args |= _latent(a, a.latent)
+    elif a.positions == "rope" and a.rope_scaling and a.rope_scaling.kind == "yarn":
+        args |= _yarn(a.rope_scaling)
     if a.experts:
         pattern = [int(a.block_spec(layer).feed_forward.name == "experts") for layer in range(a.num_layers)]
         args |= {"moe_layer_freq": 1 if all(pattern) else pattern} | _experts(a.experts) | _balancing(a.balancing)
@@ -54,8 +56,8 @@ def impossible_fields(a: Architecture) -> list[str]:
 def remarks(a: Architecture, args: Args) -> list[str]:
     """Return what Megatron will do otherwise than the run did, unless its user takes care."""
     found = []
-    if unflagged := [f"{name} = {args[name]}" for name in YARN_FIELDS if name in args]:
-        found.append(f"Megatron has no flag for {' or '.join(unflagged)}; set that in its MLATransformerConfig.")
+    if unflagged := [f"{name} = {args[name]}" for name in args if name in YARN_FIELDS or name.startswith("yarn_")]:
+        found.append(f"Megatron-Core 0.16 has no flag for {', '.join(unflagged)}; set that in the model's config.")
     if a.activation == "silu" and "glu_linear_offset" in args:
         found.append("Megatron clamps and offsets a SwiGLU only with --no-bias-swiglu-fusion.")
     if a.balancing.pooled_aux_loss:
@@ -65,16 +67,31 @@ def remarks(a: Architecture, args: Args) -> list[str]:
     return found
 
 
+def _scale_for(growth: float, factor: float, default: float) -> float:
+    """Invert `yarn_growth`."""
+    return round((growth - 1) / (0.1 * math.log(factor)), 12) if factor > 1 else default
+
+
+def _yarn(yarn: RopeScaling) -> Args:
+    return {
+        "position_embedding_type": "yarn",
+        "use_rotary_position_embeddings": False,
+        "yarn_rotary_scaling_factor": yarn.factor,
+        "yarn_original_max_position_embeddings": yarn.original_positions,
+        "yarn_beta_fast": yarn.beta_fast,
+        "yarn_beta_slow": yarn.beta_slow,
+        "yarn_mscale": _scale_for(yarn.attention_factor or yarn_growth(yarn.factor, 1), yarn.factor, 1.0),
+        "yarn_mscale_all_dim": 0.0,
+        "yarn_correction_range_round_to_int": yarn.truncate,
+    }
+
+
 def _latent(a: Architecture, latent: Latent) -> Args:
     yarn = a.rope_scaling if a.rope_scaling and a.rope_scaling.kind == "yarn" else None
     # Without YaRN the factor still scales the scores, and any one above 1 will do.
     factor = yarn.factor if yarn else 1.0 if a.score_scale is None else 2.0
     shrinks = 1.0 if a.score_scale is None else math.sqrt(a.score_scale * math.sqrt(a.head_dim))
     on_rotation = (yarn.attention_factor or yarn_growth(factor, 1)) if yarn else 1.0
-
-    def scale_for(growth: float, default: float) -> float:
-        return round((growth - 1) / (0.1 * math.log(factor)), 12) if factor > 1 else default
-
     args: Args = {
         "multi_latent_attention": True,
         "q_lora_rank": latent.query_rank or None,
@@ -87,8 +104,8 @@ def _latent(a: Architecture, latent: Latent) -> Args:
         "rotary_interleaved": False,
         "rope_type": "yarn" if yarn else "rope",
         "rotary_scaling_factor": factor,
-        "mscale": scale_for(on_rotation * shrinks, 1.0),
-        "mscale_all_dim": scale_for(shrinks, 0.0),
+        "mscale": _scale_for(on_rotation * shrinks, factor, 1.0),
+        "mscale_all_dim": _scale_for(shrinks, factor, 0.0),
     }
     for theirs, ours in YARN_FIELDS.items():
         if yarn and getattr(yarn, ours) != getattr(PLAIN_YARN, ours):
