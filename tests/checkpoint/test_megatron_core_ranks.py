@@ -145,7 +145,9 @@ def on_each_rank(root):
         patch.setattr(torch.Tensor, "type", cuda_name)
         # It expects a fused Adam, which has no count for each parameter.
         fill = DistributedOptimizer._set_main_param_and_optimizer_states
-        patch.setattr(DistributedOptimizer, fill.__name__, lambda *args: fill(*args[:2], {"step": torch.tensor(4.0)} | args[2]))
+        patch.setattr(
+            DistributedOptimizer, fill.__name__, lambda *args: fill(*args[:2], {"step": torch.tensor(4.0)} | args[2])
+        )
         for case, (_, sizes, _) in CASES.items():
             parallel_state.initialize_model_parallel(**{SIZES[name]: size for name, size in sizes.items()})
             for name in FORMATS:

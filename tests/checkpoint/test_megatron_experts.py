@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from anyshard.config.architecture import Architecture, RopeScaling, pattern_of
 from anyshard.config.layers import Balancing, Delta
 from anyshard.config.progress import LossScaleState
 from anyshard.config.train import TrainConfig
-from anyshard.errors import InputError
+from anyshard.errors import AnyshardError, InputError
 from tests.checkpoint.test_megatron_resume import assert_as_megatron, launch_line
 from tests.support.megatron import (
     DEEPSEEK,
@@ -32,7 +33,7 @@ from tests.support.megatron import (
     tensors_in,
     torch_load,
 )
-from tests.support.runs import read_steps, run_all
+from tests.support.runs import read_steps, run, run_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 KINDS = ["mcore-moe-qwen3", "mcore-moe-deepseek"]
@@ -89,8 +90,8 @@ def test_both_runs_go_on_as_in_megatron_with_and_without_expert_parallelism(fixt
     configs = [
         TrainConfig.from_argv([*words, *layout.split(), "--quiet"]) for (words, _), layout in zip(lines, layouts)
     ]
-    for run, (_, expected) in zip(run_all(2, configs), lines):
-        assert_continued(run.steps, expected)
+    for resumed, (_, expected) in zip(run_all(2, configs), lines):
+        assert_continued(resumed.steps, expected)
 
 
 @pytest.mark.slow
@@ -171,6 +172,80 @@ def test_out_and_back_changes_no_bit(tmp_path, case):
 @pytest.mark.parametrize("architecture", [MIXTRAL, SMALL_DEEPSEEK, GPT_OSS, GATED, SWITCH])
 def test_megatrons_own_arguments_describe_the_model(tmp_path, architecture):
     assert open_megatron(with_args(random_checkpoint(architecture, None), tmp_path)).architecture == architecture
+
+
+def test_an_export_with_version_4_of_the_record_resumes_as_the_checkpoint_that_it_was_made_from():
+    """Never write it anew."""
+    samples = Path(__file__).with_name("samples")
+    assert json.loads(torch_load(samples / "export-4/iter_0000002/common.pt")["args"].anyshard)["version"] == 4
+    steps = run({"load": samples / "export-4", "mock_data": True, "quiet": True, "device": "cpu"}).steps
+    for key, values in json.loads((samples / "version-4/next-steps.json").read_text()).items():
+        assert [step[key] for step in steps] == pytest.approx(values, rel=1e-5)
+
+
+def rank_tensors(source, kind, tp_rank, experts, layout):
+    """Return a rank's parameters, or one kind of their state, at TP 2 and an expert tensor size of 2."""
+
+    def read(name):
+        return source.read(f"{kind}{name}") if f"{kind}{name}" in source.pieces else source.read(name)
+
+    def part(name, axis):
+        return read(name if name in source.pieces else f"layers.0.{name}.weight").chunk(2, axis)[tp_rank]
+
+    first, second = part("experts.gate_up", 2)[experts].flatten(1, 2), part("experts.down", 2)[experts]
+    if layout == "legacy":
+        matrices = {"weight1": first.transpose(1, 2).reshape(24, -1), "weight2": second.transpose(1, 2).reshape(-1, 24)}
+    elif layout == "grouped":
+        matrices = {f"linear_fc{i + 1}.weight{n}": (first, second)[i][n] for i in (0, 1) for n in (0, 1)}
+    else:
+        matrices = {f"local_experts.{n}.linear_fc{i + 1}.weight": (first, second)[i][n] for n in (0, 1) for i in (0, 1)}
+    layer = {
+        "self_attention.linear_proj.weight": part("attention_output", 1),
+        "self_attention.linear_qkv.layer_norm_weight": read("layers.0.attention_norm.weight"),
+        "self_attention.linear_qkv.weight": torch.cat([part(name, 0) for name in ("query", "key", "value")]),
+        "pre_mlp_layernorm.weight": read("layers.0.mlp_norm.weight"),
+        "mlp.router.weight": read("layers.0.router.weight"),
+    } | {f"mlp.experts.{key}": matrix for key, matrix in matrices.items()}
+    return {
+        "embedding.word_embeddings.weight": part("embedding.weight", 0),
+        **{f"decoder.layers.0.{key}": tensor for key, tensor in layer.items()},
+        "decoder.final_layernorm.weight": read("final_norm.weight"),
+        "output_layer.weight": part("head.weight", 0),
+    }
+
+
+@pytest.mark.parametrize("layout", ["sequential", "grouped", "legacy"])
+def test_rank_folders_with_muons_chain_of_optimizers_are_read(tmp_path, layout):
+    source = random_checkpoint(replace(MIXTRAL, num_layers=1, vocab_size=40), MUON)
+    common = torch_load(export(source, tmp_path / "dist", "megatron-dist", tp=2, ep=2).path / "common.pt")
+    del common["args"].anyshard
+    for tp_rank, ep_rank in ((0, 0), (1, 0), (0, 1), (1, 1)):
+        stored = {"": "", "momentum_buffer": "momentum/", "exp_avg": "exp_avg/", "exp_avg_sq": "exp_avg_sq/"}
+        experts = slice(2 * ep_rank, 2 * ep_rank + 2)
+        held = {name: rank_tensors(source, kind, tp_rank, experts, layout) for name, kind in stored.items()}
+        routed, norms = ([key for key in held[""] if word in key] for word in (".experts.", "norm"))
+        tables = [key for key in held[""] if "decoder" not in key]
+        matrices = [key for key in held[""] if key not in routed + norms + tables]
+        chain = []
+        for groups, link in zip(([matrices], [routed], [tables, norms]), common["optimizer"].values(), strict=True):
+            kinds = ["exp_avg", "exp_avg_sq"] if tables in groups else ["momentum_buffer"]
+            keys = [key for group in groups for key in group]
+            state = {number: {kind: held[kind][key] for kind in kinds} for number, key in enumerate(keys)}
+            pairs = zip(link["param_groups"], groups, strict=True)
+            listed = [settings | {"params": list(map(keys.index, group))} for settings, group in pairs]
+            chain.append({"state": state, "param_groups": listed})
+        (folder := tmp_path / f"iter_0000005/mp_rank_0{tp_rank}_00{ep_rank}").mkdir(parents=True)
+        torch.save(common | {"model": held[""], "optimizer": chain}, folder / "model_optim_rng.pt")
+    back = open_megatron(tmp_path / "iter_0000005")
+    assert (back.architecture, back.progress.optimizer, back.progress.optimizer_steps) == (
+        source.architecture,
+        "muon",
+        4,
+    )
+    assert_same_tensors(back, source)
+    (folder / "model_optim_rng.pt").unlink()
+    with pytest.raises(AnyshardError, match="mp_rank_01_001"):
+        open_megatron(tmp_path / "iter_0000005")
 
 
 def test_a_half_precision_run_keeps_its_masters_its_loss_scale_and_a_float32_expert_bias(tmp_path):

@@ -26,11 +26,12 @@ RESUME = {"load": SAMPLE, "data_path": SAMPLE / "corpus.txt", "quiet": True, "de
 LARGE = torch.arange(1500 * 1001, dtype=torch.float32).view(1500, 1001)
 
 
-@pytest.mark.parametrize(("version", "kind"), [(1, ""), (2, ""), (2, "-cp"), (3, "")])
+@pytest.mark.parametrize(("version", "kind"), [(1, ""), (2, ""), (2, "-cp"), (3, ""), (4, "")])
 def test_a_checkpoint_of_each_version_resumes_as_it_did_when_it_was_written(version, kind):
     """Never write one anew: users hold checkpoints like it.
 
-    The first is of TP 2 x DP 2, the third of CP 2 at ZeRO-3, and the last was saved in a store, with a paged index.
+    The first is of TP 2 x DP 2, the third of CP 2 at ZeRO-3, and the fourth was saved in a store, with a paged index.
+    The last has experts at EP 2, latent attention, a prediction depth and Muon.
     """
     sample = SAMPLE.with_name(f"version-{version}{kind}")
     data = {"data_path": (), "mock_data": True} if version > 1 else {}

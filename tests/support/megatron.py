@@ -79,6 +79,7 @@ GPT_OSS = replace(
     activation_clamp=0.7,
     glu_offset=1.0,
     sinks="learned",
+    rope_scaling=RopeScaling("yarn", 32.0, 64, attention_factor=1 + 0.1 * math.log(32), truncate=False),
     sliding_window=3,
     full_attention_layers=(1, 3),
 )

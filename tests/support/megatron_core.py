@@ -23,8 +23,7 @@ def on_cpu(patch):
     patch.setattr(torch.cuda, "synchronize", lambda *_: None)
     patch.setattr(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
     patch.setattr(type(tensor_parallel.get_cuda_rng_tracker()), "fork", lambda *_: contextlib.nullcontext())
-    for name in ("empty", "zeros", "ones", "tensor", "arange"):
-        patch.setattr(torch, name, _without_cuda(getattr(torch, name)))
+    patch.setattr(torch, "ones", _without_cuda(torch.ones))
     plain = dot_product_attention.DotProductAttention.__init__
 
     def with_latent_heads(self, config, *arguments, k_channels=None, v_channels=None, **keywords):
@@ -63,7 +62,7 @@ def config_from(args, **layout):
     names = [field.name for field in dataclasses.fields(kind) if field.name in stated]
     fields = {name: stated[name] for name in names if "parallel_size" not in name}
     activation = functools.partial(F.gelu, approximate="tanh" if args.bias_gelu_fusion else "none")
-    return kind(
+    config = kind(
         **fields | layout,
         num_moe_experts=stated.get("num_experts"),
         gated_linear_unit=args.swiglu or stated.get("quick_geglu", False),
@@ -71,6 +70,8 @@ def config_from(args, **layout):
         pipeline_dtype=args.params_dtype,
         use_cpu_initialization=True,
     )
+    vars(config).update({name: value for name, value in stated.items() if name.startswith("yarn_")})
+    return config
 
 
 def model_from(args, **layout):
