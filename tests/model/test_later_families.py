@@ -9,19 +9,29 @@ import functools
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import anyshard
-from anyshard import Generator, Sampling
+from anyshard import Generator, Request, Sampling
 from anyshard.checkpoint.huggingface.read import huggingface_assets, open_huggingface
 from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.model.tensors import model_tensors
 from tests.checkpoint.test_huggingface import TOKENS, assert_identical, load_strictly
-from tests.model.test_families import ONE_STEP, RANDOM_TOKENS, SPLIT, reference_step
+from tests.model.test_families import (
+    ONE_STEP,
+    RANDOM_TOKENS,
+    SPLIT,
+    TEXTS,
+    first_samples,
+    reference,
+    reference_step,
+    write_records,
+)
 from tests.support import insides
 from tests.support.generation import REQUESTS, assert_greedy
 from tests.support.models import LATER, VARIANTS, save_tiny_model
-from tests.support.runs import join_boxes
+from tests.support.runs import join_boxes, read_steps
 
 EACH = pytest.mark.parametrize("name", [*LATER, *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS)])
 
@@ -108,3 +118,22 @@ def test_greedy_tokens_and_log_probs_are_those_of_transformers(saved, name):
     model, folder = saved(name)
     with Generator.from_flags({"hf_model": str(folder)}) as generator:
         assert_greedy(model, REQUESTS[:3], generator.generate(REQUESTS[:3], Sampling(temperature=0)))
+
+
+@pytest.mark.slow
+def test_a_real_mixture_matches_transformers_at_ep2_with_zero3(tmp_path):
+    """It takes about 17 GiB of memory."""
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    flags = ONE_STEP | {"hf_model": name, "optimizer": "sgd", "metrics_file": tmp_path / "metrics.jsonl"}
+    flags["data_path"] = write_records(tmp_path / "data.jsonl", [{"text": text} for text in TEXTS])
+    anyshard.train(flags | {"ep": 2, "fsdp": True})
+    (step,) = read_steps(flags["metrics_file"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    loss, _ = reference(model, first_samples(flags))
+    loss.backward()
+    norm = torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm()
+    assert (step["loss"], step["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    model.zero_grad()
+    with Generator.from_flags({"hf_model": name}) as generator:
+        requests = [Request(tuple(generator.tokenizer.encode("The capital of France is")), max_new_tokens=3)]
+        assert_greedy(model, requests, generator.generate(requests, Sampling(temperature=0)))

@@ -15,11 +15,12 @@ from anyshard.cost.machine import Link, Machine, Speeds
 from anyshard.cost.splits import partition
 from anyshard.layout.grid import Layout
 from anyshard.model.transformer import Transformer
+from anyshard.planner.candidates import Fixed
 from anyshard.planner.choice import Choice, Recompute
 from anyshard.planner.choose import choose_layout
 from anyshard.planner.job import Job
 from anyshard.planner.machines import gpu_machine
-from anyshard.planner.search import Fixed, NothingFitsError, search
+from anyshard.planner.search import NothingFitsError, search
 from anyshard.planner.timing import Predictor
 
 FREE = Link.plain(0.0, 1e30)

@@ -16,10 +16,11 @@ from anyshard.cost.machine import Machine
 from anyshard.errors import InputError
 from anyshard.launch.planning import describe_job
 from anyshard.planner import display
+from anyshard.planner.candidates import Fixed
 from anyshard.planner.choice import Recompute
 from anyshard.planner.machines import described_machine
 from anyshard.planner.profile import Profile, check_writable, read_profile
-from anyshard.planner.search import Fixed, Plan
+from anyshard.planner.search import Plan
 from anyshard.terminal import warn
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import Any
 from anyshard.config.train import TrainConfig
 from anyshard.cost.machine import Machine
 from anyshard.errors import InputError
+from anyshard.planner.candidates import Fixed
 from anyshard.planner.job import Job
 from anyshard.planner.machines import this_machine
 from anyshard.planner.profile import Profile, read_profile
-from anyshard.planner.search import Fixed
 
 
 def choose_layout(job: Job, devices: int, profile: Profile | None = None, may_offload: bool = True) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Machine, Speeds
 from anyshard.cost.muon import MuonCost
 from anyshard.model.protocol import PricedModel
+from anyshard.planner.candidates import NOTHING_FIXED, Fixed
 from anyshard.planner.choice import Choice, stages_of
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, host_bytes, rank_memory
 from anyshard.planner.muon import muon_cost
 from anyshard.planner.profile import Measurement, Profile
-from anyshard.planner.search import NOTHING_FIXED, Fixed, Plan, search
+from anyshard.planner.search import Plan, search
 from anyshard.planner.timing import with_sums
 
 _FREE_SETTINGS = (*defaults_tagged(Architecture, "stored", "free", "heads", "training"), "fixed_micro_batch_size")

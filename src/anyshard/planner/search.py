@@ -11,11 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshard.config.parallel import largest_divisor
-from anyshard.cost.layers import ModelCost, powers_of_two_to
+from anyshard.cost.layers import ModelCost
 from anyshard.cost.machine import Machine
-from anyshard.cost.splits import Split, balanced_split
 from anyshard.errors import InputError
 from anyshard.layout.grid import Layout
+from anyshard.planner.candidates import (
+    NOTHING_FIXED,
+    Fixed,
+    candidate_splits,
+    divisors,
+    micro_batch_sizes,
+    neighbouring_splits,
+    whole_blocks,
+)
 from anyshard.planner.choice import Choice, Recompute
 from anyshard.planner.memory import Memory
 from anyshard.planner.timing import Predictor, Timeline
@@ -42,30 +50,6 @@ class NothingFitsError(InputError):
     """No layout on that many devices stays within the memory limit."""
 
 
-@dataclass(frozen=True)
-class Fixed:
-    """What the user has decided already. None leaves it to the search."""
-
-    tp: int | None = None
-    pp: int | None = None
-    micro_batch_size: int | None = None
-    schedule: str | None = None
-    zero: tuple[int, ...] = (0, 1, 2, 3)
-    """The stages that it may choose from."""
-    sequence_parallel: bool | None = None
-    recompute: Recompute | None = None
-    shard_size: int | None = None
-    cp: int | None = None
-    optimizer_offload: bool = False
-    activation_offload: bool = False
-    may_offload: bool = True
-    """Whether both are tried where nothing else fits."""
-    ep: int | None = None
-    granule: int = 1
-    """Micro-batches that are larger than this are multiples of it."""
-
-
-NOTHING_FIXED = Fixed()
 _SAVING_MEMORY: dict[str, Any] = {
     "shard_size": None,
     "optimizer_offload": False,
@@ -138,7 +122,7 @@ class _Search:
         self._batch, self._devices, self._fixed = global_batch_size, devices, fixed
         self._limit = machine.memory_limit(devices)
         self.layouts: dict[Layout, list[Predictor]] = {}
-        grids = [(tp, cp) for tp in _divisors(devices, fixed.tp) for cp in _divisors(devices // tp, fixed.cp)]
+        grids = [(tp, cp) for tp in divisors(devices, fixed.tp) for cp in divisors(devices // tp, fixed.cp)]
         for tp, cp in (grid for grid in grids if fixed.cp or grid[1] <= largest_cp):
             variants = [
                 c
@@ -147,7 +131,7 @@ class _Search:
             ]
             predictors = [Predictor(c, machine, devices, global_batch_size) for c in variants if c.largest_micro_batch]
             if predictors:
-                for pp in _divisors(devices // (tp * cp), fixed.pp):
+                for pp in divisors(devices // (tp * cp), fixed.pp):
                     layout = Layout(tp, pp, devices // (tp * cp * pp), cp=cp)
                     possible = [each for each in predictors if devices // pp % each.model.ep == 0]
                     if possible and layout.dp <= global_batch_size and any(self._schedules(possible[0].model, pp)):
@@ -253,7 +237,7 @@ class _Search:
 
     def _choices(self, predictor: Predictor, layout: Layout, smallest: bool = False) -> Iterator[Choice]:
         model, fixed, samples = predictor.model, self._fixed, -(-self._batch // layout.dp)
-        sizes = sorted({n - n % fixed.granule or n for n in _sizes(samples, model.largest_micro_batch)})
+        sizes = sorted({n - n % fixed.granule or n for n in micro_batch_sizes(samples, model.largest_micro_batch)})
         sizes = [fixed.micro_batch_size] if fixed.micro_batch_size else sizes
         stages = self._stages(model, layout)
         sharing = [(stages[-1], self._shards(layout))]
@@ -265,7 +249,7 @@ class _Search:
         splits: dict[int, list[tuple[int, ...]]] = {}
         for schedule, virtual in self._schedules(model, layout.pp):
             if virtual not in splits:
-                splits[virtual] = _candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
+                splits[virtual] = candidate_splits(model, layout.pp, virtual, sizes[len(sizes) // 3])
             for split, size, (shared, shards) in itertools.product(
                 splits[virtual], sizes[:1] if smallest else sizes, sharing
             ):
@@ -303,7 +287,7 @@ class _Search:
             # Selective recomputation costs less than a single whole block, so only those that free more are of use.
             matched = int(layers * cost.freed / (cost.kept - cost.output)) if cost.freed else 0
             options += [Recompute("selective", offload=self._plain.offload)] if cost.freed else []
-            options += _whole_blocks(matched + 1, layers, self._plain.offload)
+            options += whole_blocks(matched + 1, layers, self._plain.offload)
         if self._offloads and not self._plain.offload:
             options.append(options[-1]._replace(offload=True))
         return options
@@ -328,7 +312,7 @@ class _Search:
         improving = 2 * choice.micro_batches(self._batch)[0] * stages**3 <= _REFINING_ACTIONS
         while improving:
             improving = False
-            for split in _neighbours(predictor.model, choice.layout.layer_split):
+            for split in neighbouring_splits(predictor.model, choice.layout.layer_split):
                 other = dataclasses.replace(choice, layout=dataclasses.replace(choice.layout, layer_split=split))
                 if (time := predictor.seconds(other)) * _WORTHWHILE < seconds and self._fits(predictor, other):
                     choice, seconds, improving = other, time, True
@@ -336,12 +320,6 @@ class _Search:
 
     def _fits(self, predictor: Predictor, choice: Choice, ranks: int | None = None) -> bool:
         return all(rank.total <= self._limit for rank in itertools.islice(predictor.memory_by_rank(choice), ranks))
-
-
-@functools.lru_cache(maxsize=1024)
-def _whole_blocks(fewest: int, layers: int, offload: bool) -> list[Recompute]:
-    some = [Recompute("full", "block", count, offload) for count in range(fewest, layers)]
-    return [*some, Recompute("full", offload=offload)]
 
 
 def _handicap(choice: Choice) -> float:
@@ -352,33 +330,3 @@ def _handicap(choice: Choice) -> float:
         + max(choice.zero - 1, 0)
         + (choice.shards < choice.layout.copies and choice.zero > 1)
     )
-
-
-def _divisors(number: int, only: int | None) -> list[int]:
-    return [divisor for divisor in ([only] if only else range(1, number + 1)) if number % divisor == 0]
-
-
-def _sizes(samples: int, largest: int) -> list[int]:
-    """Return micro-batch sizes about a factor of two apart, each the least that gives its number of micro-batches."""
-    return sorted({-(-samples // -(-samples // size)) for size in powers_of_two_to(min(samples, largest))})
-
-
-def _candidate_splits(model: ModelCost, pp: int, virtual: int, samples: float) -> list[Split]:
-    """Return the split that balances time and, if it is another, the one that balances parameters."""
-    if pp == 1:
-        return [(len(model.layers),)]
-    seconds = {section: (cost := section.at(samples)).forward + cost.backward for section in model.sections}
-    splits = []
-    for weights in (seconds, {section: section.parameters for section in model.sections}):
-        first, last = (weights[end] if end else 0.0 for end in (model.first, model.last))
-        last += sum(weights[layer] for layer in model.trailing)
-        splits.append(balanced_split([weights[layer] for layer in model.layers], first, last, pp, virtual))
-    return list(dict.fromkeys(splits))
-
-
-def _neighbours(model: ModelCost, split: Split) -> Iterator[Split]:
-    """Yield the splits in which one stage has passed one layer to another."""
-    least = [int(model.first is None)] + [1] * (len(split) - 2) + [int(model.last is None)]
-    for giver, taker in itertools.permutations(range(len(split)), 2):
-        if split[giver] > least[giver]:
-            yield tuple(count - (stage == giver) + (stage == taker) for stage, count in enumerate(split))
