@@ -29,6 +29,8 @@ DECODER_TASKS = {
     "each reply": ("pairs", {"apply_chat_template": True, "split_turns": True, "seq_length": 60}),
     "reward": ("preferences", {"objective": "reward"}),
     "dpo": ("preferences", {"objective": "dpo"}),
+    "orpo": ("preferences", {"objective": "orpo"}),
+    "simpo": ("preferences", {"objective": "simpo"}),
 }
 ENCODER_TASKS = {
     "masked-lm": ("documents", {"objective": "masked-lm"}),

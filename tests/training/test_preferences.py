@@ -1,4 +1,4 @@
-"""Reward models and DPO: against TRL, across layouts, and across a resume."""
+"""Learning from pairs: against TRL or the papers, across layouts, and across a resume."""
 
 import math
 import shutil
@@ -56,6 +56,31 @@ def test_losses_and_gradients_match_trl(flags, tmp_path, objective, loss):
     accuracy = "rewards/accuracies" if loss else "accuracy"
     assert ours.column("accuracy")[1:] == pytest.approx([log[accuracy] for log in logs[1:]])
     assert_same_gradients(ours.gradients, open_checkpoint(folder).architecture, theirs.model, rel=3e-4)
+
+
+@pytest.mark.parametrize("objective", ["orpo", "simpo"])
+def test_orpo_and_simpo_match_their_papers(flags, objective):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = (kind.from_pretrained(flags["hf_model"]) for kind in (AutoModelForCausalLM, AutoTokenizer))
+
+    def likelihood(prompt, answer):
+        """Per token."""
+        before, after = tokenizer.encode(prompt), [*tokenizer.encode(answer), tokenizer.eos_token_id]
+        labels = torch.tensor([[-100] * len(before) + after])
+        return (-model(torch.tensor([before + after]), labels=labels).loss).exp()
+
+    good, bad = (torch.stack([likelihood(p["prompt"], p[side]) for p in PAIRS]) for side in ("chosen", "rejected"))
+    if objective == "orpo":
+        losses = -good.log() - 0.7 * torch.sigmoid(((good / (1 - good)) / (bad / (1 - bad))).log()).log()
+    else:
+        losses = -torch.sigmoid(0.7 * (good / bad).log() - 0.3).log()
+    losses.mean().backward()
+    settings = {f"{objective}_beta": 0.7} | ({"simpo_gamma": 0.3} if objective == "simpo" else {})
+    ours = run(flags | PLAIN_SGD | settings | {"objective": objective, "train_iters": 1, "micro_batch_size": 3})
+    assert ours.column("loss") == pytest.approx([losses.mean().item()], rel=1e-5)
+    assert ours.column("accuracy") == pytest.approx([(good > bad).float().mean().item()])
+    assert_same_gradients(ours.gradients, open_checkpoint(flags["hf_model"]).architecture, model)
 
 
 def test_label_smoothing_mixes_in_the_loss_of_the_swapped_pair(flags, tmp_path):
@@ -117,6 +142,8 @@ def test_a_reference_that_changed_stops_the_resume(flags, tmp_path):
 def test_dpo_s_flags_are_not_ignored_by_other_objectives(flags):
     with pytest.raises(anyshard.InputError, match="--dpo-beta has no meaning for --objective reward"):
         run(flags | {"objective": "reward", "dpo_beta": 0.5})
+    with pytest.raises(anyshard.InputError, match="--simpo-gamma has no meaning for --objective orpo"):
+        run(flags | {"objective": "orpo", "simpo_gamma": 0.5})
 
 
 def test_a_reward_model_learns_and_its_exports_give_its_scores(flags, tmp_path):

@@ -105,6 +105,7 @@ class RlConfig(TrainConfig):
                 raise InputError(f"{dashed(name)} has no meaning for rl, which learns from prompts; drop it.")
         if self.parallel.bitwise:
             raise InputError("--bitwise does not cover rl, whose batches of rollouts follow the replicas; drop it.")
+        self.preference.check_used(("dpo_", "reference_"), "anyshard rl")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")
 

@@ -17,7 +17,11 @@ from anyshard.config.flags import normalize, parse_value, split_flags
 from anyshard.config.progress import MAX_BATCH_DIMENSION
 from anyshard.errors import InputError
 
-ObjectiveName = Literal["causal", "sft", "prefix-lm", "span-corruption", "masked-lm", "classification", "reward", "dpo"]
+ObjectiveName = Literal[
+    "causal", "sft", "prefix-lm", "span-corruption", "masked-lm", "classification", "reward", "dpo", "orpo", "simpo"
+]
+PAIRWISE = ("reward", "dpo", "orpo", "simpo")
+"""The objectives whose samples are a chosen and a rejected answer."""
 TokenizerType = Literal[
     "HuggingFaceTokenizer",
     "PretrainedFromHF",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from anyshard.config.data import SETS, DataConfig, TokenizerConfig
+from anyshard.config.data import PAIRWISE, SETS, DataConfig, TokenizerConfig
 from anyshard.data.files.ledger import Ledger
 from anyshard.data.mixture.megatron_order import FORKS, GreedyMixture, blend_sizes
 from anyshard.data.mixture.order import Blend, BlendHead, Epochs, EvenMixture, Mixture
@@ -169,7 +169,7 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None, request: DataRequ
     data.notes += [f"{name}: {note}" for name, ledger in data.ledgers.items() for note in ledger.notes()]
     data.notes += doubtful_weights(config)
     data.notes += objective_notes(config, every, objective)
-    if megatron and objective in ("masked-lm", "classification", "reward", "dpo"):
+    if megatron and objective in ("masked-lm", "classification", *PAIRWISE):
         data.notes.append(f"Megatron's order is not reproduced for {objective}; the samples follow anyshard's.")
         megatron = False
     recipe = Recipe(config, tokenizer, objective, request.seq_length, request.seed, request.vocab_size, request.encoder)

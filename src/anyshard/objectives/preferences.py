@@ -1,4 +1,4 @@
-"""Learning from pairs of answers: reward models and DPO. A sample has two rows, the chosen one first."""
+"""Learning from pairs of answers: reward models, DPO, ORPO and SimPO. A sample's first row is the chosen one."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -77,18 +77,63 @@ class Dpo:
     def shares(
         self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
     ) -> Mapping[str, Tensor]:
-        gains = output.log_probs() - batch.extras["reference_log_probs"][batch.scored]
-        by_row = gains.new_zeros(len(batch.last_tokens))
-        sums, lengths = (by_row.index_add(0, batch.scored_rows, each) for each in (gains, torch.ones_like(gains)))
-        chosen, rejected = (self._config.dpo_beta * sums).view(-1, 2).unbind(1)
-        values = {
-            "loss": preference_loss(sums.view(-1, 2), lengths.view(-1, 2), self._config),
-            "accuracy": chosen > rejected,
-            "margin": chosen - rejected,
-            "chosen_reward": chosen,
-            "rejected_reward": rejected,
-        }
-        return {name: value.sum() * per[name] for name, value in values.items()}
+        sums, lengths = _by_answer(output.log_probs() - batch.extras["reference_log_probs"][batch.scored], batch)
+        return _shares(preference_loss(sums, lengths, self._config), self._config.dpo_beta * sums, per)
+
+
+class _WithoutReference:
+    """An answer's reward follows from its mean log-probability. The loss is a mean over pairs."""
+
+    metrics, losses = Dpo.metrics, Dpo.losses
+
+    def __init__(self, config: PreferenceConfig) -> None:
+        self._config = config
+
+    def counts(self, batch: MicroBatch) -> Mapping[str, float]:
+        return dict.fromkeys(self.metrics, len(batch.rows_per_sample))
+
+
+class Orpo(_WithoutReference):
+    """Odds-ratio preference optimisation: the chosen answer's cross-entropy, and a loss on the two answers' odds."""
+
+    def shares(
+        self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
+    ) -> Mapping[str, Tensor]:
+        means, beta = _mean_log_probs(output, batch), self._config.orpo_beta
+        # An answer that is certain would have infinite odds.
+        log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-7)))
+        return _shares(-means[:, 0] - beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1]), beta * means, per)
+
+
+class SimPo(_WithoutReference):
+    """Simple preference optimisation: the Bradley-Terry loss with a margin."""
+
+    def shares(
+        self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
+    ) -> Mapping[str, Tensor]:
+        rewards = self._config.simpo_beta * _mean_log_probs(output, batch)
+        return _shares(-F.logsigmoid(rewards[:, 0] - rewards[:, 1] - self._config.simpo_gamma), rewards, per)
+
+
+def _by_answer(values: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """[scored] -> each answer's sum, and its length: [pairs, 2]."""
+    by_row = values.new_zeros(len(batch.last_tokens))
+    sums, lengths = (by_row.index_add(0, batch.scored_rows, each) for each in (values, torch.ones_like(values)))
+    return sums.view(-1, 2), lengths.view(-1, 2)
+
+
+def _mean_log_probs(output: Output, batch: MicroBatch) -> Tensor:
+    """-> [pairs, 2]"""
+    sums, lengths = _by_answer(output.log_probs(), batch)
+    return sums / lengths.clamp(min=1)
+
+
+def _shares(losses: Tensor, rewards: Tensor, per: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """losses: [pairs], rewards: [pairs, 2] -> the shares of `Dpo.metrics`."""
+    chosen, rejected = rewards.unbind(1)
+    values = {"loss": losses, "accuracy": chosen > rejected, "margin": chosen - rejected}
+    values |= {"chosen_reward": chosen, "rejected_reward": rejected}
+    return {name: value.sum() * per[name] for name, value in values.items()}
 
 
 def preference_loss(gains: Tensor, lengths: Tensor, config: PreferenceConfig) -> Tensor:

@@ -11,15 +11,12 @@ from torch.profiler import record_function
 from anyshard.checkpoint.stored import Base
 from anyshard.comm.group import Group
 from anyshard.comm.world import World
-from anyshard.config.fields import dashed, flatten
-from anyshard.config.preference import PreferenceConfig
 from anyshard.config.train import TrainConfig
 from anyshard.engine.engine import Engine
 from anyshard.engine.loader import Prefetcher, micro_batches
 from anyshard.engine.objective import Objective
-from anyshard.errors import InputError
 from anyshard.objectives.causal import for_training, make_objective
-from anyshard.objectives.preferences import Dpo, PairwiseReward
+from anyshard.objectives.preferences import Dpo, Orpo, PairwiseReward, SimPo
 from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.run.plan import RunPlan, plan_run
@@ -87,16 +84,16 @@ def start_objective(
     plan: RunPlan, engine: Engine, world: World, resources: ExitStack
 ) -> tuple[Objective, Reference | None]:
     """Return the run's objective, of any kind, and the reference model if it has one."""
-    defaults = flatten(PreferenceConfig())
-    given = [name for name, value in flatten(plan.config.preference).items() if value != defaults[name]]
-    if given and plan.data.objective != "dpo":
-        raise InputError(f"{dashed(given[0])} has no meaning for --objective {plan.data.objective}; drop it.")
-    if plan.data.objective == "reward":
+    name, flags = plan.data.objective, plan.config.preference
+    flags.check_used(("dpo_", "reference_") if name == "dpo" else (f"{name}_",), f"--objective {name}")
+    if name in ("orpo", "simpo"):
+        return (Orpo if name == "orpo" else SimPo)(flags), None
+    if name == "reward":
         return PairwiseReward(dataclasses.replace(plan.source, assets=plan.assets)), None
-    if plan.data.objective == "dpo":
+    if name == "dpo":
         reference = Reference(plan, engine, world, resources)
-        return Dpo(reference.forward, plan.config.preference), reference
-    return make_objective(plan.data.objective, plan.architecture), None
+        return Dpo(reference.forward, flags), reference
+    return make_objective(name, plan.architecture), None
 
 
 def evaluate_set(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 
-from anyshard.config.data import DataConfig
+from anyshard.config.data import PAIRWISE, DataConfig
 from anyshard.config.fields import dashed
 from anyshard.data.text.sources import Source
 from anyshard.errors import InputError
@@ -21,8 +21,7 @@ _TAKES = {
     "span-corruption": {"documents"},
     "masked-lm": {"documents"},
     "classification": {"classes", "choices"},
-    "reward": {"preferences"},
-    "dpo": {"preferences"},
+    **{objective: {"preferences"} for objective in PAIRWISE},
 }
 _NEXT_TOKEN = ("causal", "sft", "prefix-lm")
 # The kind of data that a flag acts on, and the objectives that heed it.

@@ -8,7 +8,7 @@ import re
 from os.path import commonprefix
 from typing import Any, Literal
 
-from anyshard.config.data import KEY_FLAGS, DataConfig
+from anyshard.config.data import KEY_FLAGS, PAIRWISE, DataConfig
 from anyshard.data.files.record import BadRecordError, Record, checked_text, folded
 from anyshard.data.text.chat.scoring import Scored, score_each_reply, score_whole
 from anyshard.data.text.encoding import Document, DocumentFormat, Draft, Ids
@@ -55,7 +55,7 @@ def kind_of(record: Record, config: DataConfig, encoder: bool) -> RecordKind:
         return "documents"
     if objective == "classification" or (objective is None and _looks_labelled(record, config, encoder)):
         return "choices" if config.choices_key or first_key(record, _CHOICES) else "classes"
-    if objective in ("reward", "dpo"):
+    if objective in PAIRWISE:
         return "preferences"
     if config.text_key or (objective in _OF_DOCUMENTS and not config.input_key and first_key(record, (text_key,))):
         return "documents"

@@ -10,6 +10,7 @@ from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
+from anyshard.config.data import PAIRWISE
 from anyshard.config.progress import Progress
 from anyshard.optim.schedule import rates_at
 from anyshard.run.plan import RunPlan
@@ -31,7 +32,7 @@ class Console:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" and plan.dtype != torch.float32 else ""
         self._peak = self._log.peak_tflops or next((peak for gpu, peak in PEAK_TFLOPS.items() if gpu in name), None)
         self._bar: Bar | None = None
-        self._predicts_tokens = plan.data.objective not in ("dpo", "reward", "rl", "classification")
+        self._predicts_tokens = plan.data.objective not in (*PAIRWISE, "rl", "classification")
 
     def report(self, record: dict[str, Any], progress: Progress) -> None:
         event = record.get("event")
