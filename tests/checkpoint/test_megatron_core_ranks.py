@@ -135,7 +135,7 @@ def cuda_name(tensor, *arguments, plain=torch.Tensor.type):
 
 def on_each_rank(root):
     with multiprocessing.get_context("fork").Manager() as manager, pytest.MonkeyPatch.context() as patch:
-        on_cpu(patch)
+        on_cpu(patch, ("empty", "zeros", "ones", "tensor"))
         from megatron.core import parallel_state
         from megatron.core.dist_checkpointing.strategies import filesystem_async
         from megatron.core.optimizer import DistributedOptimizer

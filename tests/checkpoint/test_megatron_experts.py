@@ -84,9 +84,15 @@ def assert_continued(steps, expected):
     assert [step[name] for step in steps] == pytest.approx([step[name] for step in expected], rel=0, abs=1e-4)
 
 
-def test_both_runs_go_on_as_in_megatron_with_and_without_expert_parallelism(fixtures):
-    lines = [launch_line(fixtures / kind) for kind in KINDS] * 2
-    layouts = ["--ep 2 --fsdp", "--ep 2 --tp 2 --sequence-parallel", "--pp 2", "--micro-batch-size 1"]
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        ("--pp 2", "--ep 2 --tp 2 --sequence-parallel"),
+        pytest.param(("--ep 2 --fsdp", "--micro-batch-size 1"), marks=pytest.mark.slow),
+    ],
+)
+def test_both_runs_go_on_as_in_megatron_with_and_without_expert_parallelism(fixtures, layouts):
+    lines = [launch_line(fixtures / kind) for kind in KINDS]
     configs = [
         TrainConfig.from_argv([*words, *layout.split(), "--quiet"]) for (words, _), layout in zip(lines, layouts)
     ]

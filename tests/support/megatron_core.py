@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from anyshard.checkpoint.stored import piece_in_memory
 
 
-def on_cpu(patch):
-    """Import the package, or skip, and answer its calls to CUDA."""
+def on_cpu(patch, makers=("ones",)):
+    """Import the package, or skip, and answer its calls to CUDA. makers: torch's functions that it gives that device."""
     patch.setattr(torch, "compile", lambda function=None, **_: function or (lambda inner: inner))
     pytest.importorskip("megatron.core")
     from megatron.core import tensor_parallel
@@ -23,7 +23,8 @@ def on_cpu(patch):
     patch.setattr(torch.cuda, "synchronize", lambda *_: None)
     patch.setattr(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
     patch.setattr(type(tensor_parallel.get_cuda_rng_tracker()), "fork", lambda *_: contextlib.nullcontext())
-    patch.setattr(torch, "ones", _without_cuda(torch.ones))
+    for name in makers:
+        patch.setattr(torch, name, _without_cuda(getattr(torch, name)))
     plain = dot_product_attention.DotProductAttention.__init__
 
     def with_latent_heads(self, config, *arguments, k_channels=None, v_channels=None, **keywords):
