@@ -375,6 +375,18 @@ def test_training_that_has_no_equal_here_goes_on_only_when_asked_to(tmp_path, ca
     assert main([*command, *(["--weights-only"] if "muon" in name else ["--ignore-checkpoint-args", name])]) == 0
 
 
+def test_a_blockwise_muon_run_is_resumed_only_when_asked_to_but_fine_tuned_at_once(tmp_path, capsys):
+    source = random_checkpoint(replace(MIXTRAL, num_layers=1), MUON)
+    folder = with_args(source, tmp_path, muon_tp_mode="blockwise", tensor_model_parallel_size=2)
+    line = (
+        f"train --load {folder} --mock-data --tokenizer-type NullTokenizer --vocab-size 36 --lr 0.01 --train-iters 10"
+    )
+    assert main([*line.split(), "--dry-run"]) == 2
+    assert "--ignore-checkpoint-args muon_tp_mode" in capsys.readouterr().err
+    for more in (["--finetune"], ["--ignore-checkpoint-args", "muon_tp_mode"]):
+        assert main([*line.split(), "--dry-run", *more]) == 0
+
+
 @pytest.mark.parametrize(
     ("layout", "split", "depths"),
     [

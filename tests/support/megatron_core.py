@@ -12,7 +12,7 @@ from anyshard.checkpoint.stored import piece_in_memory
 
 
 def on_cpu(patch, makers=("ones",)):
-    """Import the package, or skip, and answer its calls to CUDA. makers: torch's functions that it gives that device."""
+    """Import the package, or skip, and answer its calls to CUDA. It asks torch's `makers` for that device."""
     patch.setattr(torch, "compile", lambda function=None, **_: function or (lambda inner: inner))
     pytest.importorskip("megatron.core")
     from megatron.core import tensor_parallel

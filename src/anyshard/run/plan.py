@@ -226,7 +226,8 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
         if not vocab_size:
             raise InputError("a new model needs a vocabulary; give --tokenizer-model, or --vocab-size.")
         return _with_balancing(config, as_new_encoder(architecture, config))
-    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args, origin.load_optimizer)
+    with_optimizer = origin.load_optimizer and origin.progress is not None
+    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args, with_optimizer)
     stored_wins = config.checkpoint.use_checkpoint_args
     architecture = config.model.adapt_architecture(checkpoint.transformer, str(checkpoint.path), stored_wins)
     # Only added tokens grow the embedding. Any other excess means the wrong tokenizer, which the data will show.
