@@ -126,8 +126,9 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
         if not any("expert" in key for key in MODELS[family][1]) and draw.random() < 0.2:
             config |= {"moe_use_upcycling": True, "num_experts": 4, "moe_upcycling_granularity": draw.choice([1, 2])}
     kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
-    if experts := huggingface_assets(str(config["hf_model"]))[0].experts:
-        config |= draw_balancing(draw, experts.bias and not config["lora_rank"])
+    experts = huggingface_assets(str(config["hf_model"]))[0].experts
+    if experts or "num_experts" in config:
+        config |= draw_balancing(draw, bool(experts and experts.bias and not config["lora_rank"]))
         stages = [before // first["pp"], after // second["pp"]]
         for layout, ranks in zip((first, second), stages):
             layout["ep"] = draw.choice([size for size in range(1, 5) if ranks % size == 0])

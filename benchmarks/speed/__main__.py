@@ -75,7 +75,7 @@ def experts(model: str, options: argparse.Namespace) -> Rows:
     """`batched_mm` is left out: it copies an expert's weights for each token, 9 GiB a layer."""
     settings = [("eager", "eager"), ("eager", "grouped_mm")] + [("compile", "grouped_mm")] * (not options.no_compile)
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        peers.save_mixture(folder)
+        peers.save_mixture(folder, model)
         flags = flags_for(folder) | {"tokenizer_type": "NullTokenizer", "vocab_size": 32767}
         contenders = [Contender("ours", ours.training, (flags,))]
         for variant, implementation in settings:
@@ -229,7 +229,7 @@ def main() -> None:
     options = parser.parse_args()
     print("| Model | Work, peer | anyshard | Peer | Ratio |\n|---|---|---|---|---|")
     for name in options.parts or parts:
-        for model in ["Qwen3-MoE 190M"] if name == "experts" else options.models:
+        for model in peers.MIXTURES if name == "experts" else options.models:
             for row in parts[name](model, options):
                 print("| " + " | ".join([model.split("/")[-1], *row]) + " |", flush=True)
 

@@ -111,12 +111,17 @@ def trl_sft(model_name: str, data: str, packing: bool, seq_length: int, rows: in
     return turn
 
 
-def save_mixture(folder: str) -> None:
-    """Write a Qwen3-MoE of 190M random parameters."""
+MIXTURES = {"4 of 32 experts": (8, 32, 4, 384), "8 of 128 experts": (4, 128, 8, 192)}
+"""Layers, experts, choices and an expert's width. The second has the routing and proportions of Qwen3-30B-A3B."""
+
+
+def save_mixture(folder: str, name: str) -> None:
+    """Write a Qwen3-MoE of about 190M random parameters."""
     import transformers
 
-    sizes = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2}
-    experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384, "norm_topk_prob": True}
+    layers, count, top_k, width = MIXTURES[name]
+    sizes = {"hidden_size": 512, "num_hidden_layers": layers, "num_attention_heads": 8, "num_key_value_heads": 2}
+    experts = {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": width, "norm_topk_prob": True}
     config = transformers.Qwen3MoeConfig(vocab_size=32768, head_dim=64, router_aux_loss_coef=0.0, **sizes, **experts)
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()

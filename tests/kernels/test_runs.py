@@ -35,7 +35,7 @@ def family_flags(family, folder):
 
 
 # These differ the most. The other models run with the slow tests.
-ALWAYS = {"mistral", "pythia", "bloom", "bert"}
+ALWAYS = {"mistral", "bloom", "bert"}
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in ALWAYS)) for f in MODELS])

@@ -118,7 +118,7 @@ def test_it_is_profiled_and_planned(flags, tmp_path, capsys):
     [
         ("generate --prompt 1 --tokenizer-type NullTokenizer --vocab-size 130 --load {}", "TokenShift layers have no"),
         ("checkpoint convert {} {}-out --to hf", "block_pattern"),
-        ("checkpoint convert {} {}-out --to megatron-core", "block_pattern"),
+        ("checkpoint convert {} {}-out --to megatron-core", "has token_shift layers"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(flags, capsys, command, message):

@@ -287,7 +287,7 @@ def test_a_signal_stops_a_conversion_and_leaves_no_partial_file(command, monkeyp
 
     train(SMALL | {"save": "run", "train_iters": 1})
     Path("a.jsonl").write_text(json.dumps({"text": "1 2 3"}))
-    for writer, method in ((IndexedWriter, "add"), (TensorFileWriter, "write")):
+    for writer, method in ((IndexedWriter, "add"), (TensorFileWriter, "write_slabs")):
         monkeypatch.setattr(writer, method, lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     words = {
         "preprocess": "preprocess --input a.jsonl --output-prefix p --tokenizer-type NullTokenizer --vocab-size 9",

@@ -64,9 +64,19 @@ def label(model, processes, flags):
     return "-".join([model, f"n{processes}", *(f"{name}={value}" for name, value in flags.items())])
 
 
-@pytest.mark.parametrize(("model", "processes", "flags"), CASES, ids=[label(*case) for case in CASES])
-def test_a_layout_gives_the_one_process_run(model, processes, flags):
-    expected, got = alone(model), run_all(processes, [MODELS[model] | flags])[0]
+@pytest.mark.parametrize("processes", LAYOUTS)
+def test_every_layout_gives_the_one_process_run(processes):
+    cases = [case for case in CASES if case[1] == processes]
+    for case, got in zip(cases, run_all(processes, [MODELS[model] | flags for model, _, flags in cases])):
+        try:
+            assert_as_alone(case[0], got)
+        except AssertionError as error:
+            error.add_note(label(*case))
+            raise
+
+
+def assert_as_alone(model, got):
+    expected = alone(model)
     assert_same_steps(got.steps, expected.steps)
     # Joining the boxes also proves that tied, replicated and shared weights are identical on all their holders.
     tensors, reference = got.tensors(), expected.tensors()

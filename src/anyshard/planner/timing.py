@@ -15,7 +15,7 @@ from anyshard.pipeline.schedules import Action, build_schedule
 from anyshard.pipeline.simulate import Span, simulate
 from anyshard.planner.choice import HOST_BANDWIDTH, Choice, Recompute, StageCost, stages_of
 from anyshard.planner.memory import Memory, rank_elements, rank_memory, routed_elements
-from anyshard.planner.muon import muon_seconds
+from anyshard.planner.muon_time import muon_seconds
 
 _MOST_ACTIONS = 4_000
 """A longer schedule is simulated until it is steady, and extended from there."""
