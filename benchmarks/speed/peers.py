@@ -121,7 +121,12 @@ def save_mixture(folder: str, name: str) -> None:
 
     layers, count, top_k, width = MIXTURES[name]
     sizes = {"hidden_size": 512, "num_hidden_layers": layers, "num_attention_heads": 8, "num_key_value_heads": 2}
-    experts = {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": width, "norm_topk_prob": True}
+    experts = {
+        "num_experts": count,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
+        "norm_topk_prob": True,
+    }
     config = transformers.Qwen3MoeConfig(vocab_size=32768, head_dim=64, router_aux_loss_coef=0.0, **sizes, **experts)
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()

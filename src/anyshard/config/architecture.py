@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from anyshard.config.fields import defaults_tagged, tagged
+from anyshard.config.hosted import Hosted
 from anyshard.config.layers import Balancing, Delta, Experts, Latent
 from anyshard.config.records import fits, later_field, read_record, write_record
 from anyshard.errors import InputError
@@ -184,6 +185,9 @@ class Architecture:
     """In a gated MLP, the gate is clamped from above and the other half both ways."""
     glu_offset: float = later_field(0.0, version=4)
     """Is then added to that other half."""
+
+    hosted: Hosted | None = later_field(None, version=5)
+    """Set if the layers are those of a class of `transformers`."""
 
     def __post_init__(self) -> None:
         for each in dataclasses.fields(self):

@@ -5,15 +5,12 @@ from collections.abc import Iterable
 import torch
 
 from anyshard.config.optimizer import OptimizerConfig
-from anyshard.cost.layers import ModelCost
-from anyshard.cost.machine import Machine
 from anyshard.cost.muon import MatrixWork, MuonCost
 from anyshard.layout.specs import INPUT, OUTPUT, TensorSpec
 from anyshard.optim.groups import muon_tensors, state_elements
 from anyshard.optim.matrices import stacks_of
 from anyshard.optim.newton_schulz import iteration_dtype
 from anyshard.optim.sharing import ROUND_ELEMENTS
-from anyshard.planner.choice import Choice
 
 
 def muon_cost(config: OptimizerConfig, specs: Iterable[TensorSpec], dtype: str) -> MuonCost:
@@ -27,5 +24,3 @@ def muon_cost(config: OptimizerConfig, specs: Iterable[TensorSpec], dtype: str) 
         layers[layer] = layers[layer].plus(MatrixWork(stack.experts * flops, dense, routed, flops, widest))
     state = 4 * state_elements(config, in_layers) / max(sum(spec.numel for spec in in_layers), 1)
     return MuonCost(tuple(layers), iteration_dtype(config, getattr(torch, dtype)).itemsize, ROUND_ELEMENTS, state)
-
-

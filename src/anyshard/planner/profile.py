@@ -14,7 +14,7 @@ from anyshard.cost.layers import NEVER_MEASURED, LayerCost, PassCost
 from anyshard.cost.machine import Machine
 from anyshard.errors import AnyshardError, InputError
 
-FORMAT, VERSION = "anyshard-profile", 4
+FORMAT, VERSION = "anyshard-profile", 5
 _MAX_BYTES = 16 << 20
 
 
