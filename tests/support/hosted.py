@@ -68,7 +68,46 @@ _SIZES = {
     **_same(2, "eos_token_id"),
 }
 _BY_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type")
-_OWN = {}
+_HEADS = {"head_dim": 8, "num_key_value_heads": 2}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
+_OWN = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 50, "encoder_hash_byte_group_size": [3, 4]},
+    **_same({"hidden_size_global": WIDTH}, "blt_local_encoder blt_local_decoder"),
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+        "audio_config": {"adapter_input_size": WIDTH, "adapter_out_dim": WIDTH, "downsample_hidden_size": 8},
+    },
+    "dots3_note_text": {
+        **_same(4, "swa_num_attention_heads swa_num_key_value_heads swa_qk_nope_head_dim"),
+        **_same(8, "swa_q_lora_rank swa_kv_lora_rank swa_head_dim swa_v_head_dim"),
+        "sliding_window": 5,
+    },
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3n_text": {"num_kv_shared_layers": 2},
+    "got_ocr2": {"vision_config": {"output_channels": 8, "mlp_dim": 40, "image_size": 64}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    **_same(_HEADS, "hunyuan_v1_dense ministral nemotron"),
+    "hunyuan_v1_moe": {**_HEADS, "num_experts": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
+    **_same({"layer_types": ["conv", "full_attention"] * 2}, "lfm2 lfm2_moe"),
+    "longcat_flash": {"head_dim": 4},
+    "mamba2": {"num_heads": 8},
+    "phi4_multimodal": {
+        "audio_config": _same(WIDTH, "ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels")
+    },
+    "qwen4_exp_text": {**_INDEXER, "indexer_compress_ratio": 2},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * LAYERS},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def causal_types():
