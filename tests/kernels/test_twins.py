@@ -129,6 +129,22 @@ def test_the_softmax_of_capped_logits(kernel, device, cap, temperature):
         assert_close(softmax.gradient(softmax.sums[0], weights), exact.grad.float(), 1e-5)
 
 
+@pytest.mark.parametrize(("cap", "temperature"), [(3.0, 0.7), (None, 1.0)])
+def test_the_entropy_and_the_log_sum_of_a_softmax(kernel, device, cap, temperature):
+    logits, (weights, of_sum, of_entropy) = (4 * normal(7, 131)).to(device), normal(3, 7).to(device)
+    logits[0, :2], labels = torch.tensor([-300, 300]), torch.arange(0, 131, 20, device=device)
+    exact = logits.double().requires_grad_()
+    scaled = (cap * torch.tanh(exact / cap) if cap else exact) / temperature
+    expected = torch.distributions.Categorical(logits=scaled)
+    loss = -weights * expected.log_prob(labels) + of_sum * scaled.logsumexp(1) + of_entropy * expected.entropy()
+    loss.sum().backward()
+    for kind in (kernel("Softmax"), reference.Softmax):
+        softmax = kind(logits.clone(), labels, 0, temperature, cap)
+        assert_close(entropy := softmax.entropy(), expected.entropy().float(), 1e-5)
+        gradient = softmax.gradient(softmax.sums[0], weights, weights + of_sum - of_entropy * entropy, -of_entropy)
+        assert_close(gradient, exact.grad.float(), 2e-5)
+
+
 @pytest.mark.parametrize("name", reference.ACTIVATIONS)
 def test_activations_of_extreme_values_are_finite_and_pass_on_a_nan(kernel, device, name):
     x = torch.tensor([[-3e4, -200.0, -20.0, 0.0, 20.0, 3e4, torch.nan]], device=device)

@@ -126,7 +126,7 @@ def _shrunk(full):
     declared = {field.name: field.default for field in dataclasses.fields(full)}
     values = {}
     for name, default in declared.items():
-        if name in _SIZES and (type(default) is int and default > 0 or name.endswith("token_id") and default):
+        if name in _SIZES and ((type(default) is int and default > 0) or (name.endswith("token_id") and default)):
             values[name] = _SIZES[name]
         elif isinstance(default, float) and any(word in name for word in ("drop", "jitter")):
             values[name] = 0.0

@@ -151,10 +151,16 @@ class Softmax(Protocol):
     sums: Tensor
     """[2, n], float32: the log of the sum of exponentials, and the label's logit (0 if in another block)."""
 
-    def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
+    def entropy(self) -> Tensor:
+        """-> [n], float32: that of the softmax over this block alone. Call it before `gradient`."""
+
+    def gradient(
+        self, log_sums: Tensor, weights: Tensor, mass: Tensor | None = None, tilt: Tensor | None = None
+    ) -> Tensor:
         """Return the logits' gradient for the sum of weights: [n] times cross-entropies. Call it once.
 
-        log_sums: [n], over the whole vocabulary.
+        log_sums: [n], over the whole vocabulary. With mass and tilt: [n], the gradient before the cap and the
+        temperature is p x (mass + tilt x log p), less the weight at the label. That covers log-sums and entropies.
         """
 
 

@@ -119,11 +119,21 @@ class Softmax:
         self._is_label = labels[:, None] == first_id + torch.arange(logits.shape[1], device=logits.device)
         self.sums = torch.stack([self._logits.logsumexp(dim=1), self._logits.where(self._is_label, 0).sum(dim=1)])
 
-    def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
-        errors = (self._logits - log_sums[:, None]).exp() - self._is_label.float()
-        if self._slope is not None:
-            errors = errors * self._slope
-        return (errors * (weights[:, None] / self._temperature)).to(self._dtype)
+    def entropy(self) -> Tensor:
+        log_probs = self._logits.log_softmax(dim=1)
+        return -(log_probs.exp() * log_probs).sum(dim=1)
+
+    def gradient(
+        self, log_sums: Tensor, weights: Tensor, mass: Tensor | None = None, tilt: Tensor | None = None
+    ) -> Tensor:
+        log_probs, slope = self._logits - log_sums[:, None], 1 if self._slope is None else self._slope
+        probs = log_probs.exp()
+        gradient = (probs - self._is_label.float()) * slope * (weights[:, None] / self._temperature)
+        if mass is not None:
+            gradient += probs * slope * ((mass - weights)[:, None] / self._temperature)
+        if tilt is not None:
+            gradient += probs * log_probs * slope * (tilt[:, None] / self._temperature)
+        return gradient.to(self._dtype)
 
 
 def adamw(

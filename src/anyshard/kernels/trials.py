@@ -152,7 +152,9 @@ def _softmax(kernel: Callable[..., Softmax], inputs: Inputs) -> list[Tensor]:
     rows = min(inputs.model.vocab_size, _MOST_LOGITS)
     logits, labels = inputs.values(_TOKENS, rows), inputs.integers(_TOKENS, 2 * rows, torch.int64)
     softmax = kernel(logits, labels, rows // 2, 0.5, 1.5 if inputs.model.logit_cap else None)
-    return [*softmax.sums, softmax.gradient(softmax.sums[0] + 0.5, inputs.values(_TOKENS).float())]
+    results = [*softmax.sums, softmax.gradient(softmax.sums[0] + 0.5, inputs.values(_TOKENS).float())]
+    softmax = kernel(inputs.values(_TOKENS, rows), labels, rows // 2, 0.5, 1.5 if inputs.model.logit_cap else None)
+    return [*results, softmax.entropy(), softmax.gradient(softmax.sums[0] + 0.5, *inputs.values(3, _TOKENS).float())]
 
 
 def _few_delta_heads(inputs: Inputs) -> tuple[Delta, Sequences]:

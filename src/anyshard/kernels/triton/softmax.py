@@ -41,9 +41,24 @@ def softmax_sums(
     tl.store(sums + rows + row, _capped(label_logit, CAP) * sharpness)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def softmax_entropy(
+    logits, log_sums, entropies, rows, sharpness,
+    CAP: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], rows - 1)
+    log_sum, total = tl.load(log_sums + row), tl.full([ROWS, 1], 0, tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        x = tl.load(logits + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        x = tl.where(column < WIDTH, _capped(x, CAP) * sharpness - log_sum, 0.0)
+        total -= tl.sum(tl.exp(x) * x, 1, keep_dims=True)
+    tl.store(entropies + row, total)
+
+
 @triton.jit(do_not_specialize=["labels", "weights", "rows", "first_id"])
 def softmax_gradient(
-    logits_, labels, log_sums, weights, rows, first_id, sharpness,
+    logits_, labels, log_sums, weights, mass, tilt, rows, first_id, sharpness,
     CAP: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -52,10 +67,16 @@ def softmax_gradient(
     capped = _capped(tl.load(at, inside, 0.0).to(tl.float32), CAP)
     x = capped * sharpness - tl.load(log_sums + row, row < rows, 0.0)
     label = (tl.load(labels + row, row < rows, 0) - first_id).to(tl.int32)
-    error = tl.exp(tl.where(inside, x, 0.0)) - tl.where(column == label, 1.0, 0.0)
+    x, weight = tl.where(inside, x, 0.0), tl.load(weights + row, row < rows, 0.0) * sharpness
+    probability = tl.exp(x)
+    error = (probability - tl.where(column == label, 1.0, 0.0)) * weight
+    if mass is not None:
+        error += probability * (tl.load(mass + row, row < rows, 0.0) * sharpness - weight)
+    if tilt is not None:
+        error += probability * x * (tl.load(tilt + row, row < rows, 0.0) * sharpness)
     if CAP is not None:
         error *= 1 - capped * capped * (1 / (CAP * CAP))
-    store(at, error * (tl.load(weights + row, row < rows, 0.0) * sharpness), inside)
+    store(at, error, inside)
 
 
 class Softmax:
@@ -73,12 +94,25 @@ class Softmax:
             num_warps=warps_for(columns),
         )  # fmt: skip
 
-    def gradient(self, log_sums: Tensor, weights: Tensor) -> Tensor:
+    def entropy(self) -> Tensor:
         rows, width = self._logits.shape
+        entropies, columns = self.sums.new_empty(rows), tile_columns(_SUM_COLUMNS, width)
+        height = tile_rows(1, rows, columns)
+        softmax_entropy[(programs(rows, height),)](
+            self._logits, self.sums, entropies, rows, self._sharpness, self._cap, width, height, columns,
+            num_warps=warps_for(columns),
+        )  # fmt: skip
+        return entropies
+
+    def gradient(
+        self, log_sums: Tensor, weights: Tensor, mass: Tensor | None = None, tilt: Tensor | None = None
+    ) -> Tensor:
+        rows, width = self._logits.shape
+        mass, tilt = (None if values is None else values.contiguous() for values in (mass, tilt))
         columns = tile_columns(_GRADIENT_COLUMNS, width)
         height = tile_rows(1, rows, columns)
         softmax_gradient[programs(rows, height), programs(width, columns)](
-            self._logits, self._labels, log_sums.contiguous(), weights.contiguous(), rows, self._first_id,
-            self._sharpness, self._cap, width, height, columns,
+            self._logits, self._labels, log_sums.contiguous(), weights.contiguous(), mass, tilt, rows,
+            self._first_id, self._sharpness, self._cap, width, height, columns,
         )  # fmt: skip
         return self._logits
