@@ -129,6 +129,8 @@ def test_a_real_mixture_matches_transformers_at_ep2_with_zero3(tmp_path):
     anyshard.train(flags | {"ep": 2, "fsdp": True})
     (step,) = read_steps(flags["metrics_file"])
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    # Its pad token is also its end token, whose row anyshard trains wherever it is an input.
+    model.get_input_embeddings().padding_idx = None
     loss, _ = reference(model, first_samples(flags))
     loss.backward()
     norm = torch.stack([parameter.grad.double().norm() for parameter in model.parameters()]).norm()
