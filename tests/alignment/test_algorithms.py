@@ -48,14 +48,14 @@ class Watched(anyshard.RlTrainer):
 
     def __init__(self, config):
         super().__init__(config)
-        self.seen, score = [], self._recipe._score
+        self.seen, score = [], self._recipe._learner._score
 
         def watch(run, drawn, episodes):
             rollouts = score(run, drawn, episodes)
             self.seen.append((drawn, rollouts.rewards.tolist()))
             return rollouts
 
-        self._recipe._score = watch
+        self._recipe._learner._score = watch
         with self:
             self.records = [self.step() for _ in range(config["train_iters"])]
 
@@ -146,7 +146,7 @@ def test_ppo_matches_the_paper(flags, tmp_path):
         assert record["loss"] == pytest.approx(sum(losses) / 2, rel=1e-3)
         assert record["value_loss"] == pytest.approx(sum(value_losses) / 2, rel=1e-4)
     assert_gradients(ours._run.engine, policy)
-    assert_gradients(ours._recipe._critic.engine, critic)
+    assert_gradients(ours._recipe._learner._critic.engine, critic)
 
 
 def test_advantage_estimation_gives_a_worked_example_whatever_the_padding():

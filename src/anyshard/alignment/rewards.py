@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anyshard.alignment.final_number import final_number_reward
 from anyshard.alignment.objectives import read_everywhere
+from anyshard.alignment.trajectory import Trajectory
 from anyshard.alignment.user_code import describe_error, load_file, split_name, users_frames
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.initial import Initializer
@@ -23,7 +24,6 @@ from anyshard.comm.group import Group
 from anyshard.comm.world import World
 from anyshard.config.alignment import RlConfig
 from anyshard.config.data import TokenizerConfig
-from anyshard.data.prompts import Prompt
 from anyshard.data.sample import Row, Sample
 from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.engine.loader import micro_batches
@@ -37,18 +37,8 @@ FINAL_NUMBER = "final-number"
 _LARGEST_REWARD = 1e15
 
 
-@dataclasses.dataclass(frozen=True)
-class Drawn:
-    prompt: Prompt
-    tokens: list[int]
-    log_probs: list[float]
-    text: str
-    """Without the stop token."""
-    stopped: bool
-
-
 class Reward(Protocol):
-    def __call__(self, drawn: Sequence[Drawn]) -> Tensor:
+    def __call__(self, drawn: Sequence[Trajectory]) -> Tensor:
         """-> [n], the same on all ranks, which call it together."""
 
 
@@ -71,11 +61,11 @@ class FunctionReward:
         self._name, self._group, self._watchdog = config.rl.reward_function or "", group, watchdog
         self._function = group.together(lambda: find_reward_function(config) if group.rank == 0 else None)
 
-    def __call__(self, drawn: Sequence[Drawn]) -> Tensor:
+    def __call__(self, drawn: Sequence[Trajectory]) -> Tensor:
         rewards = self._group.together(lambda: self._call(drawn) if self._function else torch.empty(len(drawn)))
         return self._group.broadcast(rewards, 0)
 
-    def _call(self, drawn: Sequence[Drawn]) -> Tensor:
+    def _call(self, drawn: Sequence[Trajectory]) -> Tensor:
         assert self._function is not None
         prompts, records = [each.prompt.text for each in drawn], [copy.deepcopy(each.prompt.record) for each in drawn]
         function, file = self._function, Path(split_name(self._name)[0]).resolve()
@@ -152,7 +142,7 @@ class ModelReward:
         self._most_tokens = plan.execution.micro_batch_size * (plan.progress.seq_length or 1)
         self._engine = load_model(plan, source, config.parallel_of("reward"), world, resources)
 
-    def __call__(self, drawn: Sequence[Drawn]) -> Tensor:
+    def __call__(self, drawn: Sequence[Trajectory]) -> Tensor:
         rows, mesh = [self._row(each) for each in drawn], self._engine.mesh
         size = max(1, self._most_tokens // max(len(row.tokens) for row in rows))
         batches = micro_batches([Sample((row,)) for row in rows], range(len(rows)), mesh, size)
@@ -169,7 +159,7 @@ class ModelReward:
     def _end_of_turn(self) -> list[int]:
         return self._tokenizer.vocabulary.encode([self._tokenizer.chat.after_last_reply()])[0]
 
-    def _row(self, drawn: Drawn) -> Row:
+    def _row(self, drawn: Trajectory) -> Row:
         tokenizer = self._tokenizer
         chat = drawn.prompt.chat if tokenizer.has_chat_template else None
         if self._same_ids:
