@@ -1,0 +1,1 @@
+"""Models whose layers are those of a class of `transformers`."""
