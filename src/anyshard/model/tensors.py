@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from anyshard.config.architecture import Architecture
 from anyshard.layout.specs import INPUT, OUTPUT, Dim, TensorSpec
+from anyshard.model.hosted.anatomy import HEAD_BIAS, anatomy_of
+from anyshard.model.hosted.tensors import class_tensors
 from anyshard.model.norm import norm_tensors
 from anyshard.model.sublayer import sublayers_of
 from anyshard.model.token_rows import rows_name
@@ -53,11 +55,7 @@ def output_tensors(a: Architecture) -> list[TensorSpec]:
         specs += _dense("sentence_head", 2, width)
     if a.num_labels:
         specs += _dense("classifier", a.num_labels, width)
-    if a.score_head == "mlp":
-        specs += _dense("score_hidden", width, width) + _dense("score", 1, width)
-    elif a.score_head:
-        specs.append(TensorSpec("score.weight", (Dim(1), Dim(width)), "matrix"))
-    return specs
+    return specs + _score_tensors(a)
 
 
 def depth_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
@@ -73,6 +71,8 @@ def depth_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
 
 
 def model_tensors(a: Architecture) -> dict[str, TensorSpec]:
+    if a.hosted:
+        return _hosted_tensors(a)
     by_place = {INPUT: input_tensors(a)} | {layer: layer_tensors(a, layer) for layer in range(a.num_layers)}
     by_place |= {layer: depth_tensors(a, layer) + layer_tensors(a, layer) for layer in a.depth_layers}
     specs: dict[str, TensorSpec] = {}
@@ -94,6 +94,32 @@ def count_parameters(a: Architecture) -> int:
 
 def vocabulary_dim(a: Architecture) -> Dim:
     return Dim(a.vocab_size, "tp", name=IDS)
+
+
+def _hosted_tensors(a: Architecture) -> dict[str, TensorSpec]:
+    assert a.hosted is not None
+    weights, table = anatomy_of(a.hosted).weights, EMBEDDING if a.tied else "head.weight"
+    # The table may be narrower than what the head reads.
+    words = TensorSpec(EMBEDDING, (vocabulary_dim(a), Dim(weights[EMBEDDING].shape[1])), "embedding")
+    first, last = [words, *_token_rows(a, EMBEDDING)], []
+    if a.lm_head:
+        last = [_embedding(a, table), *_token_rows(a, table)]
+    if a.lm_head and HEAD_BIAS in weights:
+        last.append(TensorSpec(HEAD_BIAS, (vocabulary_dim(a),), "bias", "zeros"))
+    placed = [replace(spec, used_in=(INPUT,)) for spec in first] + class_tensors(a)
+    placed = _frozen_under_lora(a, placed + [replace(spec, used_in=(OUTPUT,)) for spec in last])
+    specs: dict[str, TensorSpec] = {}
+    for spec in placed + [replace(spec, used_in=(OUTPUT,)) for spec in _score_tensors(a)]:
+        earlier = specs.get(spec.name)
+        specs[spec.name] = replace(earlier, used_in=earlier.used_in + spec.used_in) if earlier else spec
+    return specs
+
+
+def _score_tensors(a: Architecture) -> list[TensorSpec]:
+    width = a.hidden_size
+    if a.score_head == "mlp":
+        return _dense("score_hidden", width, width) + _dense("score", 1, width)
+    return [TensorSpec("score.weight", (Dim(1), Dim(width)), "matrix")] if a.score_head else []
 
 
 def _embedding(a: Architecture, name: str) -> TensorSpec:
