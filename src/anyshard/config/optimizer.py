@@ -34,6 +34,21 @@ class OptimizerConfig(Section):
         "Groups such as 'embedding.*,@gain:lr-mult=10,weight-decay=0': globs over tensor names or @roles, then any of "
         "lr-mult, wd-mult, weight-decay and optimizer=adam. The first match takes a tensor. none drops stored groups.",
     )
+    freeze: tuple[str, ...] = flag(
+        (),
+        "Tensors that do not change, such as 'embedding.*' 'layers.0-3.*' @gain: globs over their names, or @roles. "
+        "'!PATTERN' spares tensors. A resumed run keeps the stored patterns; none drops them.",
+    )
+    ema_decay: float | None = flag(
+        None,
+        "Keep a moving average of the weights, of which this share survives each update, such as 0.999. It is "
+        "validated and saved beside them. A resumed run keeps the stored value; 0 drops the average.",
+        low=0,
+        high=0.99999999,
+    )
+    ema_start: int = flag(1, "Up to this update, the average is the weights themselves.", low=0)
+    ema_interval: int = flag(1, "From then on, move the average only at every so many updates.", low=1)
+    ema_warmup: bool = flag(False, "Limit the decay of the average's n-th move to (1 + n) / (10 + n).")
     apply_wd_to_qk_layernorm: bool = flag(False, "Decay the norms of queries and keys too.")
     muon_lr_mult: float = flag(1.0, "Muon's learning rate as a multiple of AdamW's, which is --lr.", low=0)
     muon_momentum: float = flag(0.9, "Decay of Muon's momentum.", low=0, high=0.999999)
@@ -57,10 +72,18 @@ class OptimizerConfig(Section):
     def check(self) -> None:
         # Parsing them now refuses a malformed group with the other flags.
         _ = self.groups
+        if "none" in self.freeze and len(self.freeze) > 1:
+            raise InputError("--freeze has none beside other patterns; give none alone to train everything.")
 
     @property
     def name(self) -> str:
         return {"adamw": "adam", "dist_muon": "muon"}.get(self.optimizer, self.optimizer)
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The patterns of --freeze, which may also have been joined by commas."""
+        patterns = (pattern.strip() for word in self.freeze for pattern in word.split(","))
+        return () if self.freeze == ("none",) else tuple(patterns)
 
     @cached_property
     def groups(self) -> tuple[ParamGroup, ...]:

@@ -1,12 +1,14 @@
 """--param-groups: tensors, picked by name or role, with a learning rate, decay or optimizer of their own."""
 
 import math
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from anyshard.errors import InputError
 
 _NUMBERS = ("lr-mult", "wd-mult", "weight-decay")
+_RANGE = re.compile(r"(?<![^.])(\d{1,9})-(\d{1,9})(?![^.])")
 _FORM = "write PATTERN[,PATTERN]:SETTING=VALUE[,SETTING=VALUE], such as 'embedding.*:lr-mult=10,weight-decay=0'"
 
 
@@ -29,7 +31,13 @@ class ParamGroup:
 
 
 def pattern_matches(pattern: str, name: str, role: str) -> bool:
-    return pattern == f"@{role}" or fnmatchcase(name, pattern)
+    """A part of a pattern such as the 0-3 of "layers.0-3.*" stands for any of those numbers."""
+    if pattern == f"@{role}" or fnmatchcase(name, pattern):
+        return True
+    if not (found := _RANGE.search(pattern)):
+        return False
+    numbers = (part for part in name.split(".") if part.isdecimal() and int(found[1]) <= int(part) <= int(found[2]))
+    return any(pattern_matches(pattern[: found.start()] + n + pattern[found.end() :], name, role) for n in numbers)
 
 
 def parse_group(text: str) -> ParamGroup:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from anyshard.config.records import read_record, write_record
+from anyshard.config.records import later_field, read_record, write_record
 
 MAX_BATCH_DIMENSION = 1 << 26
 
@@ -68,6 +68,8 @@ class Progress:
     """What tells this run from others that might be given the same --save."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Unused, but part of version 1."""
+    unfrozen_at: dict[str, int] | None = later_field(None, version=5)
+    """For each tensor that began to train late: the updates that had been made without it."""
 
     def to_json(self) -> dict[str, Any]:
         return write_record(self)

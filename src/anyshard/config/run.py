@@ -15,6 +15,10 @@ _LONGEST_RUN = 10**15
 _STAIR = re.compile(r"(\d{1,18}(?:\.\d+)?(?:E\d\d?)?)([KMBT]?):(\d{1,8})")
 
 
+def use_ema_flag() -> Any:
+    return flag(False, "Take the checkpoint's moving average of the weights in their place.")
+
+
 def ignored_arguments_flag() -> Any:
     return flag((), "Arguments in a Megatron checkpoint to go on without: unknown ones, or those with no equal here.")
 
@@ -118,10 +122,16 @@ class CheckpointConfig(Section):
     export_peft: str | None = flag(
         None, "At the end, write the LoRA adapters as a folder that PEFT loads.", form="path"
     )
+    export_ema: bool = flag(False, "Those exports hold the moving average of --ema-decay, not the last weights.")
+    use_ema: bool = use_ema_flag()
 
     def check(self) -> None:
         if self.finetune_keeps and not self.finetune:
             raise InputError("--finetune-keeps needs --finetune.")
+        if self.export_ema and not (self.export_hf or self.export_peft):
+            raise InputError("--export-ema needs --export-hf or --export-peft.")
+        if self.use_ema and not (self.load or self.pretrained_checkpoint):
+            raise InputError("--use-ema takes the average that a checkpoint holds; give --load, or see --export-ema.")
         for name in ("async_save", "keep_last", "keep_best"):
             if getattr(self, name) and not self.save:
                 raise InputError(f"--{name.replace('_', '-')} needs --save.")

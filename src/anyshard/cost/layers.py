@@ -110,6 +110,7 @@ class ModelCost:
     """Further layers that always lie on the last stage, of kinds that `layers` has too."""
     ep: int = 1
     muon: MuonCost | None = None
+    tied_is_frozen: bool = False
 
     @functools.cached_property
     def kinds(self) -> Counter[LayerCost]:
@@ -136,7 +137,7 @@ class ModelCost:
 
     @property
     def tied_trainable(self) -> int:
-        return min(self.tied, (self.first or self.layers[0]).trainable)
+        return 0 if self.tied_is_frozen else min(self.tied, (self.first or self.layers[0]).trainable)
 
     def mapped(self, change: Callable[[LayerCost], LayerCost]) -> "ModelCost":
         """Return the chain with each kind of section changed."""

@@ -14,6 +14,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.data.files.cache import Cache
 from anyshard.doctor.finding import Finding, in_bytes
 from anyshard.errors import StoreError
+from anyshard.optim.freezing import with_frozen
 from anyshard.optim.groups import state_elements
 from anyshard.run.plan import RunPlan
 from anyshard.store.paths import AnyPath, path_of
@@ -66,7 +67,8 @@ def checkpoint_bytes(plan: RunPlan) -> int:
     """Frozen weights that came from a file stay there."""
     frozen = 0 if plan.origin.checkpoint else plan.dtype.itemsize
     specs = plan.model.tensors().values()
-    state = 0 if plan.config.checkpoint.no_save_optim else state_elements(plan.config.optimizer, specs)
+    trained = with_frozen(plan.config.optimizer.frozen, plan.model.tensors())
+    state = 0 if plan.config.checkpoint.no_save_optim else state_elements(plan.config.optimizer, trained)
     a = plan.model.architecture
     resting = [] if a and a.lora and plan.origin.checkpoint else plan.kept_names
     kept = sum(math.prod(plan.source.shape(name)) * plan.source.dtype(name).itemsize for name in resting)

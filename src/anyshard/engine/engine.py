@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ from anyshard.kernels.interface import Kernels
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import tied_ranks
 from anyshard.model.protocol import Model
+from anyshard.optim.averaging import with_averaging
+from anyshard.optim.freezing import first_trained_stage, freeze, with_frozen
 from anyshard.optim.rules import make_rule
 from anyshard.optim.update import Rates, Update
 from anyshard.pipeline.executor import Executor
@@ -50,9 +52,15 @@ class Engine:
     """All ranks of the mesh make the same calls, each with its share of the micro-batches, which may be none."""
 
     def __init__(
-        self, model: Model, mesh: Mesh, config: ParallelConfig, optimizer: OptimizerConfig | None, kernels: Kernels
+        self,
+        model: Model,
+        mesh: Mesh,
+        config: ParallelConfig,
+        optimizer: OptimizerConfig | None,
+        kernels: Kernels,
+        unfrozen_at: Mapping[str, int] | None = None,
     ) -> None:
-        """The model has no values until a `load`. Without `optimizer` it is frozen."""
+        """The model has no values until a `load`. Without `optimizer` it is frozen. See `Progress.unfrozen_at`."""
         self.model, self.mesh, self.config = model, mesh, config
         self.dropout = True
         """Turned off, steps run the model as it is evaluated."""
@@ -64,13 +72,19 @@ class Engine:
         self.changed = False
         """Set just before an update touches the weights. The owner clears it once its own records have followed."""
         self.staged = staged = model.build(mesh, config, kernels)
+        patterns = optimizer.frozen if optimizer else ()
+        freeze(patterns, staged.units)
+        specs = with_frozen(patterns, model.tensors())
+        self._first_trained = first_trained_stage(specs, mesh.layout)
         self.parameters = Parameters(
             staged.units, mesh, staged.weight_dtype, config, bool(optimizer), staged.weight_gradients
         )
         self.staged.after_allocation()
-        self._rule = (
-            make_rule(optimizer, mesh, self.parameters, kernels, model.tensors().values()) if optimizer else None
-        )
+        self.parameters.optimizer_state.unfrozen_at = unfrozen_at or {}
+        self._rule = make_rule(optimizer, mesh, self.parameters, kernels, specs) if optimizer else None
+        if optimizer and optimizer.ema_decay and self._rule:
+            self.parameters.optimizer_state.allocate_averages()
+            self._rule = with_averaging(optimizer, self._rule)
         self._tallies = 0
         self._clip = optimizer.clip_grad if optimizer else 0.0
         # Results are the same on a replica's tensor- and context-parallel ranks, so one of them speaks for all.
@@ -201,8 +215,8 @@ class Engine:
 
     def _count_zeros(self) -> None:
         self._zeros.zero_()
-        for bucket in self.parameters.trainable:
-            for part in bucket.cut(bucket.own_gradients, bucket.updated, counted_only=True):
+        for run in self.parameters.optimizer_state.runs:
+            for part in run.bucket.cut(run.gradients, run.elements, counted_only=True):
                 self._zeros += part.box.numel - part.tensor.count_nonzero()
 
     def _run(
@@ -216,7 +230,9 @@ class Engine:
         posts = receives_before(*shape) if self.mesh.backend == "nccl" and layout.pp > 1 else ()
         actions, early = actions_of_rank(*shape), self.config.overlap_p2p_communication and not posts
         queue, done = staged.weight_gradients, self.parameters.end_backward
-        Executor(self.mesh, staged.stages, queue, actions, batches, finish, early, posts, done).run()
+        Executor(
+            self.mesh, staged.stages, queue, actions, batches, finish, early, posts, done, self._first_trained
+        ).run()
         self.parameters.end_passes()
 
     def _start_counting(self, counts: Tensor) -> Wait:
@@ -244,7 +260,8 @@ def build_engine(
     config: ParallelConfig,
     optimizer: OptimizerConfig | None,
     kernels: Kernels,
+    unfrozen_at: Mapping[str, int] | None = None,
 ) -> Engine:
     """Return an engine on all ranks, with a mesh of its own."""
     mesh = world.mesh(layout, tied_ranks(model.tensors().values(), layout), sharding=config)
-    return Engine(model, mesh, config, optimizer, kernels)
+    return Engine(model, mesh, config, optimizer, kernels, unfrozen_at)

@@ -17,6 +17,8 @@ Partial = Literal["always", "sequence_parallel"] | None
 """When a tensor-parallel rank sees only some of a tensor's uses, so that the gradients of its copies add up."""
 INPUT, OUTPUT = -1, sys.maxsize
 """The places of what comes before all layers, and after them."""
+AVERAGE = "ema"
+"""The kind of state that is a weight's moving average."""
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Balancer:
             moves = torch.from_numpy(np.sign(mean - counts) * self._bias_rate).float()
             moves = moves.to(self._mesh.device, non_blocking=True)
             for layer, bias in self.layers.items():
-                if bias:
+                if bias and not bias.frozen:
                     bias.parameter.data += moves[self._places[layer]]
         loads = {layer: counts[at] / mean[at] for layer, at in self._places.items() if mean[at]}
         report = {"expert_load_max": max((float(load.max()) for load in loads.values()), default=1.0)}

@@ -38,5 +38,6 @@ def muon_tensors(config: OptimizerConfig, specs: Iterable[TensorSpec]) -> list[T
 
 
 def state_elements(config: OptimizerConfig, specs: Iterable[TensorSpec]) -> int:
-    """Return the size of the optimizer's state, without master weights."""
-    return sum(spec.numel * len(treatment_of(config, spec).kinds) for spec in specs if spec.trainable)
+    """Return the size of the optimizer's state and the moving average, without master weights."""
+    trained = (spec for spec in specs if spec.trainable)
+    return sum(spec.numel * (len(treatment_of(config, spec).kinds) + bool(config.ema_decay)) for spec in trained)

@@ -80,7 +80,8 @@ class Executor:
 
     `finish` gets the last stage's output and the micro-batch, and returns the scalar to backpropagate, if any.
     A receive is posted as soon as the last has arrived (`receive_early`), where `posts` says (see `receives_before`),
-    or else when it is needed.
+    or else when it is needed. The stages before `first_trained` have no backward pass. In place of a gradient they get
+    one element, so that the transfers keep the order that the schedule was proved with.
     """
 
     def __init__(
@@ -94,10 +95,11 @@ class Executor:
         receive_early: bool = True,
         posts: Sequence[Sequence[int]] = (),
         after_backward: Callable[[], None] = lambda: None,
+        first_trained: int = 0,
     ) -> None:
         self._stages, self._queue, self._actions, self._batches = stages, weight_gradients, actions, batches
         self._finish, self._last, self._posts = finish, mesh.layout.num_stages - 1, posts
-        self._after_backward = after_backward
+        self._after_backward, self._first_trained, self._device = after_backward, first_trained, mesh.device
         self._kinds = {action.kind for action in actions}
         self._inputs: dict[Key, Tensor | None] = {}
         self._outputs: dict[Key, Tensor | None] = {}
@@ -105,7 +107,7 @@ class Executor:
         forwards = [(stage, index) for kind, stage, index in actions if kind == "F" and stage > 0]
         backwards = [(stage, index) for kind, stage, index in actions if kind == "B" and stage < self._last]
         self._onward = _Link(mesh, 1, forwards, lambda key: stages[key[0]].empty_input(batches[key[1]]), receive_early)
-        self._back = _Link(mesh, -1, backwards, lambda key: stages[key[0]].empty_output(batches[key[1]]), receive_early)
+        self._back = _Link(mesh, -1, backwards, self._empty_gradient, receive_early)
 
     def run(self) -> None:
         handlers = {"F": self._forward, "R": self._recompute, "B": self._backward, "W": self._weights}
@@ -118,9 +120,16 @@ class Executor:
             for key in list(link.sending):
                 link.confirm(key)
 
+    def _empty_gradient(self, key: Key) -> Tensor:
+        if key[0] < self._first_trained:
+            return torch.zeros(1, device=self._device)
+        return self._stages[key[0]].empty_output(self._batches[key[1]])
+
     def _forward(self, key: Key) -> None:
         stage, batch, training = key[0], self._batches[key[1]], "B" in self._kinds
-        hidden = self._onward.receive(key).requires_grad_(training) if stage > 0 else None
+        hidden = (
+            self._onward.receive(key).requires_grad_(training and stage > self._first_trained) if stage > 0 else None
+        )
         with torch.set_grad_enabled(training and "R" not in self._kinds):
             output = self._stages[stage](hidden, batch)
             if stage == self._last:
@@ -131,6 +140,8 @@ class Executor:
             self._inputs[key], self._outputs[key] = hidden, None if "R" in self._kinds else output
 
     def _recompute(self, key: Key) -> None:
+        if key[0] < self._first_trained:
+            return
         with torch.enable_grad():
             self._outputs[key] = self._stages[key[0]](self._inputs[key], self._batches[key[1]])
 
@@ -142,7 +153,9 @@ class Executor:
         try:
             if output is not None and output.requires_grad:
                 output.backward(gradient)
-            if hidden is not None:
+            if 0 < key[0] <= self._first_trained:
+                self._back.send(key, torch.zeros(1, device=self._device), bounded=True)
+            elif hidden is not None:
                 self._back.send(key, torch.zeros_like(hidden) if hidden.grad is None else hidden.grad, bounded=True)
             self._after_backward()
         finally:

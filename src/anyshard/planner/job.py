@@ -16,8 +16,10 @@ from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Machine, Speeds
 from anyshard.cost.muon import MuonCost
 from anyshard.model.protocol import PricedModel
+from anyshard.optim.freezing import with_frozen
 from anyshard.planner.candidates import NOTHING_FIXED, Fixed
 from anyshard.planner.choice import Choice, stages_of
+from anyshard.planner.freezing import frozen_costs
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, host_bytes, rank_memory
 from anyshard.planner.muon import muon_cost
 from anyshard.planner.profile import Measurement, Profile
@@ -80,6 +82,7 @@ class Job:
         costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp, ep)
         optimizer = self.config.optimizer.name
         state = self._muon.layer_state_bytes if self._muon else 4 * len(STATE_KINDS[optimizer])
+        state += 4 if self.config.optimizer.ema_decay else 0
         state += 4 if costs.weight_bytes < 4 else 0
         moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))
         per_byte = 1 / speeds.memory_bandwidth
@@ -103,6 +106,7 @@ class Job:
             choice = dataclasses.replace(choice, optimizer_offload=False, recompute=recompute)
         speeds = Speeds(1.0, 1.0, 0.0)
         costs = self.costs(speeds, on_cpu, layout.tp, choice.sequence_parallel, [size], layout.cp, layout.ep)
+        costs = self._frozen(costs)
         stages = stages_of(costs, layout.layer_split, size, choice.recompute)
         peak = max(rank.total for rank in rank_memory(costs, choice, stages, count, on_cpu, runtime))
         return peak, host_bytes(costs, choice, stages, count)
@@ -153,18 +157,25 @@ class Job:
             nearest = profile.nearest(tp, machine.local_ranks(devices))
             corrections = [_Correction(self, profile.machine, measured) for measured in nearest]
             variants = [_corrected(costs, corrections) for costs in variants]
+        # A profile measures the model with nothing frozen.
+        variants = [self._frozen(costs) for costs in variants]
         if (size := self.model.survey_free_size) != 1:
             variants = [costs.mapped(functools.partial(_with_survey, size)) for costs in variants]
         if self.config.parallel.bitwise:
             variants = [costs.mapped(functools.partial(_with_exact_sums, speeds)) for costs in variants]
         return variants
 
+    def _frozen(self, costs: ModelCost) -> ModelCost:
+        patterns = self.config.optimizer.frozen
+        return frozen_costs(costs, patterns, self.model.tensors()) if patterns else costs
+
     @functools.cached_property
     def _muon(self) -> MuonCost | None:
         optimizer = self.config.optimizer
-        return (
-            muon_cost(optimizer, self.model.tensors().values(), self.model.dtype) if optimizer.name == "muon" else None
-        )
+        if optimizer.name != "muon":
+            return None
+        specs = with_frozen(optimizer.frozen, self.model.tensors())
+        return muon_cost(dataclasses.replace(optimizer, ema_decay=None), specs, self.model.dtype)
 
     @functools.cached_property
     def _largest_tp(self) -> int:

@@ -9,6 +9,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.model.tensors import count_parameters
 from anyshard.model.transformer import Transformer
+from anyshard.optim.freezing import with_frozen
 from anyshard.optim.groups import state_elements
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES
 from anyshard.run.execution import Hardware, plan_execution
@@ -86,7 +87,7 @@ def _snapshot_bytes(config: TrainConfig, model: Transformer, hardware: Hardware)
     """Return a rank's share of the state that a background save copies, offloaded or not."""
     if not config.checkpoint.async_save:
         return 0
-    specs = model.tensors().values()
+    specs = with_frozen(config.optimizer.frozen, model.tensors())
     state = 0 if config.checkpoint.no_save_optim else state_elements(config.optimizer, specs)
     return 4 * (state + sum(spec.numel for spec in specs if spec.trainable)) // hardware.world_size
 

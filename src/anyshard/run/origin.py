@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anyshard.checkpoint.ema import averaged_weights
 from anyshard.checkpoint.formats import holds_checkpoint, open_checkpoint, whole_checkpoints
 from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.checkpoint.stored import Checkpoint
@@ -55,7 +56,8 @@ def _origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origi
         for checkpoint in whole_checkpoints(path_of(flags.load), flags.ckpt_step, warn):
             yield _as_flags_say(config, checkpoint)
     elif flags.pretrained_checkpoint:
-        yield Origin(_without_padding(config, open_checkpoint(flags.pretrained_checkpoint, flags.ckpt_step)))
+        checkpoint = _without_padding(config, open_checkpoint(flags.pretrained_checkpoint, flags.ckpt_step))
+        yield Origin(averaged_weights(checkpoint) if flags.use_ema else checkpoint)
     elif flags.exit_on_missing_checkpoint or flags.ckpt_step is not None:
         raise InputError(f"there is no checkpoint to load in {flags.load or flags.save or '--load'}; check the path.")
     else:
@@ -152,6 +154,7 @@ def first_usable(origins: Iterator[Origin], use: Callable[[Origin], Any], warn: 
 
 def _as_flags_say(config: TrainConfig, checkpoint: Checkpoint) -> Origin:
     flags = config.checkpoint
+    checkpoint = averaged_weights(checkpoint) if flags.use_ema else checkpoint
     progress, load_optimizer = checkpoint.progress, not flags.no_load_optim
     if progress and flags.finetune_keeps:
         load_optimizer &= flags.finetune_keeps != "data"

@@ -11,6 +11,7 @@ from anyshard.config.param_groups import pattern_matches
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.layout.specs import TensorSpec, state_name
+from anyshard.optim.freezing import is_frozen
 from anyshard.optim.groups import group_of, is_qk_norm, muon_tensors, treatment_of
 
 _NUMBERED = re.compile(r"(|.*?\.)(\d{1,9})(\..*)")
@@ -18,9 +19,13 @@ _NUMBERED = re.compile(r"(|.*?\.)(\d{1,9})(\..*)")
 
 def check_optimizer(config: TrainConfig, specs: Iterable[TensorSpec], resumed: Checkpoint | None) -> list[str]:
     """Return warnings. resumed: the checkpoint whose optimizer state is to be loaded, if any."""
-    optimizer, trained = config.optimizer, [spec for spec in specs if spec.trainable]
-    _check_groups(optimizer, trained)
-    warnings = []
+    optimizer, specs = config.optimizer, [spec for spec in specs if spec.trainable]
+    # A group may wait for tensors that a later stage of the run unfreezes.
+    _check_groups(optimizer, specs)
+    trained, warnings = [spec for spec in specs if not is_frozen(optimizer.frozen, spec)], []
+    averaging = [dashed(name) for name in ("ema_start", "ema_interval", "ema_warmup") if config.was_given(name)]
+    if averaging and not optimizer.ema_decay:
+        warnings.append(f"without --ema-decay, nothing follows from {', '.join(averaging)}.")
     if optimizer.apply_wd_to_qk_layernorm and not any(map(is_qk_norm, trained)):
         warnings.append("--apply-wd-to-qk-layernorm has no effect: the model trains no norm of queries or keys.")
     if optimizer.name != "muon":

@@ -29,10 +29,12 @@ from anyshard.model.transformer import Transformer
 from anyshard.objectives.causal import with_heads_for
 from anyshard.objectives.encoder import as_new_encoder
 from anyshard.planner.job import Job
+from anyshard.run.averaging import with_average
 from anyshard.run.class_names import with_class_names, with_stored_classes
 from anyshard.run.depths import export_warnings, on_devices, with_depths
 from anyshard.run.differences import differences
 from anyshard.run.execution import Execution, Hardware, plan_execution
+from anyshard.run.freezing import with_freezing
 from anyshard.run.length import BatchSizes
 from anyshard.run.limits import check_fits
 from anyshard.run.lr_schedule import check_length, with_schedule
@@ -159,6 +161,8 @@ def plan_run(
     model = dataclasses.replace(model, architecture=on_devices(architecture, objective))
     warnings += _flags_without_effect(config, origin, architecture)
     if trains:
+        source, progress = with_freezing(config, origin, model, source, progress, load_optimizer, notes)
+        source = with_average(config, origin, model, source, load_optimizer, notes)
         warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
     warnings += export_warnings(config, architecture)
     execution = plan_execution(config, model, sizes.final, hardware)

@@ -127,7 +127,8 @@ class Bucket:
         runs: list[slice] = []
         joinable = False
         for slot, offset in self.slots():
-            if elements := overlap(slot.owned, self.part, offset):
+            # A frozen tensor may be stacked with others that train.
+            if elements := overlap(slot.owned if slot.spec.trainable else range(0), self.part, offset):
                 # What lies between two whole slots is padding, which stays zero.
                 start = runs.pop().start if joinable and elements.start == 0 else offset + elements.start
                 runs.append(slice(start, offset + elements.stop))

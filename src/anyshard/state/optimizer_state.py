@@ -1,7 +1,7 @@
 """Where master weights and the optimizer's state live, and how an update gets at them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard.comm.peers import Wait
-from anyshard.layout.specs import TensorSpec, state_name
+from anyshard.layout.specs import AVERAGE, TensorSpec, state_name
 from anyshard.state.buckets import ALIGNMENT, Bucket, overlap
 from anyshard.state.param import Held
 from anyshard.state.pinned import CopyLane, host_copies
@@ -30,6 +30,8 @@ class Treatment(NamedTuple):
     """None leaves it to the tensor's role."""
     weight_decay: float | None = None
     """In place of the schedule's."""
+    missed_steps: int = 0
+    """The run's updates during which it was frozen. They do not count in Adam's bias correction."""
 
 
 class Updated(NamedTuple):
@@ -75,16 +77,28 @@ class OptimizerState:
         self._in, self._out = CopyLane(device), CopyLane(device)
         self.runs: list[Updated] = []
         """Where they lie, which may be on the host. A bucket has one, unless its tensors are treated differently."""
+        self.averages: list[Updated] = []
+        """The same runs with their moving average as the only state, if one is kept."""
+        self.unfrozen_at: Mapping[str, int] = {}
+        """`Treatment.missed_steps` by name. Set it before `allocate`."""
         mastered = [bucket for bucket in buckets if bucket.has_master]
         for bucket, master in zip(mastered, self._zeros([len(bucket.updated) for bucket in mastered])):
             bucket.master = master
 
     def allocate(self, treat: Callable[[TensorSpec], Treatment]) -> None:
         """Give each tensor the state that its treatment asks for, all zeros."""
-        self.runs = [run for bucket in self.buckets for run in _runs(bucket, treat)]
+
+        def treated(spec: TensorSpec) -> Treatment | None:
+            return treat(spec)._replace(missed_steps=self.unfrozen_at.get(spec.name, 0)) if spec.trainable else None
+
+        self.runs = [run for bucket in self.buckets for run in _runs(bucket, treated)]
         zeros = iter(self._zeros([len(run.elements) for run in self.runs for _ in run.treatment.kinds]))
         for run in self.runs:
             run.state.update({kind: next(zeros) for kind in run.treatment.kinds})
+
+    def allocate_averages(self) -> None:
+        zeros = self._zeros([len(run.elements) for run in self.runs])
+        self.averages = [run._replace(state={AVERAGE: values}) for run, values in zip(self.runs, zeros)]
 
     def settle(self) -> None:
         """Call it before the host reads or writes the state."""
@@ -93,12 +107,14 @@ class OptimizerState:
 
     def boxes(self, counted_only: bool) -> list[Held]:
         """Return the state under its logical names. `counted_only` leaves out all copies."""
-        return [
-            held._replace(name=state_name(kind, held.name))
-            for run in self.runs
-            for kind, values in run.state.items()
-            for held in run.bucket.cut(values, run.elements, counted_only)
-        ]
+        return _state_boxes(self.runs, counted_only)
+
+    def average_boxes(self, counted_only: bool) -> list[Held]:
+        return _state_boxes(self.averages, counted_only)
+
+    def with_averages(self) -> Iterator[Updated]:
+        """Yield all that the rank updates, with its moving average as its only state."""
+        return self._on_device(self.averages, "both")
 
     def muon_gradients(self) -> list[Held]:
         return [held for run in self.runs if run.treatment.muon for held in run.bucket.cut(run.gradients, run.elements)]
@@ -152,13 +168,22 @@ class OptimizerState:
         return [tensor.zero_() for tensor in host_copies(shapes, pinned=self._device.type == "cuda")]
 
 
-def _runs(bucket: Bucket, treat: Callable[[TensorSpec], Treatment]) -> Iterator[Updated]:
-    """Cut what a rank updates of a bucket wherever the treatment changes. The runs have no state yet."""
+def _state_boxes(runs: Sequence[Updated], counted_only: bool) -> list[Held]:
+    return [
+        held._replace(name=state_name(kind, held.name))
+        for run in runs
+        for kind, values in run.state.items()
+        for held in run.bucket.cut(values, run.elements, counted_only)
+    ]
+
+
+def _runs(bucket: Bucket, treat: Callable[[TensorSpec], Treatment | None]) -> Iterator[Updated]:
+    """Cut what a rank updates of a bucket wherever the treatment changes, and leave out what has none."""
     treated = ((treat(slot.spec), offset) for slot, offset in bucket.slots())
     starts = [next(alike) for _, alike in itertools.groupby(treated, key=lambda pair: pair[0])]
     stops = [*(offset for _, offset in starts[1:]), bucket.size]
     for (treatment, start), stop in zip(starts, stops):
-        if span := overlap(range(len(bucket.updated)), range(start, stop), bucket.updated.start):
+        if treatment and (span := overlap(range(len(bucket.updated)), range(start, stop), bucket.updated.start)):
             whole = Updated(
                 bucket, treatment, bucket.updated, bucket.master, bucket.own_gradients, bucket.own_weights, {}
             )

@@ -1,7 +1,7 @@
 """A parameter with its declared boxes and the place where its gradient accumulates."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ class Param:
     slots: tuple[Slot, ...]
     dtype: torch.dtype | None = None
     """For a frozen tensor that keeps a type of its own, such as a counter."""
+    frozen: bool = field(default=False, kw_only=True)
+    """Set by --freeze. It also holds for a buffer that would move without an optimizer."""
     buffer: Tensor | None = None
     """The sum of its gradients over micro-batches; None if it is frozen."""
     open_buffer: Callable[[], None] | None = None
@@ -78,13 +80,13 @@ class Param:
             self.written = True
         return self.gradient
 
-    def gradient_added(self) -> None:
-        """Call it once a use has added all of its gradient."""
+    def gradient_added(self, announce: bool = True) -> None:
+        """Call it once a use has added all of its gradient. Only a micro-batch's last use should announce it."""
         self.written = self.steps is None
         if self.steps and self.buffer is not None and self._term is not None:
             add_exactly(self.buffer, self._term, self.steps)
             self._term = None
-        if self.on_gradient:
+        if self.on_gradient and announce:
             self.on_gradient()
 
     def summed_gradient(self) -> Tensor:

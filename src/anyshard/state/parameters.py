@@ -104,6 +104,7 @@ class Parameters:
             bucket.free()
         self._counted.clear()
         self.optimizer_state.runs.clear()
+        self.optimizer_state.averages.clear()
 
     def weights(self) -> list[Held]:
         """Return the weights that the model computes with: at ZeRO stage 3, this rank's shard of them."""
@@ -114,10 +115,13 @@ class Parameters:
         """Return all that a load must fill: weights, master weights and, if asked for, optimizer state."""
         self.optimizer_state.settle()
         masters = [held for b in self.buckets if b.has_master for held in b.cut(b.master, b.updated)]
-        return self.weights() + masters + (self.optimizer_state.boxes(counted_only=False) if optimizer else [])
+        return self.weights() + masters + (self._state(True, counted_only=False) if optimizer else [])
 
     def fill(self, read: Callable[[list[Held]], None], optimizer: bool) -> None:
-        """Have `read` fill `resident`. Weights whose masters this rank holds in full are rounded from those."""
+        """Have `read` fill `resident`. Weights whose masters this rank holds in full are rounded from those.
+
+        A moving average is always read, since it cannot start from zero as the optimizer's state does.
+        """
         self.settle()
         self.optimizer_state.settle()
         wanted, rounded = list[Held](), []
@@ -128,7 +132,7 @@ class Parameters:
                 rounded.append(bucket)
             else:
                 wanted += bucket.cut(bucket.held_weights, bucket.held)
-        read(wanted + (self.optimizer_state.boxes(counted_only=False) if optimizer else []))
+        read(wanted + self._state(optimizer, counted_only=False))
         for bucket in rounded:
             bucket.round_weights()
         for param in self.params:
@@ -138,7 +142,16 @@ class Parameters:
         """Return this rank's part of the state, at full precision. Over all ranks, each element comes once."""
         self.optimizer_state.settle()
         weights = [held for b in self.buckets for held in b.cut(b.master, b.updated, counted_only=True)]
-        return weights + (self.optimizer_state.boxes(counted_only=True) if optimizer else [])
+        return weights + (self._state(True, counted_only=True) if optimizer else [])
+
+    def owned_averages(self) -> list[Held]:
+        """Return this rank's part of the weights' moving average, named as state."""
+        self.optimizer_state.settle()
+        return self.optimizer_state.average_boxes(counted_only=True)
+
+    def _state(self, optimizer: bool, counted_only: bool) -> list[Held]:
+        state = self.optimizer_state
+        return (state.boxes(counted_only) if optimizer else []) + state.average_boxes(counted_only)
 
     def _use(self, unit: int, buckets: Sequence[Bucket]) -> None:
         self._await(buckets)

@@ -100,6 +100,8 @@ def empty_model(
     trains: bool = False,
 ) -> Engine:
     model, optimizer = Transformer.of(plan.config, architecture, plan.model.seq_length or 1), plan.config.optimizer
+    # Both are said of the model that the run is about, and not of a value model beside it.
+    optimizer = replace(optimizer, freeze=(), ema_decay=None)
     layout = model.layout(parallel, world.size)
     engine = build_engine(model, layout, world, parallel, optimizer if trains else None, plan.kernels)
     resources.callback(engine.mesh.close)

@@ -25,7 +25,9 @@ def hardware_of(world: World) -> Hardware:
 
 def engine_for(plan: RunPlan, world: World) -> Engine:
     config, optimizer = plan.execution.parallel, plan.config.optimizer if plan.trains else None
-    engine = build_engine(plan.model, plan.execution.layout, world, config, optimizer, plan.kernels)
+    engine = build_engine(
+        plan.model, plan.execution.layout, world, config, optimizer, plan.kernels, plan.progress.unfrozen_at
+    )
     engine.counts_zeros = plan.config.log.log_num_zeros_in_grad
     return engine
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from anyshard.checkpoint.ema import averaged_weights
 from anyshard.checkpoint.huggingface.peft import write_peft
 from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.checkpoint.live import read_on_first_rank
@@ -20,6 +21,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.engine.engine import Engine
 from anyshard.errors import AnyshardError, InputError
 from anyshard.layout.boxes import Box
+from anyshard.optim.freezing import is_frozen
 from anyshard.run.exports import check_export_folders, check_exports, deliver, free_folder_near
 from anyshard.run.plan import RunPlan
 from anyshard.state.param import Held
@@ -87,8 +89,9 @@ class Storage:
             dropout_seed=None if self._config.no_save_rng else progress.dropout_seed,
         )
         others = {role: model.describe(plan, with_optimizer) for role, model in self._companions.items()}
+        held = engine.parameters.owned(with_optimizer) + ([] if with_optimizer else engine.parameters.owned_averages())
         path = saver.save(
-            outside(self._base, engine.parameters.owned(with_optimizer)) + self._carried_share(plan),
+            self._with_carried(plan, outside(self._base, held)),
             dataclasses.replace(describe(plan, progress), base=self._base, companions=others),
             {role: model.held(with_optimizer) for role, model in self._companions.items()},
         )
@@ -96,25 +99,27 @@ class Storage:
             self.saved_at = progress.iteration
         return path
 
-    def export_hf(self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly) -> None:
+    def export_hf(
+        self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly, ema: bool = False
+    ) -> None:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_huggingface(live, place, plan.dtype))
 
-        held = engine.parameters.owned(optimizer=False) + self._carried_share(plan)
-        read_on_first_rank(self._world.host, held, describe(plan, None), write)
+        self._export(plan, engine, describe(plan, None), write, ema)
 
-    def export_peft(self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly) -> None:
+    def export_peft(
+        self, plan: RunPlan, engine: Engine, folder: AnyPath, placing: Placing = _directly, ema: bool = False
+    ) -> None:
         def write(live: Checkpoint) -> None:
             placing(folder, lambda place: write_peft(live, place))
 
-        about = dataclasses.replace(describe(plan, None), base=self._base)
-        read_on_first_rank(self._world.host, engine.parameters.owned(optimizer=False), about, write)
+        self._export(plan, engine, dataclasses.replace(describe(plan, None), base=self._base), write, ema)
 
     def deliver_exports(self, plan: RunPlan, engine: Engine) -> Iterator[str]:
         """Write the exports that the flags ask for, and yield each one's folder."""
         for folder, export in ((self._config.export_hf, self.export_hf), (self._config.export_peft, self.export_peft)):
             if folder:
-                export(plan, engine, path_of(folder), deliver)
+                export(plan, engine, path_of(folder), deliver, self._config.export_ema)
                 yield folder
 
     def folder_for_rescue(self) -> AnyPath | None:
@@ -139,11 +144,26 @@ class Storage:
         if self._lock:
             self._lock.close()
 
+    def _export(
+        self, plan: RunPlan, engine: Engine, about: Checkpoint, write: Callable[[Checkpoint], None], ema: bool
+    ) -> None:
+        if ema and not (plan.trains and plan.config.optimizer.ema_decay):
+            raise InputError("this run keeps no moving average to export; train with --ema-decay, or see --use-ema.")
+        held = self._with_carried(plan, engine.parameters.owned(optimizer=False))
+        if ema:
+            held += engine.parameters.owned_averages()
+        read_on_first_rank(self._world.host, held, about, lambda live: write(averaged_weights(live) if ema else live))
+
+    def _with_carried(self, plan: RunPlan, held: list[Held]) -> list[Held]:
+        rounded = set(rounded_names(plan))
+        return [box for box in held if box.name not in rounded] + self._carried_share(plan)
+
     def _carried_share(self, plan: RunPlan) -> list[Held]:
-        """Return this rank's share of the tensors that no device and no base holds. It stays in the host's memory."""
+        """Return this rank's share of the tensors that no device and no base holds in full. It stays on the host."""
         source, host, in_base = plan.source, self._world.host, self._base.tensors if self._base else {}
         if self._carried is None:
-            boxes = {name: Box.whole(source.shape(name)) for name in plan.kept_names if name not in in_base}
+            names = [*plan.kept_names, *rounded_names(plan)]
+            boxes = {name: Box.whole(source.shape(name)) for name in names if name not in in_base}
             parts = sorted((part.numel, name, part.offset, part) for name in boxes for part in _parts(boxes[name]))
             own = parts[host.rank :: host.size]
             held = [Held(name, box, torch.empty(box.size, dtype=source.dtype(name))) for _, name, _, box in own]
@@ -160,6 +180,16 @@ class Storage:
     def _renew_lock(self) -> None:
         assert self._lock is not None
         self._lock.renew()
+
+
+def rounded_names(plan: RunPlan) -> list[str]:
+    """Return the tensors under --freeze that the devices hold only rounded, having no master weights for them."""
+    patterns = plan.config.optimizer.frozen
+    # A task's weights stay in float32.
+    if not (patterns and plan.trains and plan.model.architecture) or plan.dtype == torch.float32:
+        return []
+    frozen = (spec.name for spec in plan.model.tensors().values() if spec.trainable and is_frozen(patterns, spec))
+    return [name for name in frozen if plan.source.dtype(name) != plan.dtype]
 
 
 def _parts(whole: Box) -> list[Box]:

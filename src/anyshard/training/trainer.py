@@ -19,6 +19,7 @@ from anyshard.errors import AnyshardError, InputError, StoppedError
 from anyshard.run.plan import RunPlan
 from anyshard.state.sums import LARGEST_EXACT_GRADIENT
 from anyshard.store.paths import AnyPath, path_of
+from anyshard.training.averaged import averaged_metrics
 from anyshard.training.live import TrainedModel
 from anyshard.training.recipe import Figures, Recipe, Run
 from anyshard.training.relayout import moved, plan_relayout
@@ -148,6 +149,7 @@ class Trainer:
                 numbers = [(first + index) % len(samples) for index in range(min(count, len(samples)))]
                 metrics = self._recipe.evaluate(self._run, samples, numbers)
                 record = {f"valid_{key}": value for key, value in metrics.items() if key != "tokens"}
+                record |= averaged_metrics(self._run, self._recipe, samples, numbers, "valid")
                 self._emit({"iteration": self.iteration, **record} | ({"set": name} if name else {}))
                 results |= {f"{name}/{key}" if name else key: value for key, value in record.items()}
         return results
@@ -159,14 +161,14 @@ class Trainer:
         self._emit({"event": "save", "iteration": self.iteration, "path": str(path)})
         return path
 
-    def export_hf(self, folder: str | AnyPath) -> None:
-        """Write a folder that transformers loads, in the precision that the run trains in."""
-        self._storage.export_hf(self._run.plan, self._run.engine, path_of(folder))
+    def export_hf(self, folder: str | AnyPath, *, ema: bool = False) -> None:
+        """Write a folder that transformers loads, in the precision that the run trains in. ema: the moving average."""
+        self._storage.export_hf(self._run.plan, self._run.engine, path_of(folder), ema=ema)
         self._emit({"event": "export", "iteration": self.iteration, "path": str(folder)})
 
-    def export_peft(self, folder: str | AnyPath) -> None:
-        """Write the LoRA adapters as a folder that PEFT loads."""
-        self._storage.export_peft(self._run.plan, self._run.engine, path_of(folder))
+    def export_peft(self, folder: str | AnyPath, *, ema: bool = False) -> None:
+        """Write the LoRA adapters, or their moving average, as a folder that PEFT loads."""
+        self._storage.export_peft(self._run.plan, self._run.engine, path_of(folder), ema=ema)
         self._emit({"event": "export", "iteration": self.iteration, "path": str(folder)})
 
     def relayout(self, **layout_flags: Any) -> None:
@@ -332,6 +334,7 @@ class Trainer:
             for name, samples in self._run.plan.data.test.items():
                 metrics = self._recipe.evaluate(self._run, samples, range(min(count, len(samples))))
                 record = {f"test_{key}": value for key, value in metrics.items() if key != "tokens"}
+                record |= averaged_metrics(self._run, self._recipe, samples, range(min(count, len(samples))), "test")
                 self._emit({"event": "test", "iteration": self.iteration, **record} | ({"set": name} if name else {}))
 
     def _save_once(self) -> None:

@@ -78,6 +78,9 @@ def write_description(folder: AnyPath, about: Checkpoint, listed: Json, manifest
     if about.carried_names:
         # An earlier release would take them for optimizer state, and drop them.
         version = max(version, 4)
+    if about.settings.get("ema_decay") or about.settings.get("freeze"):
+        # An earlier release would drop the average, or train what is frozen.
+        version = max(version, 5)
     optional |= {"companions": list(about.companions)} if about.companions else {}
     if base := about.base:
         places = {"path": str(base.path), "relative_path": relative_path(base.path, manifest_in.resolve()) or LINK}

@@ -1,5 +1,7 @@
 """The few lines that describe a run at its start."""
 
+from anyshard.optim.freezing import with_frozen
+from anyshard.run.freezing import describe_frozen
 from anyshard.run.param_groups import describe_groups
 from anyshard.run.plan import RunPlan
 from anyshard.store.paths import lies_in
@@ -42,7 +44,12 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         ("kernels", plan.kernels.describe()),
     ]
     if plan.trains:
-        groups = describe_groups(plan.config.optimizer, plan.model.tensors().values())
+        optimizer, specs = plan.config.optimizer, plan.model.tensors()
+        if optimizer.frozen:
+            rows.append(("frozen", describe_frozen(optimizer.frozen, specs)))
+        if optimizer.ema_decay:
+            rows.append(("average", f"of the weights, with decay {optimizer.ema_decay}"))
+        groups = describe_groups(optimizer, with_frozen(optimizer.frozen, specs))
         rows += [("groups" if index == 0 else "", line) for index, line in enumerate(groups)]
         on_host = f", and {execution.host_bytes / 2**30:.2f} GiB on its host" if execution.host_bytes else ""
         rows.append(("memory", f"about {execution.memory_bytes / 2**30:.2f} GiB per process{on_host}"))
