@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from anyshard.checkpoint.ema import averaged_weights, has_average, without_average
 from anyshard.checkpoint.huggingface.carrying import warn_of_loss
 from anyshard.checkpoint.huggingface.peft import write_peft
 from anyshard.checkpoint.huggingface.write import MAX_SHARD_BYTES, write_huggingface
@@ -32,6 +33,8 @@ def convert(
     source: Checkpoint, destination: AnyPath, config: ConvertConfig, progress: Callable[[int, int], None] | None = None
 ) -> None:
     """Write a new folder. `progress` is told the bytes written so far, and about how many there will be."""
+    if config.use_ema:
+        source, config = averaged_weights(source), dataclasses.replace(config, no_load_optim=True)
     source = _converted_parts(source, config)
     source.check_understood(config.ignore_checkpoint_args, source.has_optimizer)
     source = without_padding(source, config.true_vocab_size)
@@ -59,7 +62,21 @@ def convert(
         write_checkpoint(source, destination, dtype, report)
     else:
         warn_of_loss(source, "Megatron's formats hold only the model that trains")
+        if has_average(source):
+            logging.getLogger(__name__).warning(
+                "warning: Megatron's formats have no moving average, so it is left out; --use-ema converts it instead."
+            )
+        source = without_average(source)
+        _check_nothing_frozen(source)
         write_megatron(Initializer(0).with_whole_depths(source), destination, config, dtype, report)
+
+
+def _check_nothing_frozen(source: Checkpoint) -> None:
+    if source.has_optimizer and source.settings.get("freeze") not in (None, [], (), ["none"]):
+        raise InputError(
+            f"{source.path} has no optimizer state for the tensors under its --freeze, which Megatron would need. "
+            "Add --no-load-optim or --weights-only."
+        )
 
 
 def _with_merged_adapters(source: Checkpoint) -> Checkpoint:

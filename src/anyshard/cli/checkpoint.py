@@ -45,6 +45,7 @@ class DiffFlags(Section):
 
 def inspect(path: str, flags: ReadFlags) -> int:
     """Print the format, layout, iteration and architecture."""
+    from anyshard.checkpoint.ema import has_average
     from anyshard.checkpoint.formats import open_checkpoint
 
     checkpoint = open_checkpoint(path, flags.ckpt_step)
@@ -64,6 +65,8 @@ def inspect(path: str, flags: ReadFlags) -> int:
         "layout": layout.record(),
         "has_optimizer": checkpoint.has_optimizer,
         "optimizer": progress.optimizer if progress else None,
+        "has_ema": has_average(checkpoint) or None,
+        "frozen": " ".join(checkpoint.settings.get("freeze") or ()) or None,
         "unreadable_state": checkpoint.unreadable_state,
         "architecture": checkpoint.architecture.to_json() if checkpoint.architecture else None,
     }
@@ -135,12 +138,14 @@ def average(paths: Sequence[str], config: AverageConfig) -> int:
     from anyshard.checkpoint.average import averaged
     from anyshard.checkpoint.convert import without_padding
     from anyshard.checkpoint.destination import check_destination
+    from anyshard.checkpoint.ema import averaged_weights
     from anyshard.checkpoint.formats import open_checkpoint
 
     weights = config.weights_for(len(paths))
     assert config.output
     check_destination(path_of(config.output))
     sources = [without_padding(open_checkpoint(path), config.true_vocab_size) for path in paths]
+    sources = [averaged_weights(source) if config.use_ema else source for source in sources]
     for source in sources:
         source.check_understood(config.ignore_checkpoint_args)
         source.check_files(0, 1)

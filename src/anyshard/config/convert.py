@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
-from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag
+from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag, use_ema_flag
 from anyshard.errors import InputError
 
 Format = Literal["anyshard", "hf", "peft", "megatron-legacy", "megatron-core", "megatron-dist", "epfllm"]
@@ -59,6 +59,7 @@ class ConvertConfig(Section):
         None, "Write the distributed optimizer's state so that Megatron loads it at any TP and PP."
     )
     _: KW_ONLY
+    use_ema: bool = use_ema_flag()
     ep: int = flag(
         1, "Expert-parallel size.", aliases=("target_expert_parallel_size", "expert_model_parallel_size"), low=1
     )
@@ -93,6 +94,7 @@ class AverageConfig(Section):
     )
     true_vocab_size: int | None = flag(None, "Drop the vocabulary's padding rows beyond this.", low=1)
     ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
+    use_ema: bool = use_ema_flag()
 
     def weights_for(self, checkpoints: int) -> tuple[float, ...]:
         """Return a weight for each, having checked the line."""

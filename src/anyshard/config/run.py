@@ -163,6 +163,9 @@ class LogConfig(Section):
     profile_step_end: int = flag(12, "Profile up to this step.", low=1)
     profile_dir: str = flag("anyshard-traces", "Folder for the traces.", form="local")
     quiet: bool = flag(False, "Print only warnings and errors.")
+    loss_per_source: bool | None = flag(
+        None, "Report the loss of each source of a blend, as loss/PATH. Default: for blends of up to 32 sources."
+    )
 
     def check(self) -> None:
         if self.profile and self.profile_step_end <= self.profile_step_start:

@@ -12,6 +12,7 @@ from anyshard.errors import InputError
 from anyshard.layout.grid import AXES
 
 _LONGEST_LINE = 1 << 20
+_SOURCES = ("loss/", "lm_loss/")
 Numbers = dict[str, float]
 
 
@@ -23,6 +24,8 @@ class History:
     """Runs of steps that were taken again after going back to a checkpoint."""
     validations: dict[str, dict[float, float]] = field(default_factory=dict)
     """By the set's name and the iteration."""
+    more_validations: dict[str, dict[float, float]] = field(default_factory=dict)
+    """Of the first set, by the key without "valid_" and the iteration: each source's loss, and the average's."""
     resumes: list[float] = field(default_factory=list)
     unreadable_lines: int = 0
 
@@ -47,6 +50,11 @@ class History:
         numbers = (key.removeprefix("expert_load_max/") for key in self.keys if key.startswith("expert_load_max/"))
         return sorted({int(number) for number in numbers if number.isdecimal() and len(number) < 10})
 
+    @property
+    def sources(self) -> list[str]:
+        """The keys of the losses of a blend's sources."""
+        return sorted(key for key in {*self.keys, *self.more_validations} if key.startswith(_SOURCES))
+
     def add(self, record: dict[str, Any]) -> None:
         # A mixture's step has two keys for each layer, which every line would otherwise keep its own copies of.
         numbers = {sys.intern(key): _number(v) for key, v in record.items() if type(v) in (int, float, type(None))}
@@ -57,6 +65,10 @@ class History:
             self._go_back_to(iteration)
         elif "event" not in record and "valid_loss" in numbers:
             self.validations.setdefault(str(record.get("set", "")), {})[iteration] = numbers["valid_loss"]
+            if str(record.get("set", "")) == next(iter(self.validations)):
+                for key, value in numbers.items():
+                    if key.startswith("valid_") and (key[6:].startswith(_SOURCES) or key == "valid_ema_loss"):
+                        self.more_validations.setdefault(key[6:], {})[iteration] = value
         elif "event" not in record and "loss" in numbers:
             self._go_back_to(iteration - 1)
             self.steps.append(numbers)
@@ -67,8 +79,9 @@ class History:
             undone.append(self.steps.pop())
         if undone:
             self.undone.append(undone[::-1])
-            for name, losses in self.validations.items():
-                self.validations[name] = {at: loss for at, loss in losses.items() if at <= iteration}
+            for table in (self.validations, self.more_validations):
+                for name, losses in table.items():
+                    table[name] = {at: loss for at, loss in losses.items() if at <= iteration}
 
 
 def read_history(path: Path) -> History:

@@ -1,9 +1,11 @@
 """Drawing the courses of runs."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
@@ -25,11 +27,14 @@ _OPTIONAL_PANELS = {
     "router_z_loss": "router z-loss",
     "mtp_1_loss": "loss of the first extra prediction depth",
 }
+_BY_SOURCE = "loss by source"
+_MOST_SOURCE_NAMES = 16
 _COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 _MOST_LAYOUT_NAMES = 12
 _RESUME: dict[str, Any] = {"marker": "^", "markersize": 6, "linestyle": "none"}
 _CHANGE: dict[str, Any] = {"linestyle": ":", "linewidth": 1}
 _HELD_OUT: dict[str, Any] = {"marker": "o", "markerfacecolor": "white", "linestyle": "none"}
+_AVERAGE: dict[str, Any] = {"marker": "x", "markersize": 5, "linestyle": "none"}
 _KEY: dict[str, Any] = {"color": "0.3"}
 _UNDONE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8}
 
@@ -38,6 +43,7 @@ def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
     reported = set().union(*(run.keys for run in runs.values()))
     panels = _PANELS | (_LOADS if any(run.expert_layers for run in runs.values()) else {})
     panels |= {key: title for key, title in _OPTIONAL_PANELS.items() if key in reported}
+    panels |= {_BY_SOURCE: _BY_SOURCE} if any(run.sources for run in runs.values()) else {}
     rows = -(-len(panels) // 2)
     figure = Figure(figsize=(11, 0.8 + 3 * rows), dpi=config.dpi, layout="constrained")
     grid = figure.subplots(rows, 2, sharex=True, height_ratios=[1.5] + [1] * (rows - 1))
@@ -52,6 +58,8 @@ def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
         if run.expert_layers:
             _draw_loads(figure, axes, run, config, style if len(runs) > 1 else None)
         legend.append((Line2D([], [], **style), _literal(name)))  # type: ignore[arg-type]
+    if _BY_SOURCE in axes:
+        _draw_sources(axes[_BY_SOURCE], list(runs.values()), config)
     for key, panel in axes.items():
         panel.set_title(panels[key], loc="left", fontsize=11)
         panel.grid(alpha=0.25)
@@ -75,7 +83,7 @@ def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: 
     place, colour = _placing(run, config.x), style["color"]
     window, x = _window(run, config), place(_column(run.steps, "iteration"))
     for key, panel in axes.items():
-        if key not in _LOADS:
+        if key not in (*_LOADS, _BY_SOURCE):
             values = _column(run.steps, key)
             if window > 1 and key != "learning_rate":
                 panel.plot(x, values, color=colour, alpha=0.18, linewidth=0.6)
@@ -95,11 +103,32 @@ def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: 
         if name and losses:
             last = place([max(losses)])[0], losses[max(losses)]
             loss.annotate(_literal(name), last, (-4, 6), textcoords="offset points", ha="right", color=colour, size=8)
+    if averaged := run.more_validations.get("ema_loss"):
+        loss.plot(place(list(averaged)), list(averaged.values()), color=colour, **_AVERAGE)
     if 1 < len(run.layouts) <= _MOST_LAYOUT_NAMES:
         for iteration, name in run.layouts:
             where = place([iteration])[0], 1 - 0.06 * index
             text = {"textcoords": "offset points", "va": "top", "color": colour, "size": 8}
             loss.annotate(name, where, (4, -1), xycoords=loss.get_xaxis_transform(), **text)
+
+
+def _draw_sources(panel: Any, runs: Sequence[History], config: PlotConfig) -> None:
+    """Here a colour stands for a source, and runs differ by their dashes."""
+    keys = sorted({key for run in runs for key in run.sources})
+    colours = {key: colormaps["tab10" if len(keys) <= 10 else "tab20"](n % 20) for n, key in enumerate(keys)}
+    for run, dashes in zip(runs, itertools.cycle(("-", "--", ":", "-."))):
+        place, iterations = _placing(run, config.x), _column(run.steps, "iteration")
+        for key in run.sources:
+            # A rare source is missing from most steps.
+            losses, held_out = _column(run.steps, key), run.more_validations.get(key, {})
+            seen = np.isfinite(losses)
+            mean = running_mean(losses[seen], _window(run, config))
+            look = {"color": colours[key], "linestyle": dashes, "linewidth": 1, "marker": "." * (len(mean) == 1)}
+            panel.plot(place(iterations[seen]), mean, **look)
+            panel.plot(place(list(held_out)), list(held_out.values()), color=colours[key], markersize=5, **_HELD_OUT)
+    if len(keys) <= _MOST_SOURCE_NAMES:
+        lines = [Line2D([], [], color=colours[key]) for key in keys]
+        panel.legend(lines, [_literal(key.partition("/")[2][-40:]) for key in keys], fontsize=8, frameon=False, ncols=2)
 
 
 def _draw_loads(
@@ -158,6 +187,7 @@ def _placing(run: History, axis: str) -> Callable[[Any], np.ndarray]:
 def _keys(runs: Sequence[History]) -> list[tuple[Line2D, str]]:
     marks = [
         (any(run.validations for run in runs), _HELD_OUT, "held-out loss"),
+        (any("ema_loss" in run.more_validations for run in runs), _AVERAGE, "of the weights' average"),
         (any(run.resumes for run in runs), _RESUME, "resumed"),
         (any(len(run.layouts) > 1 for run in runs), _CHANGE, "new layout"),
         (any(run.undone for run in runs), _UNDONE, "steps taken again"),

@@ -289,10 +289,12 @@ class _Builder:
         streams = [
             Epochs(p.pool, request.seed, first_shuffled, p.source.check_unchanged) for p in data.portions["train", ""]
         ]
-        data.train = Blend(streams, mixture(data.start.consumed), data.start.origin, data.start.counts)
+        sources = [portion.source.name for portion in data.portions["train", ""]]
+        data.train = Blend(streams, mixture(data.start.consumed), data.start.origin, data.start.counts, sources)
 
     def _held_out(self, name: str, group: str, mixture: Mixture, size: int) -> None:
         streams = [
             Epochs(p.pool, self.request.seed, _NEVER, p.source.check_unchanged) for p in self.data.portions[name, group]
         ]
-        getattr(self.data, name)[group] = BlendHead(Blend(streams, mixture, 0, [0] * len(streams)), size)
+        sources = [portion.source.name for portion in self.data.portions[name, group]]
+        getattr(self.data, name)[group] = BlendHead(Blend(streams, mixture, 0, [0] * len(streams), sources), size)

@@ -64,6 +64,8 @@ class MicroBatch:
     """It runs only to keep the ranks in step, and counts for nothing."""
     first_sample: int = dataclasses.field(default=0, kw_only=True)
     """The place of its first sample in the step. The others follow it."""
+    sources: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    """`Sample.source` of each sample."""
     scored_on_host: np.ndarray = dataclasses.field(kw_only=True)
     """`scored`, for cutting it without asking the device."""
     weights_on_host: np.ndarray = dataclasses.field(kw_only=True)
@@ -127,6 +129,7 @@ def collate(samples: Sequence[Sample], numbers: Sequence[int], seed: int = 0, st
         rows_per_sample=tuple(len(sample.rows) for sample in samples),
         real_tokens=int(np.count_nonzero(segment_ids)),
         weight_sum=float(weights.sum(dtype=np.float64)),
+        sources=tuple(sample.source for sample in samples),
         scored_on_host=scored,
         weights_on_host=weights[scored],
     )

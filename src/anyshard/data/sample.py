@@ -32,6 +32,8 @@ class Sample:
     rows: tuple[Row, ...]
     fields: Mapping[str, int | float] = field(default_factory=dict)
     """Values of the whole sample, such as a class label."""
+    source: str = field(default="", kw_only=True)
+    """The path in a blend that it comes from."""
 
 
 class Samples(Protocol):

@@ -16,6 +16,7 @@ from anyshard.store.url import Url
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|metadata)(\.|\Z)", re.IGNORECASE)
 _NOTICE = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(hf:[^:]+|\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.-]+))?")
+_EXAMPLES, _SHIPPED = Path("examples/data"), Path(__file__).with_name("examples")
 _HIDDEN, _NOT_DATA = "hidden", "not data"
 _NO_FORMAT, _UNDERSCORE, _DANGLING = "of no known format", "named with a leading _", "links to nothing"
 
@@ -48,6 +49,9 @@ def _named_by(name: str, ledger: Ledger) -> list[AnyPath]:
         return _files_in(path, ledger)
     if path.exists():
         return [path]
+    if isinstance(path, Path) and path.parent == _EXAMPLES and (shipped := _SHIPPED / path.name).is_file():
+        ledger.guess("there is no such file here, so it is the example that comes with anyshard")
+        return [shipped]
     if re.search(r"[*?[]", name):
         return _matches(name, ledger)
     if (hub := _HUB_NAME.fullmatch(name)) and is_hub_name(name):

@@ -1,7 +1,7 @@
 """anyshard's own order. Any sample is found in constant time, and nothing depends on the length of the run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Protocol
 
@@ -106,12 +106,15 @@ class Blend:
     mixture: Mixture
     origin: int
     starts: Sequence[int]
+    sources: Sequence[str] = ()
+    """The streams' paths, which their samples are marked with."""
 
     def __getitem__(self, number: int) -> Sample:
         if number < self.origin:
             raise IndexError(f"sample {number} precedes the change of blend at sample {self.origin}")
         source, before = self.mixture.locate(int(number) - self.origin)
-        return self.streams[source][self.starts[source] + before]
+        sample = self.streams[source][self.starts[source] + before]
+        return replace(sample, source=self.sources[source]) if self.sources else sample
 
     def consumed(self, number: int) -> list[int]:
         return [start + count for start, count in zip(self.starts, self.mixture.counts(max(number - self.origin, 0)))]
@@ -121,7 +124,7 @@ class BlendHead(Sequence[Sample]):
     """The first `size` samples of a blend."""
 
     def __init__(self, blend: Blend, size: int) -> None:
-        self._blend, self._size = blend, size
+        self._blend, self._size, self.sources = blend, size, blend.sources
 
     def __len__(self) -> int:
         return self._size

@@ -19,6 +19,7 @@ from anyshard.terminal import say
 # Dense 16-bit peaks from NVIDIA's data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
 _OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
+_MOST_SOURCES = 16
 _BALANCING = ("load_balancing_loss", "router_z_loss")
 """How the names of a mixture's terms end."""
 
@@ -137,6 +138,10 @@ class Console:
         others = {
             key[len(kind) + 1 :]: v for key, v in record.items() if key.startswith(kind) and key != f"{kind}_loss"
         }
+        # The metrics file has them all.
+        parts = [key for key in others if "/" in key]
+        hidden = {key for key in parts if key.startswith("ema_") or len(parts) > _MOST_SOURCES}
+        others = {key: value for key, value in others.items() if key not in hidden}
         if "reward" in others:
             say(f"held-out prompts at {where}: " + ", ".join(f"{key} {value:.4f}" for key, value in others.items()))
             return
