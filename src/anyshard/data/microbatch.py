@@ -5,7 +5,7 @@ Everything that depends on the values of the data is worked out here, on the CPU
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,8 +64,8 @@ class MicroBatch:
     """It runs only to keep the ranks in step, and counts for nothing."""
     first_sample: int = dataclasses.field(default=0, kw_only=True)
     """The place of its first sample in the step. The others follow it."""
-    sources: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
-    """`Sample.source` of each sample."""
+    sources: Iterable[str] = dataclasses.field(default=(), kw_only=True)
+    """`Sample.source` of each sample, in order."""
     scored_on_host: np.ndarray = dataclasses.field(kw_only=True)
     """`scored`, for cutting it without asking the device."""
     weights_on_host: np.ndarray = dataclasses.field(kw_only=True)

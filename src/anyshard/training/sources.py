@@ -1,6 +1,6 @@
 """The loss of each source of a blend, taken from the terms that the step's own loss is made of."""
 
-import os
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,6 +81,7 @@ def by_source(metrics: Mapping[str, Any]) -> dict[str, Any]:
 def short_names(paths: Sequence[str]) -> dict[str, str]:
     """Return each path without the folders that all of them lie in."""
     parts = [path.rstrip("/").split("/") for path in paths]
-    shared = len(os.path.commonprefix([own[:-1] for own in parts]))
+    levels = zip(*(own[:-1] for own in parts))
+    shared = len(list(itertools.takewhile(lambda folders: len(set(folders)) == 1, levels)))
     names = {path: "/".join(own[shared:]) for path, own in zip(paths, parts)}
     return names if len(set(names.values())) == len(names) else {path: path for path in paths}
