@@ -16,6 +16,7 @@ from anyshard.inference.cache import CachedAttention, KeyValueCache
 from anyshard.inference.recurrent import CachedRecurrence, RecurrentCache
 from anyshard.inference.requests import Sampling
 from anyshard.inference.sampler import draw_key, sample_split
+from anyshard.inference.stops import Stops
 from anyshard.model.heads import Output
 from anyshard.model.stages import TransformerStages
 
@@ -45,9 +46,10 @@ class Decoder:
     Only hidden states go forward and drawn tokens back: from those every rank works out the next pass itself.
     """
 
-    def __init__(self, model: TransformerStages, mesh: Mesh, sampling: Sampling, on_token: OnToken | None) -> None:
-        self._model, self._mesh, self._sampling, self._on_token = model, mesh, sampling, on_token
-        self._stop_ids = frozenset(sampling.stop_ids)
+    def __init__(
+        self, model: TransformerStages, mesh: Mesh, sampling: Sampling, stops: Stops, on_token: OnToken | None
+    ) -> None:
+        self._model, self._mesh, self._sampling, self._stops, self._on_token = model, mesh, sampling, stops, on_token
         self._pipeline = [mesh.layout.rank(mesh.at._replace(pp=pp)) for pp in range(mesh.layout.pp)]
 
     def run(self, rows: Sequence[Decoding], slots: int, prompt_tokens: int, architecture: Architecture) -> None:
@@ -76,9 +78,11 @@ class Decoder:
             flight.waits.pop(0)()
         if step := flight.step:
             for slot, (token, log_prob) in zip(step.drawing, flight.drawn.tolist()):
-                step.rows[slot].add(int(token), log_prob, self._stop_ids)
+                row = step.rows[slot]
+                row.add(int(token), log_prob, self._stops.ids)
+                row.finished |= self._stops.end(row.tokens, len(row.log_probs))
                 if self._on_token:
-                    self._on_token(step.rows[slot].index, int(token))
+                    self._on_token(row.index, int(token))
 
     def _run_stage(self, number: int, flight: _InFlight, attention: CachedAttention) -> None:
         assert flight.step is not None

@@ -22,11 +22,24 @@ from anyshard.config.flags import from_values
 from anyshard.config.generate import CapacityConfig, GeneratorConfig, LayoutConfig
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.text.tokenizer import Tokenizer
+from anyshard.data.text.vocabularies import UnreadableTextError
 from anyshard.errors import InputError, TrainingError
 from anyshard.inference.batching import Decoding
 from anyshard.inference.decoding import Decoder, OnToken
 from anyshard.inference.loading import open_model
-from anyshard.inference.requests import Completion, Request, Sampling, check_generates, final_lengths
+from anyshard.inference.requests import (
+    Completion,
+    Request,
+    Sampling,
+    Score,
+    check_generates,
+    check_scorable,
+    final_lengths,
+)
+from anyshard.inference.scoring import score_episodes
+from anyshard.inference.stops import Stops
+from anyshard.inference.text import encode_pair
+from anyshard.inference.trees import Episode
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
 from anyshard.layout.deal import deal
@@ -174,44 +187,72 @@ class Generator:
 
         on_token(request's index, token) is called as tokens are drawn, on the ranks of the replica that draws them.
         """
-        rows = self.mesh.host.together(lambda: self._rows(requests, sampling))
-        self._check_same_on_all_ranks(rows, sampling)
+        rows, stops = self.mesh.host.together(lambda: (self._rows(requests, sampling), Stops(sampling, self.tokenizer)))
+        self._check_same_on_all_ranks([sampling, *((row.seed, row.final_length, row.tokens) for row in rows)])
         ordered = sorted(rows, key=lambda row: row.tokens)
         for own in deal(len(rows), self.mesh.batch.size, self.mesh.batch.rank, lambda share: [share]):
-            self._decode(ordered[own.start : own.stop], sampling, on_token)
+            self._decode(ordered[own.start : own.stop], sampling, stops, on_token)
         completions = []
         for tokens, log_probs in self._from_all_replicas(rows):
             if not math.isfinite(log_probs[-1]):
                 raise TrainingError("the model's logits are not finite; check its weights, or use a wider precision.")
-            completions.append(Completion(tokens, log_probs, "stop" if tokens[-1] in sampling.stop_ids else "length"))
+            completions.append(Completion(tokens, log_probs, "stop" if stops.end(tokens, len(tokens)) else "length"))
         return completions
 
-    def _rows(self, requests: Sequence[Request], sampling: Sampling) -> list[Decoding]:
+    def score(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]] | tuple[str, str]]) -> list[Score]:
+        """Return the score of each (context, continuation), as ids or as texts, on every rank.
+
+        The replicas share out the work, and what contexts have in common is computed once.
+        """
+        episodes = self.mesh.host.together(lambda: self._episodes(pairs))
+        self._check_same_on_all_ranks(episodes)
+        return score_episodes(self._model, self.mesh, self.architecture, episodes)
+
+    def _check_whole(self) -> None:
         if not self._whole:
             raise TrainingError("the generator has no whole set of weights; finish a load or a weight sync first.")
+
+    def _episodes(self, pairs: Sequence[Any]) -> list[Episode]:
+        self._check_whole()
+        episodes = []
+        for number, pair in enumerate(pairs, 1):
+            if isinstance(pair, str) or len(pair) != 2 or isinstance(pair[0], str) != isinstance(pair[1], str):
+                raise InputError(f"pair {number} must be a context and a continuation, both texts or both ids.")
+            if isinstance(pair[0], str):
+                if self.tokenizer is None:
+                    raise InputError("the model has no tokenizer; score ids, or give --tokenizer-model.")
+                try:
+                    pair = encode_pair(self.tokenizer, *pair)
+                except UnreadableTextError as error:
+                    raise InputError(f"pair {number} cannot be read: {error}.") from None
+            episodes.append(Episode(list(map(int, pair[0])), list(map(int, pair[1]))))
+            check_scorable(self.architecture, *episodes[-1], f"pair {number}")
+        return episodes
+
+    def _rows(self, requests: Sequence[Request], sampling: Sampling) -> list[Decoding]:
+        self._check_whole()
         lengths = final_lengths(self.architecture, requests, sampling)
         return [
             Decoding(index, int(request.seed), list(map(int, request.tokens)), length)
             for index, (request, length) in enumerate(zip(requests, lengths))
         ]
 
-    def _check_same_on_all_ranks(self, rows: Sequence[Decoding], sampling: Sampling) -> None:
+    def _check_same_on_all_ranks(self, asked: object) -> None:
         """Ranks that were asked different things would wait for each other for ever."""
         if self.mesh.host.size > 1:
-            text = repr([sampling, *((row.seed, row.final_length, row.tokens) for row in rows)])
-            own = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=5).digest())
+            own = int.from_bytes(hashlib.blake2b(repr(asked).encode(), digest_size=5).digest())
             if self.mesh.host.all_reduce(torch.tensor([own])).item() != own * self.mesh.host.size:
                 raise InputError("the ranks of a generator were given different requests; pass the same on all.")
 
     @torch.inference_mode()
-    def _decode(self, rows: Sequence[Decoding], sampling: Sampling, on_token: OnToken | None) -> None:
+    def _decode(self, rows: Sequence[Decoding], sampling: Sampling, stops: Stops, on_token: OnToken | None) -> None:
         slots, before = self._slots(rows), self._passes
         new_tokens = [row.final_length - len(row.tokens) for row in rows]
         self._passes += max(*new_tokens, sum(new_tokens) // slots)
         if before < _PASSES_WORTH_PACKING <= self._passes and self._pack_matrix:
             self._pack(self._pack_matrix)
         prompt_tokens = _PROMPT_TOKENS_PER_PASS[self.mesh.device.type]
-        Decoder(self._model, self.mesh, sampling, on_token).run(rows, slots, prompt_tokens, self.architecture)
+        Decoder(self._model, self.mesh, sampling, stops, on_token).run(rows, slots, prompt_tokens, self.architecture)
 
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""

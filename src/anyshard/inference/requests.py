@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from anyshard.config.architecture import Architecture
@@ -31,8 +31,12 @@ class Sampling:
     top_p: float = 1.0
     """Of those, draw from only the most likely ones that make up this share of the probability."""
     stop_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = field(default=(), kw_only=True)
+    """A completion ends with the token that completes one of these in its text. The prompt is not searched."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop_strings, str) or not all(isinstance(text, str) and text for text in self.stop_strings):
+            raise InputError(f"the stop strings are {self.stop_strings!r:.100}; give a list of nonempty texts.")
         if self.max_new_tokens < 1:
             raise InputError(f"--max-new-tokens is {self.max_new_tokens}; set it to 1 or more.")
         if not 0 <= self.temperature < math.inf:
@@ -56,6 +60,14 @@ class Completion:
     """length: it reached the limit on new tokens, or the end of the model's context."""
 
 
+@dataclass(frozen=True)
+class Score:
+    log_probs: list[float]
+    """Of each of the continuation's tokens, given all before it."""
+    greedy: list[bool]
+    """Whether each is the likeliest token at its place."""
+
+
 def check_generates(architecture: Architecture) -> None:
     if not architecture.causal:
         raise InputError("this model is an encoder, which cannot generate; use a decoder.")
@@ -69,8 +81,7 @@ def check_generates(architecture: Architecture) -> None:
 
 def final_lengths(architecture: Architecture, requests: Sequence[Request], sampling: Sampling) -> list[int]:
     """Check the requests, and return the most tokens that each may reach, its prompt included."""
-    context = None if architecture.positions == "alibi" else architecture.max_positions
-    lengths = []
+    context, lengths = context_length(architecture), []
     for number, request in enumerate(requests, 1):
         prompt = request.tokens
         new = sampling.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
@@ -81,12 +92,29 @@ def final_lengths(architecture: Architecture, requests: Sequence[Request], sampl
                 f"prompt {number} has {len(prompt)} tokens, which leaves no room in the model's context of "
                 f"{context}; shorten it."
             )
-        if min(prompt) < 0 or max(prompt) >= architecture.vocab_size:
-            raise InputError(
-                f"prompt {number} has the id {min(prompt) if min(prompt) < 0 else max(prompt)}, but the model's ids "
-                f"run from 0 to {architecture.vocab_size - 1}; use the model's own tokenizer."
-            )
+        _check_ids(architecture, prompt, f"prompt {number}")
         if new < 1:
             raise InputError(f"prompt {number} asks for {new} new tokens; ask for 1 or more.")
         lengths.append(min(len(prompt) + new, context or len(prompt) + new))
     return lengths
+
+
+def context_length(architecture: Architecture) -> int | None:
+    return None if architecture.positions == "alibi" else architecture.max_positions
+
+
+def check_scorable(architecture: Architecture, context: Sequence[int], continuation: Sequence[int], name: str) -> None:
+    if not len(context):
+        raise InputError(f"{name} has no context; give it at least one token, such as the start token.")
+    _check_ids(architecture, [*context, *continuation], name)
+    # The last token is only predicted, so it needs no position.
+    if (most := context_length(architecture)) and (length := len(context) + len(continuation)) > most + 1:
+        raise InputError(f"{name} has {length} tokens, but the model's context of {most} fits {most + 1}; shorten it.")
+
+
+def _check_ids(architecture: Architecture, ids: Sequence[int], name: str) -> None:
+    if min(ids) < 0 or max(ids) >= architecture.vocab_size:
+        raise InputError(
+            f"{name} has the id {min(ids) if min(ids) < 0 else max(ids)}, but the model's ids "
+            f"run from 0 to {architecture.vocab_size - 1}; use the model's own tokenizer."
+        )

@@ -43,7 +43,7 @@ def sample(logits: Tensor, keys: Tensor, sampling: Sampling) -> Tensor:
     weights = (scaled * math.log2(math.e)).exp2_()
     log_totals = weights.sum(dim=1).log_()
     if sampling.temperature == 0:
-        tokens = _likeliest(scaled)
+        tokens = likeliest(scaled)
     else:
         if sampling.top_k and sampling.top_k < scaled.shape[1]:
             weights.masked_fill_(scaled < scaled.topk(sampling.top_k).values[:, -1:], 0)
@@ -52,7 +52,7 @@ def sample(logits: Tensor, keys: Tensor, sampling: Sampling) -> Tensor:
     return torch.stack([tokens.double(), log_probs.double()], dim=1)
 
 
-def _likeliest(scaled: Tensor) -> Tensor:
+def likeliest(scaled: Tensor) -> Tensor:
     """[n, vocabulary] -> [n]. On a CPU `argmax` is a scalar loop, so `amax` first finds the block."""
     blocks = _in_blocks(scaled, -torch.inf)
     block = blocks.amax(dim=2).argmax(dim=1)

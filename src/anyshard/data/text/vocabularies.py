@@ -46,6 +46,9 @@ class Vocabulary(Protocol):
     def added(self) -> dict[str, int]:
         """Return the tokens that are matched whole, before any text is split."""
 
+    def special_ids(self) -> set[int]:
+        """Return those of the added tokens that are no part of a text, which transformers skips when it decodes."""
+
     def add(self, tokens: Sequence[str]) -> None: ...
 
     def serialized(self) -> bytes: ...
@@ -97,6 +100,9 @@ class FastVocabulary:
 
     def added(self) -> dict[str, int]:
         return {token.content: number for number, token in sorted(self._backend.get_added_tokens_decoder().items())}
+
+    def special_ids(self) -> set[int]:
+        return {number for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
 
     def add(self, tokens: Sequence[str]) -> None:
         self._backend.add_special_tokens(list(tokens))
@@ -157,6 +163,9 @@ class SentencePieceVocabulary:
     def added(self) -> dict[str, int]:
         return dict(self._added)
 
+    def special_ids(self) -> set[int]:
+        return set(self._added.values())
+
     def add(self, tokens: Sequence[str]) -> None:
         for token in tokens:
             if token not in self._ids:
@@ -208,6 +217,9 @@ class NullVocabulary:
 
     def added(self) -> dict[str, int]:
         return {}
+
+    def special_ids(self) -> set[int]:
+        return set()
 
     def add(self, tokens: Sequence[str]) -> None:
         raise InputError("NullTokenizer has no named tokens, so none can be added; raise --vocab-size instead.")
