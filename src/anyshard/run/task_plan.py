@@ -15,8 +15,10 @@ from anyshard.own.batches import Examples
 from anyshard.own.model import OwnModel
 from anyshard.own.task import Task
 from anyshard.planner.choose import choose_layout
+from anyshard.run.averaging import with_average
 from anyshard.run.differences import differences
 from anyshard.run.execution import Hardware, plan_execution
+from anyshard.run.freezing import with_freezing
 from anyshard.run.length import BatchSizes
 from anyshard.run.lr_schedule import check_length, with_schedule
 from anyshard.run.origin import Origin
@@ -69,6 +71,8 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
     source = model.starting_weights(origin.checkpoint, origin.progress is not None, notes)
     warnings = [*config.warnings, *differences(config, origin, None)]
     if not config.run.skip_train:
+        source, progress = with_freezing(config, origin, model, source, progress, load_optimizer, notes)
+        source = with_average(config, origin, model, source, load_optimizer, notes)
         warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
     if model.mixes:
         config = _with_fixed_micro_batch(config, origin.checkpoint if origin.progress else None, sizes.final, notes)

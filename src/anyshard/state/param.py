@@ -44,6 +44,8 @@ class Param:
     """A copy for products without a gradient, adapters included. Whoever changes the parameter must drop it."""
     quantized: Any = None
     """Its FP8 copies, which must be dropped likewise."""
+    packed_shape: Shape | None = None
+    """Its shape, where the slots are parts of one tensor that do not stack along dimension 0."""
 
     @property
     def gradient(self) -> Tensor | None:
@@ -58,6 +60,8 @@ class Param:
 
     @property
     def shape(self) -> Shape:
+        if self.packed_shape is not None:
+            return self.packed_shape
         first = self.slots[0].box.size
         return first if len(self.slots) == 1 else (sum(slot.box.size[0] for slot in self.slots), *first[1:])
 
