@@ -74,7 +74,7 @@ def runs(everything: bool, delta: bool = False) -> Iterator[Run]:
     if everything:
         yield Run(dataclasses.replace(_MIXTURE, experts=Experts(512, 2, 1030), hidden_size=7168), torch.float16)
         yield Run(dataclasses.replace(_MIXTURE, experts=Experts(5, 1, 1030), hidden_size=1027), fp8=True)
-        yield Run(dataclasses.replace(_MIXTURE, lora=Lora(8, 16)))
+        yield from (Run(dataclasses.replace(_MIXTURE, lora=Lora(8, 16, base_bits=bits))) for bits in (None, 4, 8))
         yield Run(dataclasses.replace(_MIXTURE, experts=Experts(3, 2, 37)), torch.float32)
         yield Run(_AWKWARD, torch.float32, fp8=True, trees=True)
         yield Run(dataclasses.replace(_GPT2, positions="learned", causal=False), torch.float32)

@@ -27,7 +27,7 @@ def read(line):
         ("--learning-rate 1", "use --lr"),
         ("--output_dir a", "use --save"),
         ("--gradient-accumulation-steps 4", "--global-batch-size"),
-        ("--lora-rank 2 --lora-targets q_proj v_proj", "write query value"),
+        ("--load-in-4bit", "use --lora-base-bits"),
         ("--test-global-batch-size 4", "--help lists"),
         ("--max-tokens 4", "--help lists"),
         ("--hiden-size 4", "did you mean --hidden-size?"),

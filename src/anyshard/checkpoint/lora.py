@@ -5,24 +5,30 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.quantized_base import as_computed
 from anyshard.checkpoint.stored import Checkpoint, Piece
+from anyshard.config.lora import Adapter
 from anyshard.layout.boxes import Box
 from anyshard.model.tensors import EMBEDDING
 from anyshard.model.token_rows import rows_name
 
 
 def merged(source: Checkpoint) -> Checkpoint:
-    """Return the weights with the adapters added in, box by box as they are read. Optimizer state is left out."""
+    """Return the weights with the adapters added in, box by box as they are read. Optimizer state is left out.
+
+    A quantised base has the rounded values that the adapters were trained on.
+    """
     if source.architecture is None or (lora := source.architecture.lora) is None:
         return source
+    source = as_computed(source)
     pieces = {name: source.pieces[name] for name in source.weight_names if ".lora_" not in name}
-    for module in (name.removesuffix(".lora_a") for name in source.weight_names if name.endswith(".lora_a")):
-        pieces[f"{module}.weight"] = [_merged_piece(source, module, lora.rank, lora.alpha / lora.rank)]
+    for adapter in adapters_in(source):
+        pieces[f"{adapter.module}.weight"] = [_merged_piece(source, adapter, lora.scale(adapter))]
     for table in (name for name in (EMBEDDING, "head.weight") if rows_name(name) in source.pieces):
         pieces[table] = [_table_with_rows(source, table, lora.tokens)]
     return dataclasses.replace(
         source,
-        architecture=dataclasses.replace(source.architecture, lora=None),
+        architecture=dataclasses.replace(source.transformer, lora=None),
         pieces=pieces | source.carried,
         progress=source.progress and dataclasses.replace(source.progress, optimizer=None, optimizer_steps=0),
         settings={name: value for name, value in source.settings.items() if not name.startswith("lora_")},
@@ -31,8 +37,14 @@ def merged(source: Checkpoint) -> Checkpoint:
     )
 
 
-def _merged_piece(source: Checkpoint, module: str, rank: int, scale: float) -> Piece:
-    name = f"{module}.weight"
+def adapters_in(source: Checkpoint) -> list[Adapter]:
+    lora = source.transformer.lora
+    modules = (name.removesuffix(".lora_b") for name in source.weight_names if name.endswith(".lora_b"))
+    return [adapter for module in modules if lora and (adapter := lora.adapter(module))]
+
+
+def _merged_piece(source: Checkpoint, adapter: Adapter, scale: float) -> Piece:
+    name, rank = f"{adapter.module}.weight", adapter.rank
 
     def copy_to(part: Box, out: Tensor) -> None:
         if len(part.size) == 2:
@@ -43,9 +55,9 @@ def _merged_piece(source: Checkpoint, module: str, rank: int, scale: float) -> P
 
     def merge(part: Box, expert: tuple[int, ...], out: Tensor) -> None:
         """part: of [out, in], or of one expert's [1, ..., out, in]."""
-        up = source.read(f"{module}.lora_b", part.narrow(len(part.size) - 1, range(rank)), torch.float64)
+        up = source.read(adapter.up, part.narrow(len(part.size) - 1, range(rank)), torch.float64)
         columns = Box((*expert, 0, part.offset[-1]), (*part.size[: len(expert)], rank, part.size[-1]))
-        down, weight = source.read(f"{module}.lora_a", columns, torch.float64), source.read(name, part, torch.float64)
+        down, weight = source.read(adapter.down, columns, torch.float64), source.read(name, part, torch.float64)
         # In float64, so that the rounded sum does not depend on how the reader cuts its boxes.
         weight.flatten(0, -2).addmm_(up.flatten(0, -2), down.flatten(0, -2), alpha=scale)
         out.copy_(weight.float())

@@ -38,6 +38,7 @@ FROM_TRANSFORMERS = {
     "torch_dtype dtype": "use --bf16 or --fp16",
     "lora_r use_peft": "use --lora-rank",
     "lora_target_modules": "use --lora-targets",
+    "load_in_4bit load_in_8bit": "use --lora-base-bits",
     "beta": "use --dpo-beta, or for rl --kl-coef",
     "num_generations": "use --samples-per-prompt",
     "max_completion_length": "use --max-new-tokens",

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from anyshard.config.fields import defaults_tagged, tagged
 from anyshard.config.hosted import Hosted
 from anyshard.config.layers import Balancing, Delta, Experts, Latent
+from anyshard.config.lora import Lora as Lora
 from anyshard.config.records import fits, later_field, read_record, write_record
 from anyshard.errors import InputError
 
@@ -34,18 +35,6 @@ class RopeScaling:
     short_factors: tuple[float, ...] = later_field((), version=4)
     long_factors: tuple[float, ...] = later_field((), version=4)
     """LongRoPE's divisors of each frequency, in sequences within `original_positions` and in longer ones."""
-
-
-@dataclass(frozen=True)
-class Lora:
-    """Low-rank adapters on the named projections of every layer. All other block weights are frozen."""
-
-    rank: int
-    alpha: float
-    dropout: float = 0.0
-    targets: tuple[str, ...] = ("query", "key", "value", "attention_output", "gate", "up", "down")
-    tokens: tuple[int, ...] = later_field((), version=2)
-    """The ids whose rows of the embedding and the output matrix train too, since the base has never seen them."""
 
 
 @dataclass(frozen=True)

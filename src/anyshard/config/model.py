@@ -10,6 +10,7 @@ from anyshard.config.attention import AttentionConfig
 from anyshard.config.delta import DeltaConfig
 from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
+from anyshard.config.lora_flags import check_modules_to_save, with_lora_flags
 from anyshard.config.prediction import PredictionConfig
 from anyshard.config.upcycling import UpcyclingConfig
 from anyshard.errors import InputError
@@ -50,9 +51,6 @@ _OF_YARN = (
     *("rotary_scaling_factor", "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow"),
     *("mscale", "mscale_all_dim", "no_yarn_correction_range_round_to_int"),
 )
-_PEFT_TARGETS = {
-    f"{theirs}_proj": ours for theirs, ours in zip(("q", "k", "v", "o", "gate", "up", "down"), Lora.targets)
-}
 _ADJUSTABLE = {*defaults_tagged(Architecture, "dropout"), "score_head"}
 _ADJUSTABLE_WITHOUT_TABLE = set(defaults_tagged(Architecture, "context"))
 
@@ -134,12 +132,19 @@ class ModelConfig(Section):
     lora_rank: int | None = flag(None, "Freeze the model and train low-rank adapters of this rank.", low=1)
     lora_alpha: float | None = flag(None, "Scale adapters by alpha / rank. Default: stored, or 2 x rank.", low=0)
     lora_dropout: float | None = flag(None, "Dropout on the adapters' input. Default: stored, or 0.", low=0, high=0.999)
-    lora_targets: tuple[str, ...] = flag((), f"Any of {', '.join(Lora.targets)}. Default: stored, or all.")
+    lora_targets: tuple[str, ...] = flag(
+        (), f"all-linear, or any of {', '.join(Lora.targets)}, or their names in PEFT. Default: stored, or those seven."
+    )
     attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig, kw_only=True)
     delta: DeltaConfig = dataclasses.field(default_factory=DeltaConfig, kw_only=True)
     experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
     upcycling: UpcyclingConfig = dataclasses.field(default_factory=UpcyclingConfig, kw_only=True)
     prediction: PredictionConfig = dataclasses.field(default_factory=PredictionConfig, kw_only=True)
+    _: dataclasses.KW_ONLY
+    lora_modules_to_save: tuple[str, ...] = flag((), "Train these whole beside the adapters: embedding, head.")
+    lora_base_bits: int | None = flag(
+        None, "QLoRA: hold the blocks' frozen matrices in 4 (NF4) or 8 bits; 16 for not. Default: stored, or 16.", low=4
+    )
 
     def check(self) -> None:
         self.at_most_one("swiglu", "quick_geglu", "squared_relu", "openai_gelu")
@@ -155,14 +160,9 @@ class ModelConfig(Section):
             raise InputError(f"--window-size is {self.window_size}; write W,0, since a decoder cannot look ahead.")
         if (self.num_query_groups or 1) > 1 and not self.group_query_attention:
             raise InputError("--num-query-groups counts only with --group-query-attention; add it, or drop both.")
-        if strange := sorted(set(self.lora_targets) - set(Lora.targets)):
-            ours = [_PEFT_TARGETS.get(name, name) for name in self.lora_targets]
-            fix = (
-                f"write {' '.join(ours)}"
-                if set(ours) <= set(Lora.targets)
-                else f"choose from {', '.join(Lora.targets)}"
-            )
-            raise InputError(f"--lora-targets has {strange[0]!r}; {fix}.")
+        check_modules_to_save(self.lora_modules_to_save)
+        if self.lora_base_bits not in (None, 4, 8, 16):
+            raise InputError(f"--lora-base-bits is {self.lora_base_bits}; choose 4 or 8, or 16 for no quantisation.")
         if self._yarn and (self.use_rope_scaling or self.rotary_seq_len_interpolation_factor not in (None, 1)):
             raise InputError("YaRN and another scaling of rotary positions exclude each other; keep one.")
         latent = self.attention.multi_latent_attention
@@ -270,16 +270,5 @@ class ModelConfig(Section):
         return self._with_adapters(dataclasses.replace(stored, **changes))
 
     def _with_adapters(self, architecture: Architecture) -> Architecture:
-        """What the flags leave open stays as in the stored adapters."""
-        targets = tuple(name for name in Lora.targets if name in self.lora_targets) or None
-        flags = {"rank": self.lora_rank, "alpha": self.lora_alpha, "dropout": self.lora_dropout, "targets": targets}
-        given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-        before = architecture.lora or (Lora(self.lora_rank, 2.0 * self.lora_rank) if self.lora_rank else None)
-        if before is None:
-            if given:
-                raise InputError(f"--lora-{min(given)} has no effect without adapters; add --lora-rank, or drop it.")
-            return architecture
-        lora = dataclasses.replace(before, **given)
-        if architecture.lora and (before.rank, before.targets) != (lora.rank, lora.targets):
-            raise InputError(f"--lora-rank and --lora-targets differ from the stored {before}; drop them.")
-        return dataclasses.replace(architecture, lora=lora)
+        sizes = self.lora_rank, self.lora_alpha, self.lora_dropout
+        return with_lora_flags(architecture, *sizes, self.lora_targets, self.lora_modules_to_save, self.lora_base_bits)

@@ -47,6 +47,15 @@ class Elements(NamedTuple):
     trainable: float = 0
 
 
+class Quantized(NamedTuple):
+    """Layers whose matrices are held in a few bits."""
+
+    mean_bytes: float
+    """Per element of a layer, quantised or not."""
+    working_bytes: float
+    """What expanding the largest matrix takes."""
+
+
 NEVER_MEASURED = ("freed", "traded", "dispatched", "routed")
 """The fields of `PassCost` and `LayerCost` that a profile leaves out."""
 
@@ -110,6 +119,13 @@ class ModelCost:
     """Further layers that always lie on the last stage, of kinds that `layers` has too."""
     ep: int = 1
     muon: MuonCost | None = None
+    quantized: Quantized | None = None
+
+    @property
+    def layer_bytes(self) -> float:
+        """Per element of the layers."""
+        return self.quantized.mean_bytes if self.quantized else self.weight_bytes
+
     tied_is_frozen: bool = False
 
     @functools.cached_property

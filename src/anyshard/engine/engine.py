@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from anyshard.checkpoint.quantized_base import with_codes
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.peers import Wait
@@ -21,6 +22,7 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.engine.ballot import Ballot
 from anyshard.engine.objective import Objective, Preparing
 from anyshard.kernels.interface import Kernels
+from anyshard.layout.codes import is_codes
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import tied_ranks
 from anyshard.model.protocol import Model
@@ -195,7 +197,7 @@ class Engine:
 
     def load(self, source: Checkpoint, optimizer: bool = False) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
-        self.parameters.fill(source.read_all, optimizer)
+        self.parameters.fill(with_codes(source, self.architecture).read_all, optimizer)
 
     def weights(self) -> list[Held]:
         return self.parameters.weights()
@@ -207,7 +209,7 @@ class Engine:
         self._rule = None
 
     def weight_norm(self) -> float:
-        runs = ((0, held.tensor.view(-1)) for held in self.parameters.owned(optimizer=False))
+        runs = ((0, held.tensor.view(-1)) for held in self.parameters.owned(optimizer=False) if not is_codes(held.name))
         return math.sqrt(self.mesh.world.all_reduce(PlainSums().squares(runs, self.mesh.device)))
 
     def zeros_in_gradient(self) -> int:

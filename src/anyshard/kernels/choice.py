@@ -87,6 +87,7 @@ def _triton_operations() -> dict[str, Any]:
         dropout,
         latent_rotation,
         norm,
+        quantized_base,
         rotation,
         shuffling,
         softmax,
@@ -103,6 +104,7 @@ def _triton_operations() -> dict[str, Any]:
         "delta_rule": delta.delta_rule,
         "gated_norm": convolution.gated_norm,
         "adamw": adamw.adamw,
+        "dequantize": quantized_base.dequantize,
         "shuffling": shuffling.Shuffling(),
     }
 

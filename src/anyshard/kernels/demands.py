@@ -39,6 +39,8 @@ class Demands:
             names.append("softmax")
             if a.hidden_dropout or a.embedding_dropout or (a.lora and a.lora.dropout):
                 names.append("dropout")
+        if a and a.lora and a.lora.base_bits:
+            names.append("dequantize")
         if self.adamw:
             names.append("adamw")
         return names

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard.config.layers import Delta
+from anyshard.kernels import quantized_base
 from anyshard.kernels.fp8 import Fp8, Quantized
 from anyshard.kernels.logit_blocks import LogitBlocks
 from anyshard.kernels.mask import AttentionMask
@@ -207,6 +208,8 @@ class Kernels:
     -> [tokens, value heads, value_dim]. Generation also gives states: [sequences, *Delta.state], float32, to start
     from. They are advanced in place, and there is no gradient."""
     gated_norm: GatedNorm
+    dequantize: Callable[[Tensor, int, int, torch.dtype], Tensor] = quantized_base.dequantize
+    """The codes of a frozen matrix, their bits, and the width and type of the result; see `quantized_base.py`."""
     fp8: Fp8 | None = None
     grouped_fp8: GroupedFp8 | None = None
     """Given with `fp8`, whose settings it follows."""
@@ -246,6 +249,7 @@ TITLES = {
     "delta_rule": "the delta rule",
     "gated_norm": "gated norms",
     "adamw": "AdamW",
+    "dequantize": "the quantised base",
     "grouped": "expert products",
     "shuffling": "permutation",
     "fp8": "FP8 products",

@@ -27,6 +27,7 @@ from anyshard.kernels.interface import (
     Softmax,
 )
 from anyshard.kernels.mask import AttentionMask
+from anyshard.kernels.quantized_base import quantize
 from anyshard.kernels.sequences import Sequences
 
 _TOKENS = 37
@@ -279,6 +280,12 @@ def _shuffling(kernel: Shuffling, inputs: Inputs) -> list[Tensor]:
     return inputs.with_gradients([permuted, combined])
 
 
+def _dequantize(kernel: Any, inputs: Inputs) -> list[Tensor]:
+    bits = inputs.model.lora.base_bits if inputs.model.lora else None
+    matrices = inputs.values(_TOKENS, inputs.model.hidden_size), inputs.values(3, 5, 131)
+    return [kernel(quantize(each, bits or 4), bits or 4, each.shape[-1], inputs.dtype) for each in matrices]
+
+
 TRIALS: dict[str, Callable[[Any, Inputs], list[Tensor]]] = {
     "products": _products,
     "add_norm": _add_norm,
@@ -291,6 +298,7 @@ TRIALS: dict[str, Callable[[Any, Inputs], list[Tensor]]] = {
     "delta_rule": _delta_rule,
     "gated_norm": _gated_norm,
     "adamw": _adamw,
+    "dequantize": _dequantize,
     "grouped": _grouped,
     "shuffling": _shuffling,
 }

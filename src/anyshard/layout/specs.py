@@ -63,6 +63,8 @@ class TensorSpec:
     partial: Partial = None
     used_in: tuple[int, ...] = ()
     """The layer of each of its uses, or INPUT or OUTPUT. With several uses it is tied."""
+    bits: int | None = None
+    """Set if devices hold it quantised; see `layout/codes.py`."""
 
     @property
     def shape(self) -> Shape:

@@ -10,6 +10,7 @@ from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.kernels.interface import Kernels
+from anyshard.layout.codes import held_form
 from anyshard.layout.specs import TensorSpec, place
 from anyshard.model.balancing import Balancer
 from anyshard.state.param import Param, Unit, WeightGradients
@@ -41,10 +42,11 @@ class StageBuilder:
     def param(self, *names: str) -> Param:
         """Return the parameter that stacks this rank's boxes of the named tensors. A tied one exists once."""
         if names[0] not in self._params:
-            mesh, specs = self.mesh, [self.specs[name] for name in names]
+            mesh, specs = self.mesh, [held_form(self.specs[name]) for name in names]
             slots = tuple(place(spec, mesh.layout, mesh.at, self.tp.sequence_parallel) for spec in specs)
             parameter = nn.Parameter(torch.empty(0, device=mesh.device), specs[0].trainable)
-            self._params[names[0]] = Param(parameter, slots, torch.float32 if specs[0].role == "buffer" else None)
+            dtype = torch.uint8 if specs[0].bits else torch.float32 if specs[0].role == "buffer" else None
+            self._params[names[0]] = Param(parameter, slots, dtype)
         self.units[-1].params.append(self._params[names[0]])
         return self._params[names[0]]
 

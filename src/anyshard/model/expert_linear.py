@@ -11,28 +11,29 @@ from anyshard.config.architecture import Architecture
 from anyshard.kernels.fp8 import E4M3, Fp8, Quantized
 from anyshard.kernels.hashing import site_key
 from anyshard.kernels.interface import GroupedFp8, GroupedProducts, Groups
-from anyshard.layout.specs import Dim, Partial, TensorSpec
+from anyshard.layout.specs import Dim, Init, Partial, TensorSpec
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import ForwardContext
+from anyshard.model.lora import adapter_tensors, base_bits
+from anyshard.model.quantized_base import QuantizedMatrix
 from anyshard.state.param import Param
 
-_TARGETS = {"gate_up": {"gate", "up"}, "up": {"up"}, "down": {"down"}}
+_TARGETS = {"gate_up": ("gate", "up"), "up": ("up",), "down": ("down",)}
 """The LoRA targets that give a projection adapters. Gate and up have theirs together."""
 
 
 def expert_linear_tensors(a: Architecture, name: str, outputs: tuple[Dim, ...], inputs: Dim) -> list[TensorSpec]:
     assert a.experts is not None
     experts = Dim(a.experts.count, "ep", name="experts")
-    specs = [
-        TensorSpec(f"{name}.weight", (experts, *outputs, inputs), "matrix", "residual" if inputs.over else "projection")
-    ]
+    init: Init = "residual" if inputs.over else "projection"
+    weight = f"{name}.weight"
+    specs = [TensorSpec(weight, (experts, *outputs, inputs), "matrix", init, bits=base_bits(a, weight))]
     if a.mlp_bias:
         partial: Partial = "always" if inputs.over else None
         specs.append(TensorSpec(f"{name}.bias", (experts, *outputs), "bias", "zeros", partial=partial))
-    if a.lora and _TARGETS[name.rpartition(".")[2]] & set(a.lora.targets):
-        rank = Dim(a.lora.rank)
-        specs.append(TensorSpec(f"{name}.lora_a", (experts, rank, inputs), "adapter", "adapter", partial="always"))
-        specs.append(TensorSpec(f"{name}.lora_b", (experts, *outputs, rank), "adapter", "zeros", partial="always"))
+    if a.lora:
+        adapter = a.lora.adapter(name, a.lora.aims_at(_TARGETS[name.rpartition(".")[2]]))
+        specs += adapter_tensors(adapter, outputs, inputs, (experts,))
     return specs
 
 
@@ -55,6 +56,23 @@ class _Multiply(torch.autograd.Function):
         if of_bias:
             layer.add_bias_gradient(gradient, groups)
         return x_gradient, None, None, None, None, None
+
+
+class _QuantizedMultiply(torch.autograd.Function):
+    """Expands the matrices in each pass, and keeps nothing between them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, groups: Groups, layer: "ExpertLinear") -> Tensor:
+        ctx.groups, ctx.layer = groups, layer
+        return layer.grouped.multiply(x, layer.matrices(x.dtype), groups, _flat(bias))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        groups, layer, (of_x, of_bias, _, _) = ctx.groups, ctx.layer, ctx.needs_input_grad
+        x_gradient = layer.grouped.multiply(gradient, layer.matrices(gradient.dtype).mT, groups) if of_x else None
+        if of_bias:
+            layer.add_bias_gradient(gradient, groups)
+        return x_gradient, None, None, None
 
 
 class _Fp8Multiply(torch.autograd.Function):
@@ -92,13 +110,17 @@ class ExpertLinear(nn.Module):
         a, kernels = builder.architecture, builder.kernels
         self.grouped, self._queue = kernels.grouped, builder.weight_gradients
         self.weight, self._bias = builder.param(f"{name}.weight"), builder.optional(f"{name}.bias")
-        self._first_input = self.weight.slots[0].box.offset[-1]
+        spec = builder.specs[f"{name}.weight"]
+        self._quantized = QuantizedMatrix(self.weight, spec, kernels) if spec.bits else None
+        self._first_input = spec.box(builder.mesh.layout, builder.mesh.at).offset[-1]
         if self._first_input:
             # The ranks that split the input add up their results, so only the first adds the bias.
             self._bias = None
         self._down, self._up = builder.optional(f"{name}.lora_a"), builder.optional(f"{name}.lora_b")
         self._lora, self._dropout, self._site = a.lora, kernels.dropout, site_key(f"{name}.lora")
-        _, *outputs, inputs = builder.specs[f"{name}.weight"].shape
+        adapter = a.lora.adapter(name) if a.lora else None
+        self._scale = a.lora.scale(adapter) if a.lora and adapter else 0.0
+        _, *outputs, inputs = spec.shape
         covered = kernels.fp8 and kernels.fp8.covers(layer, a.num_layers, (math.prod(outputs), inputs))
         self._fp8, self._grouped_fp8 = kernels.fp8 if covered else None, kernels.grouped_fp8
 
@@ -111,7 +133,9 @@ class ExpertLinear(nn.Module):
         weight, bias = self.weight.parameter, self._bias.parameter if self._bias else None
         if self.weight.packed is not None:
             return self.grouped.multiply(x, self.weight.packed, groups, _flat(bias))
-        if self._fp8:
+        if self._quantized:
+            y = _QuantizedMultiply.apply(x, bias, groups, self)
+        elif self._fp8:
             y = _Fp8Multiply.apply(x, weight, bias, groups, self, weight.requires_grad and torch.is_grad_enabled())
         else:
             y = _Multiply.apply(x, weight, bias, self.weight, groups, self)
@@ -119,9 +143,13 @@ class ExpertLinear(nn.Module):
             if keys is not None and len(x):
                 x = self._dropout(x, self._lora.dropout, keys, self._site, self._first_input)
             low = _Multiply.apply(x, self._down.parameter, None, self._down, groups, self)
-            low = low * (self._lora.alpha / self._lora.rank)
+            low = low * self._scale
             y = y.add_(_Multiply.apply(low, self._up.parameter, None, self._up, groups, self))
         return y
+
+    def matrices(self, dtype: torch.dtype) -> Tensor:
+        """-> [experts, out, in]."""
+        return (self._quantized.values(dtype) if self._quantized else self.weight.parameter).flatten(1, -2)
 
     def submit_weight_gradient(
         self, products: GroupedProducts | GroupedFp8, param: Param, gradient: Any, x: Any, groups: Groups
@@ -151,11 +179,11 @@ class ExpertLinear(nn.Module):
         return self.weight.quantized
 
     def pack(self, packed: Callable[[Tensor], Any]) -> None:
-        """Multiply by a packed copy from now on, with the adapters merged in. For inference."""
-        matrices = self.weight.parameter.flatten(1, -2)
-        if self._lora and self._down and self._up:
+        """Multiply by a packed copy from now on, with the adapters merged in. For inference in float32."""
+        matrices = self.matrices(torch.float32).contiguous()
+        if self._down and self._up:
             up, down = self._up.parameter.flatten(1, -2), self._down.parameter
-            matrices = torch.baddbmm(matrices, up, down, alpha=self._lora.alpha / self._lora.rank)
+            matrices = torch.baddbmm(matrices, up, down, alpha=self._scale)
         self.weight.packed = packed(matrices)
 
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.config.architecture import Architecture
+from anyshard.errors import InputError
 from anyshard.kernels.fp8 import Fp8, Quantized, wide_type
-from anyshard.layout.specs import Dim, Partial, TensorSpec
+from anyshard.layout.specs import Dim, Init, Partial, TensorSpec
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import ForwardContext
-from anyshard.model.lora import Adapters
+from anyshard.model.lora import Adapters, adapter_tensors, base_bits
+from anyshard.model.quantized_base import QuantizedMatrix
 
 
 def linear_tensors(
@@ -21,14 +23,14 @@ def linear_tensors(
 
     targets: those of LoRA that give it an adapter, if not the last part of its name.
     """
-    specs = [TensorSpec(f"{name}.weight", (outputs, inputs), "matrix", "residual" if inputs.over else "projection")]
+    init: Init = "residual" if inputs.over else "projection"
+    specs = [TensorSpec(f"{name}.weight", (outputs, inputs), "matrix", init, bits=base_bits(a, f"{name}.weight"))]
     if bias:
         partial: Partial = "sequence_parallel" if inputs.over else None
         specs.append(TensorSpec(f"{name}.bias", (outputs,), "bias", "zeros", partial=partial))
-    if a.lora and any(target in a.lora.targets for target in targets or [name.rpartition(".")[2]]):
-        rank = Dim(a.lora.rank)
-        specs.append(TensorSpec(f"{name}.lora_a", (rank, inputs), "adapter", "adapter", partial="always"))
-        specs.append(TensorSpec(f"{name}.lora_b", (outputs, rank), "adapter", "zeros", partial="always"))
+    if a.lora:
+        adapter = a.lora.adapter(name, a.lora.aims_at(targets or [name.rpartition(".")[2]]))
+        specs += adapter_tensors(adapter, (outputs,), inputs)
     return specs
 
 
@@ -46,6 +48,21 @@ class _Multiply(torch.autograd.Function):
         if of_weight:
             layer.submit(lambda: layer.add_weight_gradient(gradient, x))
         return x_gradient, None, gradient.sum(0) if of_bias else None, None
+
+
+class _QuantizedMultiply(torch.autograd.Function):
+    """Expands the matrix in each pass, and keeps nothing between them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, matrix: QuantizedMatrix) -> Tensor:
+        ctx.matrix = matrix
+        return matrix.kernels.products.multiply(x, matrix.values(x.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        matrix, (of_x, of_bias, _) = ctx.matrix, ctx.needs_input_grad
+        x_gradient = matrix.kernels.products.multiply(gradient, matrix.values(gradient.dtype).T) if of_x else None
+        return x_gradient, gradient.sum(0) if of_bias else None, None
 
 
 class _Fp8Multiply(torch.autograd.Function):
@@ -86,8 +103,11 @@ class Linear(nn.Module):
         )
         self.param = builder.param(*(spec.name for spec in specs))
         self._bias = builder.optional(*(f"{name}.bias" for name in names))
-        self.widths = [slot.box.size[0] for slot in self.param.slots]
-        adapted = any(f"{name}.lora_a" in builder.specs for name in names)
+        self.widths = [spec.box(builder.mesh.layout, builder.mesh.at).size[0] for spec in specs]
+        if len({spec.bits for spec in specs}) > 1:
+            raise InputError(f"{', '.join(names)} are one product, and only some train whole; drop --lora-base-bits.")
+        self._quantized = QuantizedMatrix(self.param, specs[0], builder.kernels) if specs[0].bits else None
+        adapted = any(f"{name}.lora_b" in builder.specs for name in names)
         self._adapters = Adapters(builder, names, self.widths) if adapted else None
         self.products, fp8 = builder.kernels.products, builder.kernels.fp8
         shape = sum(spec.shape[0] for spec in specs), specs[0].shape[1]
@@ -110,7 +130,9 @@ class Linear(nn.Module):
         if self.param.packed is not None:
             return self.products.multiply(x, self.param.packed, bias)
         weight = self.param.parameter
-        if self._fp8 and x.shape[0]:
+        if self._quantized:
+            y = _QuantizedMultiply.apply(x, bias, self._quantized)
+        elif self._fp8 and x.shape[0]:
             y = _Fp8Multiply.apply(x, weight, bias, self, self._fp8, weight.requires_grad and torch.is_grad_enabled())
         else:
             y = _Multiply.apply(x, weight, bias, self)
@@ -131,12 +153,12 @@ class Linear(nn.Module):
         return self.param.quantized
 
     def pack(self, packed: Callable[[Tensor], Tensor]) -> None:
-        """Multiply by a packed copy from now on, with the adapters merged in. For inference."""
-        self.param.packed = packed(self.merged_weight())
+        """Multiply by a packed copy from now on, with the adapters merged in. For inference in float32."""
+        self.param.packed = packed(self.merged_weight(torch.float32))
 
-    def merged_weight(self) -> Tensor:
-        """Return the weight, or a copy of it with the adapters added. For inference."""
-        weight: Tensor = self.param.parameter
+    def merged_weight(self, dtype: torch.dtype) -> Tensor:
+        """Return the weight, or a copy of it with the adapters added. For inference. dtype: the model's."""
+        weight = self._quantized.values(dtype).contiguous() if self._quantized else self.param.parameter
         if self._adapters:
             self._adapters.merge_into(weight := weight.clone())
         return weight

@@ -6,6 +6,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.layout.specs import INPUT, OUTPUT, Dim, TensorSpec
 from anyshard.model.hosted.anatomy import HEAD_BIAS, anatomy_of
 from anyshard.model.hosted.tensors import class_tensors
+from anyshard.model.lora import frozen_under_lora
 from anyshard.model.norm import norm_tensors
 from anyshard.model.sublayer import sublayers_of
 from anyshard.model.token_rows import rows_name
@@ -24,7 +25,7 @@ def input_tensors(a: Architecture) -> list[TensorSpec]:
             specs.append(TensorSpec(f"{name}_embedding.weight", dims, "table", partial="sequence_parallel"))
     if a.embedding_norm:
         specs += norm_tensors(a, "embedding_norm", a.hidden_size)
-    return _frozen_under_lora(a, specs + _token_rows(a, EMBEDDING))
+    return frozen_under_lora(a, specs + _token_rows(a, EMBEDDING))
 
 
 def layer_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
@@ -36,7 +37,7 @@ def layer_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
     specs = [spec for name in norms for spec in norm_tensors(a, f"layers.{layer}.{name}", a.hidden_size)]
     for kind in sublayers_of(a, layer):
         specs += kind.tensors(a, layer)
-    return _frozen_under_lora(a, specs)
+    return frozen_under_lora(a, specs)
 
 
 def output_tensors(a: Architecture) -> list[TensorSpec]:
@@ -48,7 +49,7 @@ def output_tensors(a: Architecture) -> list[TensorSpec]:
     if a.lm_head and a.head_transform:
         specs += _dense("head_transform", width, width) + norm_tensors(a, "head_norm", width, partial=None)
         specs.append(TensorSpec("head.bias", (vocabulary_dim(a),), "bias", "zeros"))
-    specs = _frozen_under_lora(a, specs)
+    specs = frozen_under_lora(a, specs)
     if a.pooler:
         specs += _dense("pooler", width, width)
     if a.sentence_head:
@@ -67,7 +68,7 @@ def depth_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
     # Whole on every rank, it needs no collective, and sequence parallelism shares out its work.
     dims = Dim(width), Dim(2 * width)
     specs.append(TensorSpec(prefix + "merge.weight", dims, "matrix", "projection", partial="sequence_parallel"))
-    return _frozen_under_lora(a, specs)
+    return frozen_under_lora(a, specs)
 
 
 def model_tensors(a: Architecture) -> dict[str, TensorSpec]:
@@ -107,7 +108,7 @@ def _hosted_tensors(a: Architecture) -> dict[str, TensorSpec]:
     if a.lm_head and HEAD_BIAS in weights:
         last.append(TensorSpec(HEAD_BIAS, (vocabulary_dim(a),), "bias", "zeros"))
     placed = [replace(spec, used_in=(INPUT,)) for spec in first] + class_tensors(a)
-    placed = _frozen_under_lora(a, placed + [replace(spec, used_in=(OUTPUT,)) for spec in last])
+    placed = frozen_under_lora(a, placed + [replace(spec, used_in=(OUTPUT,)) for spec in last])
     specs: dict[str, TensorSpec] = {}
     for spec in placed + [replace(spec, used_in=(OUTPUT,)) for spec in _score_tensors(a)]:
         earlier = specs.get(spec.name)
@@ -136,10 +137,3 @@ def _token_rows(a: Architecture, table: str) -> list[TensorSpec]:
 def _dense(name: str, outputs: int, inputs: int) -> list[TensorSpec]:
     weight = TensorSpec(f"{name}.weight", (Dim(outputs), Dim(inputs)), "matrix")
     return [weight, TensorSpec(f"{name}.bias", (Dim(outputs),), "bias", "zeros")]
-
-
-def _frozen_under_lora(a: Architecture, specs: list[TensorSpec]) -> list[TensorSpec]:
-    if not a.lora:
-        return specs
-    frozen = [replace(spec, trainable=False) for spec in specs if spec.role != "adapter"]
-    return frozen + [spec for spec in specs if spec.role == "adapter"]

@@ -15,6 +15,7 @@ from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import LayerCost, ModelCost, PassCost
 from anyshard.cost.machine import Machine, Speeds
 from anyshard.cost.muon import MuonCost
+from anyshard.layout.specs import TensorSpec
 from anyshard.model.protocol import PricedModel
 from anyshard.optim.freezing import with_frozen
 from anyshard.planner.candidates import NOTHING_FIXED, Fixed
@@ -23,6 +24,7 @@ from anyshard.planner.freezing import frozen_costs
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES, host_bytes, rank_memory
 from anyshard.planner.muon import muon_cost
 from anyshard.planner.profile import Measurement, Profile
+from anyshard.planner.quantized import quantized_cost, quantized_layers
 from anyshard.planner.search import Plan, search
 from anyshard.planner.timing import with_sums
 
@@ -94,7 +96,12 @@ class Job:
             update_seconds=moved * per_byte,
             norm_seconds=4 * per_byte,
             muon=self._muon,
+            quantized=quantized_cost(self._quantized_layers, costs, on_cpu),
         )
+
+    @functools.cached_property
+    def _quantized_layers(self) -> list[TensorSpec]:
+        return quantized_layers(self.model.tensors().values())
 
     def memory(self, choice: Choice, on_cpu: bool) -> tuple[int, int]:
         """Return the estimated peak of the fullest rank in bytes, and the most that a rank offloads."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from anyshard.cost.layers import Elements, ModelCost
 from anyshard.pipeline.schedules import Action, actions_of_rank, build_schedule
 from anyshard.planner.choice import Choice, StageCost
+from anyshard.planner.quantized import saved_bytes
 
 CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES = 330 << 20, 2 << 30
 """Python and PyTorch; on a GPU, the CUDA context, the communicator of all ranks and the libraries' workspaces."""
@@ -65,6 +66,9 @@ def rank_memory(
             if choice.zero == 3:
                 whole_weights, in_blocks = min(whole_weights, passing), min(in_blocks, 2 * section + alone.parameters)
         weights = whole_weights + (weight_share if choice.zero == 3 else 0)
+        weight_bytes = weights * model.weight_bytes + in_blocks * model.copy_bytes
+        if model.quantized:
+            weight_bytes -= saved_bytes(model, choice, own, rank, whole_weights, in_blocks)
         gradients = whole_gradients + (updated if choice.zero >= 2 else 0)
         early, late = (
             _gloo_buffers(model, choice, own, rank, trainable) if on_cpu else (_nccl_buffers(model, choice, rank), 0.0)
@@ -78,10 +82,10 @@ def rank_memory(
             # Its matrices come when the activations are gone. NCCL's buffers stay.
             late = max(late, model.muon.working_bytes(layout, rank) + (0 if on_cpu else early))
         yield Memory(
-            weights=weights * model.weight_bytes + in_blocks * model.copy_bytes,
+            weights=weight_bytes,
             gradients=gradients * model.gradient_bytes + term,
             optimizer=state,
-            activations=activations,
+            activations=activations + (model.quantized.working_bytes if model.quantized else 0),
             buffers=max(early, late - activations),
             runtime=runtime_bytes,
         )

@@ -179,7 +179,7 @@ class _Search:
 
         def state(parameters: float, trainable: float, shards: float) -> float:
             per_trainable = model.gradient_bytes / (shards if zero >= 2 else 1) + on_device / shards
-            return parameters * model.weight_bytes / (shards if zero == 3 else 1) + trainable * per_trainable
+            return parameters * model.layer_bytes / (shards if zero == 3 else 1) + trainable * per_trainable
 
         expert_shards = max(shards / dataclasses.replace(layout, ep=model.ep).ep_copies, 1)
         total = 0.0

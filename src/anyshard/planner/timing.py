@@ -265,9 +265,7 @@ class Predictor:
             choice, Elements(stage.parameters, stage.trainable), stage.routed
         ):
             link = self._link(shards, stride)
-            gather += (
-                link.all_gather(self.model.weight_bytes * elements.parameters, shards) if choice.zero == 3 else 0.0
-            )
+            gather += link.all_gather(self.model.layer_bytes * elements.parameters, shards) if choice.zero == 3 else 0.0
             reduce += link.reduce_scatter(self.model.gradient_bytes * elements.trainable, shards)
         link = self._link(choice.shards, choice.layout.tp)
 

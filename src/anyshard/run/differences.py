@@ -74,7 +74,7 @@ def _adjustable(architecture: Architecture) -> dict[str, Any]:
         "mtp_loss_scaling_factor": architecture.prediction_loss,
     }
     values |= {flag: getattr(architecture.balancing, name) for name, flag in _BALANCING_FLAGS.items()}
-    return values | {f"lora_{name}": lora.get(name) for name in ("rank", "alpha", "dropout")}
+    return values | {f"lora_{name}": lora.get(name) for name in ("rank", "alpha", "dropout", "base_bits")}
 
 
 def _plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from anyshard.model.transformer import Transformer
 from anyshard.optim.freezing import with_frozen
 from anyshard.optim.groups import state_elements
 from anyshard.planner.memory import CPU_RUNTIME_BYTES, GPU_RUNTIME_BYTES
+from anyshard.planner.quantized import mean_bytes
 from anyshard.run.execution import Hardware, plan_execution
 
 _DOUBT = 1.25
@@ -51,7 +52,12 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
             routed = sum(spec.numel for spec in model.tensors().values() if spec.per_expert)
             apart = model.layout(flags.parallel, hardware.world_size).ep_copies
             elements = (parameters - routed) // shards + routed // max(shards, apart)
-            return elements * (4 if flags.precision.dtype_name == "float32" else 2) // model_ranks
+            return (
+                int(
+                    elements * mean_bytes(model.tensors().values(), 2 if flags.precision.dtype_name != "float32" else 4)
+                )
+                // model_ranks
+            )
         return plan_execution(flags, model.with_length(length), batch_size, hardware).memory_bytes - runtime
 
     if (total := needed(config, seq_length)) <= _DOUBT * present:
@@ -75,7 +81,9 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
         fits = (
             f"a model of about {parameters * share / 1e9:.3g} billion parameters would fit, where this one has "
             f"{parameters / 1e9:.3g}. It takes at least {math.ceil(model_ranks / share):,} such devices, for which "
-            "`anyshard plan` finds a layout" + ("" if architecture.lora or not trains else "; --lora-rank needs fewer")
+            "`anyshard plan` finds a layout"
+            + ("" if architecture.lora or not trains else "; --lora-rank needs fewer")
+            + ("; --lora-base-bits 4 needs fewer" if architecture.lora and not architecture.lora.base_bits else "")
         )
     raise InputError(
         f"the run needs about {(total + runtime) / 2**30:,.1f} GiB of memory for each process, and each has "

@@ -14,6 +14,7 @@ from anyshard.checkpoint.megatron.run_state import BALANCES_MICRO_BATCHES
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.data import DataConfig
+from anyshard.config.lora_flags import check_precision
 from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
 from anyshard.data.dataset import DataRequest, TrainingData, check_paths, open_data
@@ -122,6 +123,7 @@ def plan_run(
     progress = starting_progress(config, origin, grid_of(config.parallel, hardware.world_size).dp, notes)
     tokenizer, assets = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
     architecture = base_architecture(config, origin, tokenizer)
+    check_precision(architecture, config.precision.uses_fp8)
     progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
     assert progress.seq_length and progress.global_batch_size and progress.seed is not None
     # Whether the depths run follows from the data, which may take long to open. Their flags can be checked now.

@@ -13,6 +13,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.progress import Progress
 from anyshard.engine.engine import Engine, build_engine
+from anyshard.layout.codes import matrix_name
 from anyshard.layout.specs import weight_name
 from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
@@ -44,12 +45,12 @@ class Companion:
         return [
             held
             for held in outside(self.base, self.engine.parameters.owned(optimizer))
-            if weight_name(held.name) in own
+            if matrix_name(weight_name(held.name)) in own
         ]
 
 
 def outside(base: Base | None, held: list[Held]) -> list[Held]:
-    return [box for box in held if base is None or box.name not in base.tensors]
+    return [box for box in held if base is None or matrix_name(box.name) not in base.tensors]
 
 
 def base_for(

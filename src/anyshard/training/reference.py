@@ -51,8 +51,9 @@ def find_reference(plan: RunPlan) -> tuple[Checkpoint | None, Checkpoint, bool]:
     elif named:
         stored, is_base = open_checkpoint(named), False
     else:
-        is_base = bool(policy.lora) and not (origin and origin.architecture and origin.architecture.lora)
-        plain = dataclasses.replace(policy, lora=None) if is_base else policy
+        lora, came_with_adapters = policy.lora, bool(origin and origin.architecture and origin.architecture.lora)
+        is_base = lora is not None and not (lora.trained or came_with_adapters)
+        plain = dataclasses.replace(policy, lora=lora.base) if lora and is_base else policy
         return origin, dataclasses.replace(plan.source, architecture=plain), is_base
     found = stored.architecture
     if not (found and stored.pieces and found.causal and found.lm_head):

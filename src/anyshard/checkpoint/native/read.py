@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.native.index import BOX_FIELDS, Json, page_reader
 from anyshard.checkpoint.native.manifest import MANIFEST, MAX_MANIFEST_BYTES, file_in, read_manifest
+from anyshard.checkpoint.quantized_base import without_codes
 from anyshard.checkpoint.stored import Base, Checkpoint, Piece, by_name, copy_from_pieces
 from anyshard.checkpoint.tensorfile import DTYPES, MAX_HEADER_BYTES, Entry, checksum, read_box, read_range
 from anyshard.config.architecture import Architecture
@@ -42,7 +43,7 @@ def open_native(folder: AnyPath) -> Checkpoint:
                 companion.check_files(rank, ranks)
 
         architecture, progress = manifest["architecture"], manifest["progress"]
-        return Checkpoint(
+        stored = Checkpoint(
             format=FORMAT,
             path=folder,
             architecture=None if architecture is None else Architecture.from_json(architecture),
@@ -59,6 +60,7 @@ def open_native(folder: AnyPath) -> Checkpoint:
             companions=companions,
             check_files=check_files,
         )
+        return without_codes(stored)
 
 
 def verify_checkpoint(checkpoint: Checkpoint, rank: int = 0, ranks: int = 1) -> None:

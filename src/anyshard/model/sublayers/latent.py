@@ -4,6 +4,7 @@ The down projections and their norms are whole on every tensor-parallel rank. Th
 """
 
 import dataclasses
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -90,7 +91,7 @@ class LatentAttention(Sublayer):
             )
         if isinstance(context.attend, LatentCache):
             latents = torch.cat([compressed[:, None], shared_key], dim=2)
-            mixed = context.attend.over_latents(query, latents, self._expansion, layout)
+            mixed = context.attend.over_latents(query, latents, partial(self._expansion, query.dtype), layout)
         else:
             expanded = self.key_value(compressed, context).unflatten(1, (self._count, -1))
             plain, value = expanded.split([self._head_dim - self._latent.rotated_dim, self._latent.value_dim], dim=2)
@@ -117,9 +118,9 @@ class LatentAttention(Sublayer):
             parts = list(self._tp.copy_to_region(torch.cat(parts, dim=1), tokens).split(widths, dim=1))
         return [part.contiguous() for part in parts]
 
-    def _expansion(self) -> Tensor:
+    def _expansion(self, dtype: torch.dtype) -> Tensor:
         """-> [heads, plain key channels + value channels, latent channels]."""
-        return self.key_value.merged_weight().unflatten(0, (self._count, -1))
+        return self.key_value.merged_weight(dtype).unflatten(0, (self._count, -1))
 
 
 def _settings(a: Architecture) -> Latent:
