@@ -9,6 +9,7 @@ import torch
 
 import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
+from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.quantized_base import as_computed, with_codes
 from anyshard.config.lora import Lora
 from anyshard.kernels.quantized_base import dequantize, quantize
@@ -134,8 +135,8 @@ def test_a_stored_sample_opens():
     assert stored.transformer.lora.base_bits == 4
     assert stored.transformer.lora.trained == ("embedding.weight",)
     weight = stored.read("layers.0.query.weight")
-    assert weight.std() > 0.1
-    torch.testing.assert_close(weight, rounded(weight, 4), atol=2e-6, rtol=0)
+    drawn = Initializer(stored.progress.seed, 0.2).new_model(stored.transformer).read("layers.0.query.weight")
+    torch.testing.assert_close(weight, rounded(drawn, 4), atol=2e-6, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ class Lora:
     """Devices hold the frozen matrices of the blocks in 4 or 8 bits."""
 
     def __post_init__(self) -> None:
-        if self.base_bits not in (None, 4, 8) or min(each.rank for each in (self, *self.adapters)) < 1:
+        if self.base_bits not in (None, 4, 8) or 0 in (self.rank, *(each.rank for each in self.adapters)):
             raise InputError("the model's adapters have a rank of 0, or a base of other than 4 or 8 bits.")
 
     def adapter(self, module: str, targeted: bool = True) -> Adapter | None:

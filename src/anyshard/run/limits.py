@@ -52,12 +52,8 @@ def check_fits(config: TrainConfig, model: Transformer, batch_size: int, hardwar
             routed = sum(spec.numel for spec in model.tensors().values() if spec.per_expert)
             apart = model.layout(flags.parallel, hardware.world_size).ep_copies
             elements = (parameters - routed) // shards + routed // max(shards, apart)
-            return (
-                int(
-                    elements * mean_bytes(model.tensors().values(), 2 if flags.precision.dtype_name != "float32" else 4)
-                )
-                // model_ranks
-            )
+            each = mean_bytes(model.tensors().values(), 4 if flags.precision.dtype_name == "float32" else 2)
+            return int(elements * each) // model_ranks
         return plan_execution(flags, model.with_length(length), batch_size, hardware).memory_bytes - runtime
 
     if (total := needed(config, seq_length)) <= _DOUBT * present:
