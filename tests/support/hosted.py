@@ -156,12 +156,18 @@ def tiny_config(model_type, **changes):
     return kind(**(_shrunk(kind()) | changes))
 
 
+def auto_class(config):
+    """Return the class that a release is saved by: with its towers, if it has any."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
+
+
 def tiny_model(model_type, seed=0, **changes):
     """Return the model in float32, in evaluation mode. `changes` go to its config."""
-    from transformers import AutoModelForCausalLM
-
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **changes), dtype=torch.float32)
+    config = tiny_config(model_type, **changes)
+    model = auto_class(config).from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and tensor.numel():
             noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed + zlib.crc32(name.encode())))

@@ -53,7 +53,8 @@ def find_value_model(plan: RunPlan, config: RlConfig) -> tuple[Checkpoint | None
         return stored, stored if plan.load_optimizer else dataclasses.replace(stored, progress=None)
     start, source = origin, plan.source
     if path := config.value.value_model or config.rl.reward_model:
-        start = source = open_scorer("--value-model" if config.value.value_model else "--reward-model", path)
+        flag = "--value-model" if config.value.value_model else "--reward-model"
+        start = source = open_scorer(flag, path, implementation=config.model.implementation)
         _check_reads_the_policy(source, plan)
     a = source.transformer.trunk
     architecture = dataclasses.replace(

@@ -24,6 +24,7 @@ from anyshard.comm.group import Group
 from anyshard.comm.world import World
 from anyshard.config.alignment import RlConfig
 from anyshard.config.data import TokenizerConfig
+from anyshard.config.hosted import AUTO, Implementation
 from anyshard.data.sample import Row, Sample
 from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.engine.loader import micro_batches
@@ -100,8 +101,8 @@ def _as_number(value: Any) -> float:
         return math.nan
 
 
-def open_scorer(flag: str, path: str) -> Checkpoint:
-    stored = open_checkpoint(path)
+def open_scorer(flag: str, path: str, *, implementation: Implementation = AUTO) -> Checkpoint:
+    stored = open_checkpoint(path, implementation=implementation)
     if not (stored.architecture and stored.architecture.causal and stored.pieces):
         raise InputError(
             f"{flag} {path} is no decoder with weights; train one with `anyshard train --objective reward`."
@@ -110,7 +111,7 @@ def open_scorer(flag: str, path: str) -> Checkpoint:
 
 
 def open_reward_model(plan: RunPlan, path: str) -> Checkpoint:
-    stored = open_scorer("--reward-model", path)
+    stored = open_scorer("--reward-model", path, implementation=plan.config.model.implementation)
     if not stored.transformer.score_head:
         raise InputError(
             f"--reward-model {path} has no score head; train one with `anyshard train --objective reward`."

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.hosted.identify import differing_keys
+from anyshard.checkpoint.implementation import alike
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.errors import InputError
@@ -19,7 +21,7 @@ _BLOCK_ELEMENTS = 1 << 22
 
 def averaged(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoint:
     """Return a checkpoint of weights alone, with the first one's settings and tokenizer. Adapters are merged first."""
-    sources, total = [merged(source) for source in sources], math.fsum(weights)
+    sources, total = alike([merged(source) for source in sources]), math.fsum(weights)
     first, shares = sources[0], [weight / total for weight in weights]
     for other in sources[1:]:
         _check_same_model(first, other)
@@ -65,9 +67,11 @@ def _copy_mean(holders: Sequence[tuple[Checkpoint, float]], name: str, offset: f
 def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
     ours, theirs, problems = first.architecture, other.architecture, []
     if ours and theirs:
-        idle = ours.idle_fields(theirs) | {"norm_plus_one", "max_positions"}
+        idle = ours.idle_fields(theirs) | {"norm_plus_one", "max_positions", "hosted"}
         pairs = ((field.name, *(getattr(a, field.name) for a in (ours, theirs))) for field in dataclasses.fields(ours))
         problems = [f"{name} is {a!s:.80} against {b!s:.80}" for name, a, b in pairs if a != b and name not in idle]
+        if ours.hosted and theirs.hosted:
+            problems += differing_keys(ours.hosted, theirs.hosted)
     for name in dict.fromkeys(first.weight_names + other.weight_names):
         a, b = (list(side.shape(name)) if name in side.pieces else "missing" for side in (first, other))
         if a != b:

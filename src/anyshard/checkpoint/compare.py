@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.implementation import alike
 from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import CARRIED, Checkpoint
 from anyshard.layout.boxes import Box, Shape
@@ -28,6 +29,7 @@ def compare_weights(first: Checkpoint, second: Checkpoint) -> list[Difference]:
     A 16-bit run has two sets of weights. Its master weights are compared, unless the other checkpoint has 16-bit ones.
     Adapters are merged, unless both have some.
     """
+    first, second = alike([first, second])
     if not all(side.architecture and side.architecture.lora for side in (first, second)):
         first, second = merged(first), merged(second)
     differences = []

@@ -35,6 +35,11 @@ def convert(
     """Write a new folder. `progress` is told the bytes written so far, and about how many there will be."""
     if config.use_ema:
         source, config = averaged_weights(source), dataclasses.replace(config, no_load_optim=True)
+    if source.architecture and source.architecture.hosted and config.to not in ("hf", "peft", "anyshard"):
+        raise InputError(
+            f"Megatron has no equal of the layers of {source.path}, which are those of transformers. "
+            "If its family is built in, add --model-impl native; else use --to hf."
+        )
     source = _converted_parts(source, config)
     source.check_understood(config.ignore_checkpoint_args, source.has_optimizer)
     source = without_padding(source, config.true_vocab_size)

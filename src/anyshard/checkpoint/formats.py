@@ -5,10 +5,12 @@ from pathlib import Path
 
 from anyshard.checkpoint.base import with_base
 from anyshard.checkpoint.huggingface.read import is_huggingface, open_huggingface
+from anyshard.checkpoint.implementation import as_implemented, implementation_of, with_trust
 from anyshard.checkpoint.megatron.read import is_megatron, open_megatron
 from anyshard.checkpoint.native.folder import TRACKER, is_native, iteration_folder, iterations_in, tracked_iteration
 from anyshard.checkpoint.native.read import open_native
 from anyshard.checkpoint.stored import Checkpoint
+from anyshard.config.hosted import AUTO, Implementation
 from anyshard.config.run import CheckpointStep
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.store.paths import AnyPath, path_of
@@ -20,21 +22,29 @@ def holds_checkpoint(path: AnyPath) -> bool:
     return found or is_huggingface(path) or is_megatron(path)
 
 
-def open_checkpoint(path: str | AnyPath, iteration: CheckpointStep | None = None) -> Checkpoint:
+def open_checkpoint(
+    path: str | AnyPath, iteration: CheckpointStep | None = None, *, implementation: Implementation = AUTO
+) -> Checkpoint:
     """Open a run's newest checkpoint, one iteration's folder, or a Hugging Face model by folder or name."""
     if isinstance(iteration, str):
-        newest = _open_own(path)
+        newest = _open_own(path, None, implementation)
         if newest.progress is None or newest.progress.best_iteration is None:
             raise InputError(f"--ckpt-step best needs a run that was trained with --keep-best, which {path} was not.")
         path, iteration = newest.path.parent, newest.progress.best_iteration
-    return with_base(_open_own(path, iteration), _open_own)
+    own = with_trust(_open_own(path, iteration, implementation), implementation.trust_remote_code)
+    return as_implemented(_with_base(own), implementation)
 
 
 def open_companion(checkpoint: Checkpoint, role: str) -> Checkpoint:
-    return with_base(checkpoint.companions[role], _open_own)
+    return _with_base(with_trust(checkpoint.companions[role], implementation_of(checkpoint).trust_remote_code))
 
 
-def _open_own(path: str | AnyPath, iteration: int | None = None) -> Checkpoint:
+def _with_base(checkpoint: Checkpoint) -> Checkpoint:
+    same = implementation_of(checkpoint)
+    return with_base(checkpoint, lambda place: as_implemented(_open_own(place, None, same), same))
+
+
+def _open_own(path: str | AnyPath, iteration: int | None, implementation: Implementation) -> Checkpoint:
     folder = path_of(path)
     if is_native(folder):
         return open_native(folder)
@@ -49,27 +59,31 @@ def _open_own(path: str | AnyPath, iteration: int | None = None) -> Checkpoint:
     if is_megatron(folder):
         return open_megatron(folder, iteration)
     if is_huggingface(folder) or (not folder.exists() and _looks_like_model_name(str(path))):
-        return open_huggingface(str(path))
+        return open_huggingface(str(path), implementation=implementation)
     problem = "holds no checkpoint" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
     raise InputError(f"{path} {problem}; give the folder of an anyshard, Megatron or Hugging Face checkpoint.")
 
 
 def whole_checkpoints(
-    path: AnyPath, iteration: CheckpointStep | None, warn: Callable[[str], None]
+    path: AnyPath,
+    iteration: CheckpointStep | None,
+    warn: Callable[[str], None],
+    *,
+    implementation: Implementation = AUTO,
 ) -> Iterator[Checkpoint]:
     """Yield the checkpoints that a resume may use, best first, passing over those that show damage when opened.
 
     The caller asks for the next one if it finds damage while reading. A chosen iteration has no stand-in.
     """
     if iteration is not None or not _is_native_run(path):
-        yield open_checkpoint(path, iteration)
+        yield open_checkpoint(path, iteration, implementation=implementation)
         return
     if tracked_iteration(path) is None:
         warn(f"{path / TRACKER} is missing or damaged; using the newest checkpoint in the folder.")
     damage = []
     for candidate in _newest_first(path):
         try:
-            checkpoint = open_checkpoint(path, candidate)
+            checkpoint = open_checkpoint(path, candidate, implementation=implementation)
         except DamagedCheckpointError as error:
             damage.append(str(error))
             warn(f"{error} Trying an earlier checkpoint; nothing is deleted.")

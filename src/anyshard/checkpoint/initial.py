@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyshard.checkpoint.hosted.initial import class_pieces
 from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece
 from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import STATE_KINDS
@@ -42,6 +43,8 @@ class Initializer:
 
     def new_model(self, architecture: Architecture) -> Checkpoint:
         pieces = {name: [self._piece(architecture, spec)] for name, spec in model_tensors(architecture).items()}
+        if architecture.hosted:
+            pieces |= class_pieces(architecture, self.seed)
         return Checkpoint("new", Path("the new model"), architecture, pieces)
 
     def extend(self, stored: Checkpoint, architecture: Architecture) -> Checkpoint:

@@ -76,6 +76,8 @@ class Checkpoint:
     unmatched_arguments: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     unmatched_updates: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """Those of its model, and of its optimizer, that are known and have no equal here, each with the reason."""
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
+    """What a user should know of how it was read."""
     base: Base | None = None
     companions: Mapping[str, "Checkpoint"] = field(default_factory=dict)
     """The run's other models by role, such as PPO's value model. `formats.open_companion` makes one readable."""

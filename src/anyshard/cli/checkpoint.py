@@ -8,13 +8,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, get_args
 
 from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.convert import AverageConfig, ConvertConfig, Format
 from anyshard.config.fields import Section, flag, settings_of
 from anyshard.config.flags import from_argv, normalize, split_flags
+from anyshard.config.hosted import Implementation
 from anyshard.config.run import CheckpointStep, step_flag
 from anyshard.errors import InputError
 from anyshard.signals import interruptible
@@ -33,6 +34,7 @@ class ReadFlags(Section):
 
     ckpt_step: CheckpointStep | None = step_flag("This iteration, not the newest.")
     json: bool = flag(False, "Print JSON.")
+    implementation: Implementation = field(default_factory=Implementation, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,14 @@ class DiffFlags(Section):
 
     true_vocab_size: int | None = flag(None, "Compare only this many rows of the vocabulary.", low=1)
     json: bool = flag(False, "Print JSON.")
+    implementation: Implementation = field(default_factory=Implementation, kw_only=True)
 
 
 def inspect(path: str, flags: ReadFlags) -> int:
     """Print the format, layout, iteration and architecture."""
     from anyshard.checkpoint.ema import has_average
-    from anyshard.checkpoint.formats import open_checkpoint
 
-    checkpoint = open_checkpoint(path, flags.ckpt_step)
+    checkpoint = _open(path, flags.implementation, flags.ckpt_step)
     checkpoint.check_files(0, 1)
     progress, layout, names = checkpoint.progress, checkpoint.layout, checkpoint.weight_names
     dtype = checkpoint.compute_dtype or (checkpoint.dtype(names[0]) if names else None)
@@ -75,18 +77,21 @@ def inspect(path: str, flags: ReadFlags) -> int:
         return 0
     facts |= {"layout": str(layout), "parameters": f"{facts['parameters']:,}"}
     architecture: Any = facts.pop("architecture") or {}
+    if hosted := architecture.get("hosted"):
+        # The other fields mean nothing for a class of transformers.
+        own = {name: architecture[name] for name in ("vocab_size", "tied", "lm_head", "score_head", "lora")}
+        architecture = {"implementation": "transformers", "remote_code": hosted["remote_code"]} | hosted["config"] | own
     for table in (facts, architecture):
-        print(*(f"{name:<24}{value}" for name, value in table.items() if value not in (None, ())), "", sep="\n")
+        print(*(f"{name:<23} {value}" for name, value in table.items() if value not in (None, ())), "", sep="\n")
     return 0
 
 
 def verify(path: str, flags: ReadFlags) -> int:
     """Check every byte; exit 0 only if the checkpoint is whole."""
-    from anyshard.checkpoint.formats import open_checkpoint
     from anyshard.checkpoint.megatron.read import FORMATS, check_archives
     from anyshard.checkpoint.native.read import verify_checkpoint
 
-    checkpoint = open_checkpoint(path, flags.ckpt_step)
+    checkpoint = _open(path, flags.implementation, flags.ckpt_step)
     if checkpoint.format in FORMATS:
         check_archives(checkpoint)
     verify_checkpoint(checkpoint)
@@ -102,9 +107,8 @@ def diff(first: str, second: str, flags: DiffFlags) -> int:
     """Compare the weights of two checkpoints; exit 0 if they are equal, else 1."""
     from anyshard.checkpoint.compare import compare_weights
     from anyshard.checkpoint.convert import without_padding
-    from anyshard.checkpoint.formats import open_checkpoint
 
-    sides = [without_padding(open_checkpoint(path), flags.true_vocab_size) for path in (first, second)]
+    sides = [without_padding(_open(path, flags.implementation), flags.true_vocab_size) for path in (first, second)]
     differences = compare_weights(*sides)
     # JSON has no infinity.
     gaps = [min(difference.max_abs_diff, sys.float_info.max) for difference in differences]
@@ -126,10 +130,9 @@ def diff(first: str, second: str, flags: DiffFlags) -> int:
 def convert(source: str, destination: str, config: ConvertConfig) -> int:
     """Write a checkpoint in another format or layout."""
     from anyshard.checkpoint.destination import check_destination
-    from anyshard.checkpoint.formats import open_checkpoint
 
     check_destination(path_of(destination))
-    checkpoint = open_checkpoint(source, config.ckpt_step)
+    checkpoint = _open(source, config.implementation, config.ckpt_step)
     return _write(checkpoint, destination, config, f"{checkpoint.format} to {config.to}")
 
 
@@ -139,12 +142,11 @@ def average(paths: Sequence[str], config: AverageConfig) -> int:
     from anyshard.checkpoint.convert import without_padding
     from anyshard.checkpoint.destination import check_destination
     from anyshard.checkpoint.ema import averaged_weights
-    from anyshard.checkpoint.formats import open_checkpoint
 
     weights = config.weights_for(len(paths))
     assert config.output
     check_destination(path_of(config.output))
-    sources = [without_padding(open_checkpoint(path), config.true_vocab_size) for path in paths]
+    sources = [without_padding(_open(path, config.implementation), config.true_vocab_size) for path in paths]
     sources = [averaged_weights(source) if config.use_ema else source for source in sources]
     for source in sources:
         source.check_understood(config.ignore_checkpoint_args)
@@ -153,6 +155,15 @@ def average(paths: Sequence[str], config: AverageConfig) -> int:
             raise InputError(f"{source.path} holds no weights; name checkpoints that have some.")
     written = ConvertConfig(to=config.to, dtype=config.dtype)
     return _write(averaged(sources, weights), config.output, written, f"mean of {len(paths)}")
+
+
+def _open(path: str, implementation: Implementation, step: CheckpointStep | None = None) -> "Checkpoint":
+    from anyshard.checkpoint.formats import open_checkpoint
+
+    checkpoint = open_checkpoint(path, step, implementation=implementation)
+    for note in checkpoint.notes:
+        warn(note)
+    return checkpoint
 
 
 def _write(checkpoint: "Checkpoint", destination: str, config: ConvertConfig, title: str) -> int:

@@ -1,9 +1,10 @@
 """The flags of `anyshard checkpoint convert` and `average`."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
+from anyshard.config.hosted import Implementation
 from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag, use_ema_flag
 from anyshard.errors import InputError
 
@@ -69,6 +70,7 @@ class ConvertConfig(Section):
     moe_grouped_gemm: bool | None = flag(
         None, "Order the distributed optimizer's buffers as grouped experts do. Default: as the source."
     )
+    implementation: Implementation = field(default_factory=Implementation)
 
     def check(self) -> None:
         if self.merge_lora and self.to == "peft":
@@ -95,6 +97,7 @@ class AverageConfig(Section):
     true_vocab_size: int | None = flag(None, "Drop the vocabulary's padding rows beyond this.", low=1)
     ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     use_ema: bool = use_ema_flag()
+    implementation: Implementation = field(default_factory=Implementation, kw_only=True)
 
     def weights_for(self, checkpoints: int) -> tuple[float, ...]:
         """Return a weight for each, having checked the line."""

@@ -10,6 +10,7 @@ from anyshard.config.attention import AttentionConfig
 from anyshard.config.delta import DeltaConfig
 from anyshard.config.experts import ExpertConfig
 from anyshard.config.fields import Section, dashed, defaults_tagged, flag
+from anyshard.config.hosted import Implementation
 from anyshard.config.lora_flags import check_modules_to_save, with_lora_flags
 from anyshard.config.prediction import PredictionConfig
 from anyshard.config.upcycling import UpcyclingConfig
@@ -135,6 +136,7 @@ class ModelConfig(Section):
     lora_targets: tuple[str, ...] = flag(
         (), f"all-linear, or any of {', '.join(Lora.targets)}, or their names in PEFT. Default: stored, or those seven."
     )
+    implementation: Implementation = dataclasses.field(default_factory=Implementation, kw_only=True)
     attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig, kw_only=True)
     delta: DeltaConfig = dataclasses.field(default_factory=DeltaConfig, kw_only=True)
     experts: ExpertConfig = dataclasses.field(default_factory=ExpertConfig, kw_only=True)
@@ -246,7 +248,7 @@ class ModelConfig(Section):
         a = self.experts.with_experts(Architecture(**(defaults | stated)))
         a = self.delta.with_delta(a)
         norm_first = a.embedding_norm and a.positions == "learned" and a.block != "post_norm"
-        return self._with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
+        return self.with_adapters(dataclasses.replace(a, norm_before_positions=norm_first))
 
     def adapt_architecture(self, stored: Architecture, source: str, stored_wins: bool) -> Architecture:
         """Apply the flags to a stored model. Only dropout, the reach of positions and upcycling may change it."""
@@ -267,8 +269,8 @@ class ModelConfig(Section):
                 f"the flags contradict the model in {source}: {'; '.join(conflicts)}. "
                 "Drop them, or add --use-checkpoint-args."
             )
-        return self._with_adapters(dataclasses.replace(stored, **changes))
+        return self.with_adapters(dataclasses.replace(stored, **changes))
 
-    def _with_adapters(self, architecture: Architecture) -> Architecture:
+    def with_adapters(self, architecture: Architecture) -> Architecture:
         sizes = self.lora_rank, self.lora_alpha, self.lora_dropout
         return with_lora_flags(architecture, *sizes, self.lora_targets, self.lora_modules_to_save, self.lora_base_bits)

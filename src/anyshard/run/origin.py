@@ -53,15 +53,24 @@ def _origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origi
     elif load and flags.load and (holds_checkpoint(load) or (load != save and not flags.pretrained_checkpoint)):
         if not load.exists():
             raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
-        for checkpoint in whole_checkpoints(path_of(flags.load), flags.ckpt_step, warn):
+        for checkpoint in whole_checkpoints(
+            path_of(flags.load), flags.ckpt_step, warn, implementation=config.model.implementation
+        ):
             yield _as_flags_say(config, checkpoint)
     elif flags.pretrained_checkpoint:
-        checkpoint = _without_padding(config, open_checkpoint(flags.pretrained_checkpoint, flags.ckpt_step))
+        checkpoint = _without_padding(
+            config,
+            open_checkpoint(flags.pretrained_checkpoint, flags.ckpt_step, implementation=config.model.implementation),
+        )
         yield Origin(averaged_weights(checkpoint) if flags.use_ema else checkpoint)
     elif flags.exit_on_missing_checkpoint or flags.ckpt_step is not None:
         raise InputError(f"there is no checkpoint to load in {flags.load or flags.save or '--load'}; check the path.")
     else:
-        yield Origin(open_huggingface(config.model.hf_model) if config.model.hf_model else None)
+        yield Origin(
+            open_huggingface(config.model.hf_model, implementation=config.model.implementation)
+            if config.model.hf_model
+            else None
+        )
 
 
 def start_identity(config: TrainConfig) -> dict[str, Any]:
@@ -119,7 +128,12 @@ def _origins_in_save(
     flags, start = config.checkpoint, start_identity(config)
     # Flags that qualify --load belong to the first start, unless this very folder is what they ask for.
     qualified = load in (save, None) and not start["restart"] and not flags.pretrained_checkpoint
-    for checkpoint in whole_checkpoints(path_of(flags.save or save), flags.ckpt_step if qualified else None, warn):
+    for checkpoint in whole_checkpoints(
+        path_of(flags.save or save),
+        flags.ckpt_step if qualified else None,
+        warn,
+        implementation=config.model.implementation,
+    ):
         starts = checkpoint.progress.run.get("starts", []) if checkpoint.progress else []
         if load == save and not start["restart"]:
             known = True
@@ -132,7 +146,7 @@ def _origins_in_save(
         elif known:
             yield Origin(checkpoint, checkpoint.progress, found_in_save=load != save)
         elif load and load.parent == save and not start["restart"]:
-            yield _as_flags_say(config, open_checkpoint(load))
+            yield _as_flags_say(config, open_checkpoint(load, implementation=config.model.implementation))
             return
         else:
             how = f"did not start with --{start['restart']}" if load == save else "started from another model"
@@ -177,6 +191,8 @@ def _for_upcycling(config: TrainConfig, origin: Origin) -> Origin:
     stored, flags = origin.checkpoint, config.checkpoint
     if stored is None:
         raise InputError("--moe-use-upcycling needs a dense model to start from; give --load or --hf-model.")
+    if stored.transformer.hosted:
+        return origin
     if stored.transformer.experts:
         if not (origin.progress or stored.settings.get("moe_use_upcycling")):
             raise InputError(f"the model in {stored.path} has experts already; drop --moe-use-upcycling.")

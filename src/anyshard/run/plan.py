@@ -15,6 +15,7 @@ from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.data import DataConfig
 from anyshard.config.lora_flags import check_precision
+from anyshard.config.model import ModelConfig
 from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
 from anyshard.data.dataset import DataRequest, TrainingData, check_paths, open_data
@@ -36,6 +37,7 @@ from anyshard.run.depths import export_warnings, on_devices, with_depths
 from anyshard.run.differences import differences
 from anyshard.run.execution import Execution, Hardware, plan_execution
 from anyshard.run.freezing import with_freezing
+from anyshard.run.hosted import adapted
 from anyshard.run.length import BatchSizes
 from anyshard.run.limits import check_fits
 from anyshard.run.lr_schedule import check_length, with_schedule
@@ -141,6 +143,7 @@ def plan_run(
     data = _open_data(config, origin, tokenizer, architecture, progress, sizes, whole, opener)
     _check_no_prefix(architecture, data.objective == "prefix-lm")
     warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
+    warnings += origin.checkpoint.notes if origin.checkpoint else ()
     assets = with_class_names(assets, data.label_names)
     if tokenizer and trains:
         tokenizer.add_stops(data.stop_ids)
@@ -199,7 +202,7 @@ def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
 
 def _origin_without_weights(config: TrainConfig) -> Origin:
     if config.model.hf_model and not (config.checkpoint.load or config.checkpoint.save):
-        stored, assets = huggingface_assets(config.model.hf_model)
+        stored, assets = huggingface_assets(config.model.hf_model, implementation=config.model.implementation)
         return Origin(dataclasses.replace(Initializer(0).new_model(stored), assets=assets))
     return next(candidate_origins(config, lambda warning: None))
 
@@ -227,6 +230,8 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
     """Return the model before an objective chooses its heads."""
     checkpoint = origin.checkpoint
     if checkpoint is None:
+        if config.model.implementation.model_impl == "transformers":
+            raise InputError("--model-impl transformers needs a class; give --hf-model a folder with a config.json.")
         vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
         architecture = config.model.new_architecture(vocab_size or 1, config.data.seq_length)
         if not vocab_size:
@@ -235,7 +240,8 @@ def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer 
     with_optimizer = origin.load_optimizer and origin.progress is not None
     checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args, with_optimizer)
     stored_wins = config.checkpoint.use_checkpoint_args
-    architecture = config.model.adapt_architecture(checkpoint.transformer, str(checkpoint.path), stored_wins)
+    adapt = adapted if checkpoint.transformer.hosted else ModelConfig.adapt_architecture
+    architecture = adapt(config.model, checkpoint.transformer, str(checkpoint.path), stored_wins)
     # Only added tokens grow the embedding. Any other excess means the wrong tokenizer, which the data will show.
     beyond = range(architecture.vocab_size, tokenizer.vocab_size if tokenizer else 0)
     if tokenizer and beyond and set(tokenizer.vocabulary.added().values()).issuperset(beyond):

@@ -28,8 +28,12 @@ _ACTIVATIONS = {
 }
 
 
+class NotBuiltInError(InputError):
+    """A config may be right, but the built-in layers cannot compute it."""
+
+
 def unsupported(key: str, value: Any, next_step: str = "") -> InputError:
-    return InputError(f"{key} is {value!r:.200}, which anyshard does not support. {next_step}".rstrip())
+    return NotBuiltInError(f"{key} is {value!r:.200}, which the built-in layers do not support. {next_step}".rstrip())
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,25 @@ from typing import cast
 
 import torch
 
+from anyshard.checkpoint.hosted.identify import identify
+from anyshard.checkpoint.hosted.read import read_hosted, untrained
 from anyshard.checkpoint.huggingface.depths import copy_views, depth_views, stored_depths, why_not_held
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert
 from anyshard.checkpoint.huggingface.families import FAMILIES
-from anyshard.checkpoint.huggingface.family import Family, Json, Rows
+from anyshard.checkpoint.huggingface.family import Family, Json, NotBuiltInError, Rows
 from anyshard.checkpoint.huggingface.files import CONFIG, locate, read_assets, read_json, weight_files
 from anyshard.checkpoint.huggingface.heads import read_heads
-from anyshard.checkpoint.huggingface.quantized import expanded, scheme_of
+from anyshard.checkpoint.huggingface.quantized import Scheme, expanded, scheme_of
 from anyshard.checkpoint.huggingface.tensors import Stored, tensors_in
-from anyshard.checkpoint.huggingface.wrapper import WRAPPERS, text_config, unwrapped_name, wrapper_of
+from anyshard.checkpoint.huggingface.wrapper import TEXT_CONFIG, WRAPPERS, text_config, unwrapped_name, wrapper_of
 from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece, by_name
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
+from anyshard.config.hosted import AUTO, Implementation
 from anyshard.errors import DamagedCheckpointError, InputError
 from anyshard.layout.boxes import Box, Shape
-from anyshard.store.paths import AnyPath
+from anyshard.model.hosted.classes import CAUSAL
+from anyshard.store.paths import AnyPath, path_of
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
@@ -31,17 +35,54 @@ def is_huggingface(path: AnyPath) -> bool:
     return (path / CONFIG).is_file()
 
 
-def open_huggingface(name_or_folder: str) -> Checkpoint:
+def open_huggingface(name_or_folder: str, *, implementation: Implementation = AUTO) -> Checkpoint:
     """Open a folder, or NAME[@REVISION] on the hub. A folder with a config and no weights has no pieces."""
-    folder = locate(name_or_folder, weights=True, check=_check_config)
-    family, config = _read_family(folder)
-    with _naming_config(folder):
-        scheme = scheme_of(config)
+
+    def check(folder: AnyPath) -> None:
+        from_stored(folder, config := read_json(folder / CONFIG), {}, implementation, name_or_folder)
+        _scheme(folder, config)
+
+    folder = locate(name_or_folder, weights=True, check=check)
+    config = read_json(folder / CONFIG)
+    scheme = _scheme(folder, config)
     stored = {name: tensor for file in weight_files(folder) for name, tensor in tensors_in(file)}
-    stored, carried = _text_and_rest(folder, family, expanded(stored, scheme))
+    checkpoint = from_stored(folder, config, expanded(stored, scheme), implementation, name_or_folder)
+    return dataclasses.replace(checkpoint, assets=read_assets(folder))
+
+
+def from_stored(
+    folder: AnyPath, config: Json, stored: Mapping[str, Stored], implementation: Implementation, name: str = ""
+) -> Checkpoint:
+    """Return the model that a config.json and the tensors beside it describe. name: the model's on the hub, if any."""
+    wanted, trusted, why = implementation.model_impl, implementation.trust_remote_code, ""
+    own_code = trusted and CAUSAL in str(config.get("auto_map"))
+    if wanted == "native" or (wanted == "auto" and not own_code and _is_built_in(config)):
+        try:
+            return _built_in(folder, config, stored)
+        except NotBuiltInError as error:
+            if wanted == "native":
+                raise InputError(f"{error} Without --model-impl native, transformers' class may serve.") from None
+            why = f"{error} "
+    place = name if name and not path_of(name).exists() else str(folder.resolve())
+    try:
+        with _naming_config(folder):
+            hosted = identify(config, place, trusted)
+            architecture = untrained(config, hosted)
+    except InputError as error:
+        raise InputError(f"{why}{error}") from None
+    checkpoint = read_hosted(folder, config, hosted, stored) if stored else Checkpoint("hf", folder, architecture, {})
+    notes = [f"{why}So the class of transformers runs."] if why else []
+    return dataclasses.replace(checkpoint, notes=(*notes, *checkpoint.notes))
+
+
+def _built_in(folder: AnyPath, whole: Json, stored: Mapping[str, Stored]) -> Checkpoint:
+    family, config = _read_family(folder, whole)
+    with _naming_config(folder):
+        family.read_config(config)
+    stored, carried = _text_and_rest(folder, family, wrapper_of(whole) is not None, stored)
     if not stored:
-        return Checkpoint("hf", folder, _architecture(folder, family, config, None), {}, assets=read_assets(folder))
-    config |= _settle_tying(family, config, stored)
+        return Checkpoint("hf", folder, _architecture(folder, family, config, None), {})
+    config = config | _settle_tying(family, config, stored)
     architecture = _architecture(folder, family, config, {name: tensor.shape for name, tensor in stored.items()})
     if architecture.num_layers > len(stored):
         raise DamagedCheckpointError(f"{folder} has too few tensors for the {architecture.num_layers} layers it names.")
@@ -50,7 +91,7 @@ def open_huggingface(name_or_folder: str) -> Checkpoint:
         raise DamagedCheckpointError(f"{folder} has no router for the {experts.count} experts that its {CONFIG} names.")
     carried |= {name: stored.pop(name) for name in stored_depths(family, architecture.num_layers, stored)[1]}
     pieces = by_name(_pieces(folder, family, family.views(architecture, stored), stored)) | _carried_pieces(carried)
-    return indexed_by_expert(Checkpoint("hf", folder, architecture, pieces, assets=read_assets(folder)))
+    return indexed_by_expert(Checkpoint("hf", folder, architecture, pieces))
 
 
 def with_carried_depths(source: Checkpoint) -> Checkpoint:
@@ -60,7 +101,7 @@ def with_carried_depths(source: Checkpoint) -> Checkpoint:
     """
     a, names = source.transformer, {name.removeprefix(CARRIED) for name in source.carried_names}
     family = FAMILIES.get(a.family or "")
-    depths, own = stored_depths(family, a.num_layers, names) if family else (0, [])
+    depths, own = stored_depths(family, a.num_layers, names) if family and not a.hosted else (0, [])
     if not (family and depths):
         return source
     a, stored = dataclasses.replace(a, prediction_depths=depths), {}
@@ -81,24 +122,33 @@ def with_carried_depths(source: Checkpoint) -> Checkpoint:
     return indexed_by_expert(dataclasses.replace(source, architecture=a, pieces=others | pieces))
 
 
-def huggingface_assets(name_or_folder: str) -> tuple[Architecture, dict[str, bytes]]:
+def huggingface_assets(
+    name_or_folder: str, *, implementation: Implementation = AUTO
+) -> tuple[Architecture, dict[str, bytes]]:
     """Return the model, with the heads that its config names, and its tokenizer's files. No weights are fetched."""
     folder = locate(name_or_folder, weights=False)
-    return _architecture(folder, *_read_family(folder), None), read_assets(folder)
+    model = from_stored(folder, read_json(folder / CONFIG), {}, implementation, name_or_folder)
+    return model.transformer, read_assets(folder)
 
 
-def _check_config(folder: AnyPath) -> None:
-    family, config = _read_family(folder)
+def _is_built_in(config: Json) -> bool:
+    return str(config.get("model_type")) in (*FAMILIES, *WRAPPERS)
+
+
+def _scheme(folder: AnyPath, config: Json) -> Scheme | None:
+    """A wrapper may say at either level how it is quantized."""
+    text, outer = config.get(TEXT_CONFIG), config.get("quantization_config")
+    if isinstance(text, dict):
+        config = config | text | {"quantization_config": outer or text.get("quantization_config")}
     with _naming_config(folder):
-        scheme_of(config)
-        Architecture(**family.read_config(config))
+        return scheme_of(config)
 
 
 def _text_and_rest(
-    folder: AnyPath, family: Family, stored: Mapping[str, Stored]
+    folder: AnyPath, family: Family, wrapped: bool, stored: Mapping[str, Stored]
 ) -> tuple[dict[str, Stored], dict[str, Stored]]:
     """Return the tensors of the text model, named as if it stood alone, and those of a wrapper around it."""
-    wrapped, text, rest = wrapper_of(read_json(folder / CONFIG)), {}, {}
+    text, rest = {}, {}
     for name, tensor in stored.items():
         own = unwrapped_name(family, name) if wrapped else name
         if own is None:
@@ -116,17 +166,13 @@ def _carried_pieces(stored: Mapping[str, Stored]) -> dict[str, list[Piece]]:
     )
 
 
-def _read_family(folder: AnyPath) -> tuple[Family, Json]:
+def _read_family(folder: AnyPath, config: Json) -> tuple[Family, Json]:
     """Of a wrapper, return its text model's."""
-    config = read_json(folder / CONFIG)
     with _naming_config(folder):
         config = text_config(config)
     if (model_type := str(config.get("model_type"))) not in FAMILIES:
         known = ", ".join([*FAMILIES, *WRAPPERS])
-        raise InputError(
-            f"{folder / CONFIG}: model_type {model_type:.80} is not supported; anyshard has {known}. "
-            "Train it as a module of your own (docs/own-models.md), or add its family (docs/families.md)."
-        )
+        raise NotBuiltInError(f"{folder / CONFIG}: model_type {model_type:.80} is not built in; anyshard has {known}.")
     return FAMILIES[model_type], config
 
 
@@ -141,7 +187,7 @@ def _naming_config(folder: AnyPath) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{folder / CONFIG}: {error}") from None
+        raise type(error)(f"{folder / CONFIG}: {error}") from None
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise InputError(f"{folder / CONFIG} has a value of the wrong kind ({error}); correct it.") from None
 

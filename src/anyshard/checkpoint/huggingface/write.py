@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor
 
 from anyshard.checkpoint.destination import new_folder
+from anyshard.checkpoint.hosted.lazy import Assembled, Lazy
+from anyshard.checkpoint.hosted.write import check_hosted_exportable, code_files, hosted_export
 from anyshard.checkpoint.huggingface.carrying import carrying, text_prefix
 from anyshard.checkpoint.huggingface.choice import caveats, choose_family
 from anyshard.checkpoint.huggingface.depths import copy_views, depth_config, depth_views, why_not_held
@@ -26,10 +27,12 @@ from anyshard.checkpoint.tensorfile import TensorFileWriter
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.layout.boxes import Box, Shape
 from anyshard.model.tensors import EMBEDDING, model_tensors
 from anyshard.store.paths import AnyPath, lies_in
 
 MAX_SHARD_BYTES = 5_000_000_000
+_SLAB_ELEMENTS = 1 << 22
 _STALE_KEYS = (
     "auto_map",
     "quantization_config",
@@ -50,7 +53,10 @@ class _ShiftedGain(View):
 
 def check_exportable(architecture: Architecture) -> None:
     """Raise InputError, naming the setting, if no family of transformers computes this model."""
-    choose_family(replace(architecture, lora=None))
+    if architecture.hosted:
+        check_hosted_exportable(replace(architecture, lora=None))
+    else:
+        choose_family(replace(architecture, lora=None))
 
 
 def lost_depths(architecture: Architecture) -> str | None:
@@ -103,36 +109,16 @@ def write_huggingface(
     max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
     """Write tensor by tensor, calling `progress` with the size of each. Without `dtype`, each keeps its own."""
-    source = merged(indexed_by_expert(source))
-    architecture = source.architecture
-    if architecture is None:
-        raise InputError(f"{source.path} holds a model that is not anyshard's transformer, so it has no family.")
-    if missing := [name for name in model_tensors(architecture) if name not in source.pieces]:
-        raise DamagedCheckpointError(f"{source.path} has no weights to export for {missing[0]}.")
-    family, exported = choose_family(architecture)
-    for caveat in caveats(family, architecture, exported):
-        logging.getLogger(__name__).warning(f"warning: {caveat}")
-    if warning := lost_depths(architecture):
-        logging.getLogger(__name__).warning(f"warning: {warning}")
-    original = json_asset(source, CONFIG)
-    beside = carrying(source, family, original)
-    views = {beside.name(name): view for name, view in huggingface_views(architecture).items()}
-    dtypes = {name: _dtype(source, name, view, dtype) for name, view in views.items()}
-    for name, view in beside.views.items():
-        if beside.name(name) not in views:
-            views[beside.name(name)], dtypes[beside.name(name)] = view, source.dtype(view.parts[0].name)
-    sizes = {name: math.prod(view.shape) * dtypes[name].itemsize for name, view in views.items()}
-    shards = _shards(sizes, max_shard_bytes)
+    tensors, config = exported(source, dtype)
+    sizes = {name: tensor.numel() * tensor.dtype.itemsize for name, tensor in tensors.items()}
+    shards, hosted = _shards(sizes, max_shard_bytes), source.transformer.hosted
     with new_folder(destination) as folder:
-        config = _config(family, exported, source, dtype or source.dtype(EMBEDDING))
-        if beside.wrapper:
-            outer = {key: value for key, value in original.items() if key not in _STALE_KEYS}
-            config = beside.wrapper.outer_config(outer, config, exported)
-        write_assets(folder, source)
+        write_assets(folder, replace(source, assets={**source.assets, **code_files(hosted)}) if hosted else source)
         for shard, names in shards.items():
-            with TensorFileWriter(folder / shard, {name: (views[name].shape, dtypes[name]) for name in names}) as file:
+            declared = {name: (tuple(tensors[name].shape), tensors[name].dtype) for name in names}
+            with TensorFileWriter(folder / shard, declared) as file:
                 for name in file.entries:
-                    file.write_slabs(name, (export_tensor(source, slab, dtypes[name]) for slab in slabs(views[name])))
+                    file.write_slabs(name, map(tensors[name].read, _slabs(declared[name][0])))
                     if progress:
                         progress(sizes[name])
         if len(shards) > 1:
@@ -140,6 +126,56 @@ def write_huggingface(
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
             write_json(folder / (SAFETENSORS + INDEX_SUFFIX), index)
         write_json(folder / CONFIG, config)
+
+
+def exported(source: Checkpoint, dtype: torch.dtype | None) -> tuple[dict[str, Lazy], Json]:
+    """Return the tensors of the export by their stored names, and its config.json. Nothing is read."""
+    source = merged(indexed_by_expert(source))
+    architecture, original = source.architecture, json_asset(source, CONFIG)
+    if architecture is None:
+        raise InputError(f"{source.path} holds a model that is not anyshard's transformer, so it has no family.")
+    if missing := [name for name in model_tensors(architecture) if name not in source.pieces]:
+        raise DamagedCheckpointError(f"{source.path} has no weights to export for {missing[0]}.")
+    if architecture.hosted:
+        return hosted_export(source, original, _hosted_ids(source, original), dtype)
+    family, stated = choose_family(architecture)
+    for caveat in caveats(family, architecture, stated):
+        logging.getLogger(__name__).warning(f"warning: {caveat}")
+    if warning := lost_depths(architecture):
+        logging.getLogger(__name__).warning(f"warning: {warning}")
+    beside = carrying(source, family, original)
+    tensors = {
+        beside.name(name): _lazy(source, view, _dtype(source, name, view, dtype))
+        for name, view in huggingface_views(architecture).items()
+    }
+    for name, view in beside.views.items():
+        tensors.setdefault(beside.name(name), _lazy(source, view, source.dtype(view.parts[0].name)))
+    config = _config(family, stated, source, dtype or source.dtype(EMBEDDING))
+    if beside.wrapper:
+        outer = {key: value for key, value in original.items() if key not in _STALE_KEYS}
+        config = beside.wrapper.outer_config(outer, config, stated)
+    return tensors, config
+
+
+def _lazy(source: Checkpoint, view: View, dtype: torch.dtype) -> Lazy:
+    parts, whole = slabs(view), Box.whole(view.shape)
+
+    def read(box: Box) -> Tensor:
+        if len(parts) == 1:
+            return export_tensor(source, view, dtype)[box.within(whole)]
+        inside = box.narrow(0, range(1)).within(whole)
+        experts = [export_tensor(source, parts[index], dtype)[inside] for index in box.along(0)]
+        return torch.cat(experts) if len(experts) > 1 else experts[0]
+
+    return Assembled.of(view.shape, dtype, read)
+
+
+def _slabs(shape: Shape) -> list[Box]:
+    """A stack of large matrices, such as a layer's experts, is written one by one."""
+    whole = Box.whole(shape)
+    if len(shape) < 3 or whole.numel < _SLAB_ELEMENTS:
+        return [whole]
+    return [whole.narrow(0, range(index, index + 1)) for index in range(shape[0])]
 
 
 def _dtype(source: Checkpoint, name: str, view: View, wanted: torch.dtype | None) -> torch.dtype:
@@ -177,6 +213,12 @@ def _config(family: Family, architecture: Architecture, source: Checkpoint, dtyp
 
 def exported_pad_id(source: Checkpoint) -> int | None:
     return _special_ids(source, text_config(json_asset(source, CONFIG)), source.transformer.vocab_size)["pad_token_id"]
+
+
+def _hosted_ids(source: Checkpoint, original: Json) -> Json:
+    """Return the end token, which a run may have changed. A class may compute with the other ids, so they stay."""
+    end = original.get("eos_token_id")
+    return {} if end is None else {"eos_token_id": end}
 
 
 def _special_ids(source: Checkpoint, original: Json, vocab_size: int) -> Json:

@@ -61,7 +61,6 @@ UNSUPPORTED = {
         "fim_* curriculum_* data_efficiency_* random_ltd no_data_sharding legacy_tokenizer "
         "phase_transition_iterations multiple_validation_sets allow_ambiguous_pad_tokens"
     ),
-    "anyshard never runs code that comes with a model": "trust_remote_code",
     "put the blend on the command line or in a --config file": "data_args_path per_split_data_args_path",
     "this kind of checkpoint is not supported; see --save-interval, --keep-last and `anyshard checkpoint convert`": (
         "non_persistent_* ckpt_convert_* replication* no_use_tokenizer_model_from_checkpoint_args"
