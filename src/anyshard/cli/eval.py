@@ -5,6 +5,7 @@ import json
 
 from anyshard.cli.usage import ONLY_FOR_TRAINING, JsonFlag, Usage, names_of, print_help, wants_help
 from anyshard.config.data import DataConfig, TokenizerConfig
+from anyshard.config.losses import DistillationConfig
 from anyshard.config.model import ModelConfig
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.planner import PlannerConfig
@@ -20,6 +21,7 @@ USAGE = Usage(
         *("eval_iters", "eval_global_batch_size", "full_validation", "global_batch_size", "seed", "dialect"),
         *("bf16", "fp16", "dry_run", "quiet"),
         *names_of(TokenizerConfig, DataConfig, PreferenceConfig, ParallelConfig, PlannerConfig) - ONLY_FOR_TRAINING,
+        *names_of(DistillationConfig),
     },
 )
 # These describe the stored model once more, or stretch its positions.

@@ -18,8 +18,9 @@ from anyshard.config.progress import MAX_BATCH_DIMENSION
 from anyshard.errors import InputError
 
 ObjectiveName = Literal[
-    "causal", "sft", "prefix-lm", "span-corruption", "masked-lm", "classification", "reward", "dpo", "orpo", "simpo"
-]
+    "causal", "sft", "prefix-lm", "span-corruption", "masked-lm", "classification", "reward", "dpo", "orpo", "simpo",
+    "kto", "distill",
+]  # fmt: skip
 PAIRWISE = ("reward", "dpo", "orpo", "simpo")
 """The objectives whose samples are a chosen and a rejected answer."""
 TokenizerType = Literal[

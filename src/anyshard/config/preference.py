@@ -21,6 +21,9 @@ class PreferenceConfig(Section):
     orpo_beta: float = flag(0.1, "The weight of ORPO's odds ratio, beside the chosen answer's cross-entropy.", low=0)
     simpo_beta: float = flag(2.0, "Turns an answer's mean log-probability into SimPO's reward.", low=1e-9)
     simpo_gamma: float = flag(1.0, "By how much the chosen answer's reward should exceed the other's.", low=0)
+    kto_beta: float = flag(0.1, "How strongly KTO holds the policy to the reference model.", low=1e-9)
+    kto_desirable_weight: float = flag(1.0, "Multiplies KTO's loss on good answers.", low=0)
+    kto_undesirable_weight: float = flag(1.0, "Multiplies KTO's loss on bad answers.", low=0)
 
     def check(self) -> None:
         if self.dpo_loss == "ipo" and self.dpo_label_smoothing:

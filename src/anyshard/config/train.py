@@ -8,6 +8,7 @@ from typing import Any, Self
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.config.fields import flatten
 from anyshard.config.flags import argv_layers, from_values, normalize, repeated_flags
+from anyshard.config.losses import DistillationConfig, LossConfig
 from anyshard.config.machines import MachinesConfig
 from anyshard.config.megatron.reading import ACCEPTED, LaunchLine
 from anyshard.config.model import ModelConfig
@@ -26,6 +27,8 @@ class TrainConfig:
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     preference: PreferenceConfig = field(default_factory=PreferenceConfig)
+    losses: LossConfig = field(default_factory=LossConfig, kw_only=True)
+    distillation: DistillationConfig = field(default_factory=DistillationConfig, kw_only=True)
     run: RunConfig = field(default_factory=RunConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)

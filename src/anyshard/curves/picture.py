@@ -24,6 +24,7 @@ _OPTIONAL_PANELS = {
     "seq_load_balancing_loss": "balancing loss per sequence",
     "global_load_balancing_loss": "balancing loss over the step",
     "pooled_load_balancing_loss": "balancing loss over all layers",
+    "z_loss": "z-loss",
     "router_z_loss": "router z-loss",
     "mtp_1_loss": "loss of the first extra prediction depth",
 }

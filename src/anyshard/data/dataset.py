@@ -169,7 +169,7 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None, request: DataRequ
     data.notes += [f"{name}: {note}" for name, ledger in data.ledgers.items() for note in ledger.notes()]
     data.notes += doubtful_weights(config)
     data.notes += objective_notes(config, every, objective)
-    if megatron and objective in ("masked-lm", "classification", *PAIRWISE):
+    if megatron and objective in ("masked-lm", "classification", "kto", *PAIRWISE):
         data.notes.append(f"Megatron's order is not reproduced for {objective}; the samples follow anyshard's.")
         megatron = False
     recipe = Recipe(config, tokenizer, objective, request.seq_length, request.seed, request.vocab_size, request.encoder)

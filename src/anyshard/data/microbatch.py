@@ -66,6 +66,8 @@ class MicroBatch:
     """The place of its first sample in the step. The others follow it."""
     sources: Iterable[str] = dataclasses.field(default=(), kw_only=True)
     """`Sample.source` of each sample, in order."""
+    teacher_states: Tensor | None = dataclasses.field(default=None, kw_only=True)
+    """[this context-parallel rank's scored, the teacher's h]: in distillation, what the teacher's logits come from."""
     scored_on_host: np.ndarray = dataclasses.field(kw_only=True)
     """`scored`, for cutting it without asking the device."""
     weights_on_host: np.ndarray = dataclasses.field(kw_only=True)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -95,7 +96,7 @@ def automatic_layout(config: TrainConfig) -> Iterator[TrainConfig]:
     """Yield the flags to run with: under --auto-layout the planner's, else those given."""
     seat = seat_from_environment(os.environ)
     if not config.planner.auto_layout:
-        yield config
+        yield config if seat else _with_ranks_for_teacher(config)
     elif seat is None or config.run.dry_run:
         yield config.replace(**_settings(config, seat))
     else:
@@ -110,6 +111,13 @@ def automatic_layout(config: TrainConfig) -> Iterator[TrainConfig]:
         with contextlib.closing(World(config.parallel)) as world:
             chosen = world.host.together(lambda: None if world.rank else _settings(config, seat))
             yield config.replace(**world.host.broadcast_json(chosen, 0))
+
+
+def _with_ranks_for_teacher(config: TrainConfig) -> TrainConfig:
+    """By default a job has the fewest processes that both the student's and the teacher's layout allow."""
+    flags, fewest = config.distillation, config.parallel.fewest_ranks
+    ranks = math.lcm(fewest, (flags.teacher_pp or 1) * math.lcm(flags.teacher_tp or 1, flags.teacher_ep or 1))
+    return config if config.parallel.nproc_per_node or ranks == fewest else config.replace(nproc_per_node=ranks)
 
 
 def _settings(config: TrainConfig, seat: Seat | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from anyshard.comm.collectives import summed
 from anyshard.kernels.hashing import site_key
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context_parallel import TokenShare
+from anyshard.model.divergence import Target, distillation_losses
 from anyshard.model.linear import Linear
 from anyshard.model.norm import optional_norm
 from anyshard.model.tensors import EMBEDDING
@@ -88,6 +89,17 @@ class Output:
         own, z_weights = weights[self.share.scored], self._take_z_weights()
         terms, self._readings.statistics[1.0, False] = self._logits.cross_entropies(own, loss_scale, z_weights)
         return summed(self.share.group, terms.sum())
+
+    def distillation(self, target: Target, weights: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Return the loss, as `cross_entropy` does, and the divergences: [scored], which have no gradient."""
+        own, z_weights = weights[self.share.scored], self._take_z_weights()
+        terms, divergences, statistics = distillation_losses(self._logits, target, own, loss_scale, z_weights)
+        self._readings.statistics[1.0, False] = statistics
+        return summed(self.share.group, terms.sum()), self.share.join_scored(divergences)
+
+    def features(self) -> Tensor:
+        """-> [own scored, h]: what the output matrix multiplies, on this context-parallel rank."""
+        return self._logits.hidden
 
     def cross_entropy_by_depth(self, weights: Tensor, loss_scale: float = 1.0) -> Tensor:
         """weights: [1 + depths, scored] -> [1 + depths]: `cross_entropy`, and the same of each extra depth.

@@ -66,9 +66,10 @@ class VocabParallelHead:
             best.append(ids.gather(0, values.argmax(dim=0, keepdim=True))[0])
         return torch.cat(best) if best else hidden.new_zeros(0, dtype=torch.long)
 
-    def chunks(self, hidden: Tensor) -> list[slice]:
-        """Cut the tokens evenly, and alike on every rank."""
-        return self.kernels.logit_blocks.chunks(len(hidden), -(-self.size // self.group.size), hidden.element_size())
+    def chunks(self, hidden: Tensor, sets: int = 1) -> list[slice]:
+        """Cut the tokens evenly, and alike on every rank. sets: how many sets of logits exist at once."""
+        rows = -(-self.size // self.group.size)
+        return self.kernels.logit_blocks.chunks(len(hidden), rows, sets * hidden.element_size())
 
     @property
     def size(self) -> int:
@@ -104,9 +105,7 @@ class VocabParallelHead:
         for param in self.params:
             if param.gradient is not None:
                 param.zeroed_gradient()
-                announce, param.on_gradient = param.on_gradient, None
-                param.gradient_added()
-                param.on_gradient = announce
+                param.gradient_added(announce=False)
         return self.group.all_reduce(hidden_gradient)
 
 

@@ -59,6 +59,7 @@ class Classification:
             logits = pad_sequence(choices, batch_first=True, padding_value=-torch.inf)
         return {
             "loss": F.cross_entropy(logits, labels, reduction="sum") * per["loss"],
+            "by_sample": F.cross_entropy(logits.detach(), labels, reduction="none"),
             "accuracy": (logits.argmax(dim=1) == labels).sum() * per["accuracy"],
         }
 

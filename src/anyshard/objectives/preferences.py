@@ -47,7 +47,7 @@ class PairwiseReward:
         chosen, rejected = self._scorer(output, batch).view(-1, 2).unbind(1)
         margin = chosen - rejected
         values = {"loss": -F.logsigmoid(margin), "accuracy": margin > 0, "margin": margin}
-        return {name: value.sum() * per[name] for name, value in values.items()}
+        return _summed(values, per)
 
 
 class Dpo:
@@ -60,16 +60,7 @@ class Dpo:
         self._reference, self._config = reference, config
 
     def prepare(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-        """The reference has the policy's grid of ranks, so its results arise on just the ranks that need them."""
-        prepared = []
-
-        def note(output: Output, batch: MicroBatch) -> None:
-            log_probs = output.log_probs()
-            by_token = log_probs.new_zeros(len(batch.tokens)).index_copy_(0, batch.scored, log_probs)
-            prepared.append(dataclasses.replace(batch, extras={**batch.extras, "reference_log_probs": by_token}))
-
-        self._reference(batches, note)
-        return prepared or batches
+        return with_reference_log_probs(self._reference, batches)
 
     def counts(self, batch: MicroBatch) -> Mapping[str, float]:
         return dict.fromkeys(self.metrics, len(batch.rows_per_sample))
@@ -77,7 +68,7 @@ class Dpo:
     def shares(
         self, output: Output, batch: MicroBatch, per: Mapping[str, Tensor], loss_scale: float
     ) -> Mapping[str, Tensor]:
-        sums, lengths = _by_answer(output.log_probs() - batch.extras["reference_log_probs"][batch.scored], batch)
+        sums, lengths = log_ratios(output, batch).view(-1, 2), _lengths(batch)
         return _shares(preference_loss(sums, lengths, self._config), self._config.dpo_beta * sums, per)
 
 
@@ -115,17 +106,37 @@ class SimPo(_WithoutReference):
         return _shares(-F.logsigmoid(rewards[:, 0] - rewards[:, 1] - self._config.simpo_gamma), rewards, per)
 
 
-def _by_answer(values: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-    """[scored] -> each answer's sum, and its length: [pairs, 2]."""
-    by_row = values.new_zeros(len(batch.last_tokens))
-    sums, lengths = (by_row.index_add(0, batch.scored_rows, each) for each in (values, torch.ones_like(values)))
-    return sums.view(-1, 2), lengths.view(-1, 2)
+def with_reference_log_probs(reference: Forward, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+    """The reference has the policy's grid of ranks, so its results arise on just the ranks that need them."""
+    prepared = []
+
+    def note(output: Output, batch: MicroBatch) -> None:
+        log_probs = output.log_probs()
+        by_token = log_probs.new_zeros(len(batch.tokens)).index_copy_(0, batch.scored, log_probs)
+        prepared.append(dataclasses.replace(batch, extras={**batch.extras, "reference_log_probs": by_token}))
+
+    reference(batches, note)
+    return prepared or batches
+
+
+def log_ratios(output: Output, batch: MicroBatch) -> Tensor:
+    """-> [rows]: the log of policy over reference, for each whole answer."""
+    return _by_row(output.log_probs() - batch.extras["reference_log_probs"][batch.scored], batch)
+
+
+def _by_row(values: Tensor, batch: MicroBatch) -> Tensor:
+    """[scored] -> [rows]"""
+    return values.new_zeros(len(batch.last_tokens)).index_add(0, batch.scored_rows, values)
+
+
+def _lengths(batch: MicroBatch) -> Tensor:
+    """-> [pairs, 2]"""
+    return _by_row(torch.ones_like(batch.weights), batch).view(-1, 2)
 
 
 def _mean_log_probs(output: Output, batch: MicroBatch) -> Tensor:
     """-> [pairs, 2]"""
-    sums, lengths = _by_answer(output.log_probs(), batch)
-    return sums / lengths.clamp(min=1)
+    return _by_row(output.log_probs(), batch).view(-1, 2) / _lengths(batch).clamp(min=1)
 
 
 def _shares(losses: Tensor, rewards: Tensor, per: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -133,7 +144,12 @@ def _shares(losses: Tensor, rewards: Tensor, per: Mapping[str, Tensor]) -> dict[
     chosen, rejected = rewards.unbind(1)
     values = {"loss": losses, "accuracy": chosen > rejected, "margin": chosen - rejected}
     values |= {"chosen_reward": chosen, "rejected_reward": rejected}
-    return {name: value.sum() * per[name] for name, value in values.items()}
+    return _summed(values, per)
+
+
+def _summed(values: Mapping[str, Tensor], per: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """values: each [pairs]."""
+    return {name: value.sum() * per[name] for name, value in values.items()} | {"by_sample": values["loss"].detach()}
 
 
 def preference_loss(gains: Tensor, lengths: Tensor, config: PreferenceConfig) -> Tensor:

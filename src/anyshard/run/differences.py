@@ -6,11 +6,13 @@ from typing import Any
 from anyshard.config.architecture import Architecture
 from anyshard.config.experts import LOSSES
 from anyshard.config.fields import dashed, defaults_tagged, flatten
+from anyshard.config.losses import TEACHER_LAYOUT_FLAGS
 from anyshard.config.train import TrainConfig
 from anyshard.run.origin import Origin
 
 _NO_EFFECT_ON_RESULTS = ("parallel", "layouts", "planner", "machines", "checkpoint", "log")
 _ANNOUNCED_OR_IDLE = {
+    *TEACHER_LAYOUT_FLAGS,
     *("train_iters", "train_samples", "epochs", "global_batch_size", "seed", "data_order", "dialect"),
     *("exit_interval", "exit_duration_in_mins", "kill_switch_path", "dry_run", "data_cache_path"),
     *("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler", "log_completions"),
@@ -18,7 +20,7 @@ _ANNOUNCED_OR_IDLE = {
 }
 _CHANGING_BITS = (
     *("bitwise", "tensor_model_parallel_size", "context_parallel_size", "micro_batch_size", "sequence_parallel"),
-    *("expert_model_parallel_size", "threads", "kernels", "compile"),
+    *("expert_model_parallel_size", "threads", "kernels", "compile", "teacher_tp", "teacher_ep"),
 )
 _MODEL_FLAGS = {"max_positions": "max_position_embeddings", "rope_base": "rotary_base", "rope_scaling": "rope_type"}
 _BALANCING_FLAGS = {
@@ -56,7 +58,9 @@ def _compared(config: TrainConfig) -> dict[str, Any]:
             for name in flatten(getattr(config, section)):
                 del flags[name]
     # Where these are not given, the checkpoint's hold.
-    kept = {*flatten(config.schedule), *flatten(config.tokenizer), "seq_length"} - {"chat_template_kwargs"}
+    kept = {*flatten(config.schedule), *flatten(config.tokenizer), "seq_length", "teacher_model"} - {
+        "chat_template_kwargs"
+    }
     return {
         name: value
         for name, value in flags.items()

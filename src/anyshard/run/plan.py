@@ -40,10 +40,12 @@ from anyshard.run.freezing import with_freezing
 from anyshard.run.hosted import adapted
 from anyshard.run.length import BatchSizes
 from anyshard.run.limits import check_fits
+from anyshard.run.losses import check_loss_flags, check_verdicts
 from anyshard.run.lr_schedule import check_length, with_schedule
 from anyshard.run.origin import Origin, candidate_origins, restart_warnings, resumed_as
 from anyshard.run.param_groups import check_optimizer
 from anyshard.run.resume import completed, starting_progress, with_optimizer
+from anyshard.run.teacher import TeacherPlan, beside_teacher, plan_teacher
 from anyshard.run.weights import starting_weights
 
 DEFAULT_SEQ_LENGTH = 1024
@@ -71,6 +73,7 @@ class RunPlan:
     kernels: Kernels = REFERENCE
     """Choosing takes the devices themselves, so it is left to `with_kernels`."""
     warnings: tuple[str, ...] = ()
+    teacher: TeacherPlan | None = None
 
     @property
     def samples_per_validation(self) -> int:
@@ -107,6 +110,7 @@ class RunPlan:
         self.model.check(config)
         if self.model.mixes and config.parallel.micro_batch_size != self.execution.micro_batch_size:
             raise InputError(f"--micro-batch-size is no mere layout here, since {self.model.mixes}; keep it.")
+        hardware = beside_teacher(hardware, self.teacher, config, self.batch_sizes.final)
         return plan_execution(config, self.model, self.batch_sizes.final, hardware)
 
     def job(self, config: TrainConfig) -> Job:
@@ -133,6 +137,8 @@ def plan_run(
     model.layout(config.parallel, hardware.world_size)
     _check_no_prefix(architecture, config.data.prefixlm or config.data.objective == "prefix-lm")
     sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
+    check_loss_flags(config, config.data.objective)
+    teacher = plan_teacher(config, origin, architecture, tokenizer, progress.seq_length, hardware.world_size)
     if hardware.must_fit:
         check_fits(config, model, sizes.final, hardware, trains)
     if trains:
@@ -140,10 +146,13 @@ def plan_run(
         progress, load_optimizer = with_optimizer(config, origin, progress, notes)
         notes += restart_warnings(config, origin)
 
-    data = _open_data(config, origin, tokenizer, architecture, progress, sizes, whole, opener)
+    readable = teacher.with_shared_ids(architecture) if teacher else architecture
+    data = _open_data(config, origin, tokenizer, readable, progress, sizes, whole, opener)
+    check_loss_flags(config, data.objective)
     _check_no_prefix(architecture, data.objective == "prefix-lm")
     warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
     warnings += origin.checkpoint.notes if origin.checkpoint else ()
+    warnings += teacher.warnings if teacher else []
     assets = with_class_names(assets, data.label_names)
     if tokenizer and trains:
         tokenizer.add_stops(data.stop_ids)
@@ -156,6 +165,7 @@ def plan_run(
     if trains:
         if data.train is None:
             raise InputError("there is no training data; give --data-path, and a first share above 0 in --split.")
+        warnings += check_verdicts(config, data, sizes.at(0))
         data.check_prompts_fit(config.data, progress.seq_length or 1)
         epoch, fingerprint = data.samples_per_epoch, data.fingerprint
         progress, last_iteration = with_schedule(config, origin, progress, sizes, epoch, fingerprint, notes)
@@ -170,7 +180,7 @@ def plan_run(
         source = with_average(config, origin, model, source, load_optimizer, notes)
         warnings += check_optimizer(config, model.tensors().values(), source if load_optimizer else None)
     warnings += export_warnings(config, architecture)
-    execution = plan_execution(config, model, sizes.final, hardware)
+    execution = plan_execution(config, model, sizes.final, beside_teacher(hardware, teacher, config, sizes.final))
     return RunPlan(
         config=config,
         origin=origin,
@@ -186,6 +196,7 @@ def plan_run(
         execution=execution,
         notes=(*notes, *execution.notes),
         warnings=tuple(warnings),
+        teacher=teacher,
     )
 
 

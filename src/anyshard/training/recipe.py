@@ -16,6 +16,7 @@ from anyshard.engine.engine import Engine
 from anyshard.engine.objective import Objective
 from anyshard.engine.updates import Updater
 from anyshard.errors import StoppedError
+from anyshard.objectives.z_loss import with_z_loss
 from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.run.plan import RunPlan
@@ -46,6 +47,7 @@ class Run:
         return range(consumed, consumed + self.plan.batch_sizes.at(consumed))
 
     def update(self, batches: Sequence[Any], objective: Objective, samples: int) -> Figures:
+        objective = with_z_loss(objective, self.plan.config.losses.z_loss_coeff)
         self.progress, figures = self.updater.update(self.engine, self.progress, batches, objective, samples)
         return figures
 

@@ -49,7 +49,7 @@ def find_reference(plan: RunPlan) -> tuple[Checkpoint | None, Checkpoint, bool]:
         stored = open_companion(origin, ROLE)
         is_base = bool(stored.settings.get(_IS_BASE))
     elif named:
-        stored, is_base = open_checkpoint(named), False
+        stored, is_base = open_checkpoint(named, implementation=plan.config.model.implementation), False
     else:
         lora, came_with_adapters = policy.lora, bool(origin and origin.architecture and origin.architecture.lora)
         is_base = lora is not None and not (lora.trained or came_with_adapters)

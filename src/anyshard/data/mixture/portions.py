@@ -15,6 +15,7 @@ from anyshard.data.samples.examples import ExampleMaker, Preferences, fit, packe
 from anyshard.data.samples.labelled import Labelled
 from anyshard.data.samples.masked import MaskedSamples, Masker
 from anyshard.data.samples.rows import Pool, Recipe
+from anyshard.data.samples.verdicts import Verdicts
 from anyshard.data.text.sources import Source
 
 
@@ -49,7 +50,7 @@ class Portion:
         span = range(scale * self.span.start, scale * self.span.stop)
         runs = [span] if len(span) <= most else [span[len(span) * n // 64 :][: most // 64] for n in range(64)]
         if self.tokens is None:
-            labelled = self.source.kind in ("classes", "choices")
+            labelled = self.source.kind in ("classes", "choices", "verdicts")
             return np.concatenate([self.source.lengths(run) for run in runs]) - labelled
         corpus = self.source.corpus
         edges = [corpus.starts(corpus.boundaries[run.start : run.stop + 1]) for run in runs]
@@ -80,7 +81,10 @@ class Portioner:
             lengths, notes = fit(source, span, maker)
             pool = packed_rows(source, span, lengths, maker)
             return Portion(source, share.weight, pool, span, len(pool), None, notes, int(np.count_nonzero(lengths)))
-        if source.kind == "preferences":
+        if recipe.objective == "kto":
+            pool = verdicts = Verdicts(source, span, recipe)
+            notes = verdicts.notes
+        elif source.kind == "preferences":
             pool = preferences = Preferences(source, span, recipe)
             notes = preferences.notes
         else:

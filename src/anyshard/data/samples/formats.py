@@ -11,6 +11,7 @@ _HOLDS = {
     "documents": "plain documents",
     "examples": "pairs or chats",
     "preferences": "chosen and rejected answers",
+    "verdicts": "answers marked as good or bad",
     "classes": "labelled texts",
     "choices": "multiple choices",
 }
@@ -22,12 +23,14 @@ _TAKES = {
     "masked-lm": {"documents"},
     "classification": {"classes", "choices"},
     **{objective: {"preferences"} for objective in PAIRWISE},
+    "kto": {"verdicts", "preferences"},
+    "distill": {"documents", "examples"},
 }
-_NEXT_TOKEN = ("causal", "sft", "prefix-lm")
+_NEXT_TOKEN = ("causal", "sft", "prefix-lm", "distill")
 # The kind of data that a flag acts on, and the objectives that heed it.
 _APPLIES = {
     "norm_target_loss": ("examples", _NEXT_TOKEN),
-    "scalar_loss_mask": ("examples", ("sft", "prefix-lm")),
+    "scalar_loss_mask": ("examples", ("sft", "prefix-lm", "distill")),
     "reweight_loss_based_on_position_frequency": ("documents", _NEXT_TOKEN),
     "noise_density": ("documents", ("span-corruption",)),
     "mean_noise_span_length": ("documents", ("span-corruption",)),

@@ -1,10 +1,12 @@
 """Recognising what a record is, and turning it into the sequences that the cache stores.
 
 An example is stored as one document whose sequences alternate: unscored, scored, unscored, and so on.
-A preference is two examples. A labelled record is its class, then its texts.
+A preference is two examples. A labelled record is its class, then its texts. An example with a verdict is that
+class, then the example.
 """
 
 import re
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -27,7 +29,7 @@ from anyshard.data.text.messages import (
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError
 
-RecordKind = Literal["documents", "examples", "preferences", "classes", "choices"]
+RecordKind = Literal["documents", "examples", "preferences", "verdicts", "classes", "choices"]
 _TEXT_PAIRS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -55,6 +57,9 @@ def kind_of(record: Record, config: DataConfig, encoder: bool) -> RecordKind:
         return "documents"
     if objective == "classification" or (objective is None and _looks_labelled(record, config, encoder)):
         return "choices" if config.choices_key or first_key(record, _CHOICES) else "classes"
+    if objective == "kto":
+        paired = first_key(record, (config.chosen_key,)) and first_key(record, (config.rejected_key,))
+        return "preferences" if paired else "verdicts"
     if objective in PAIRWISE:
         return "preferences"
     if config.text_key or (objective in _OF_DOCUMENTS and not config.input_key and first_key(record, (text_key,))):
@@ -130,6 +135,9 @@ class Drafter:
             return self._documents.draft(record)
         if self._kind == "examples":
             return Draft([], lambda _: []) if self._is_rejected(record) else self._example(record)
+        if self._kind == "verdicts":
+            verdict = _verdict(record)
+            return replace(self._example(record), label=verdict)
         return self._preference(record) if self._kind == "preferences" else self._labelled(record)
 
     def _is_rejected(self, record: Record) -> bool:
@@ -139,7 +147,9 @@ class Drafter:
             return False
         if str(record.take(key)).lower() == "true":
             return False
-        record.remarks.add(f"had {key} false, which marks a bad answer in KTO's data (left out)")
+        record.remarks.add(
+            f"had {key} false, which marks a bad answer in KTO's data (left out; --objective kto learns from it)"
+        )
         record.used.update(record.values)
         return True
 
@@ -152,7 +162,10 @@ class Drafter:
             if not isinstance(chat, str):
                 if config.prompt_template:
                     raise InputError("--prompt-template wraps plain prompts, and the data holds chats; leave it out.")
-                return self._chats(record, [with_system(chat, record, config)], 0)
+                chat = with_system(chat, record, config)
+                # A verdict is on the answer to the last question alone.
+                asked = [place for place, turn in enumerate(chat) if turn["role"] == "user"]
+                return self._chats(record, [chat], asked[-1] if asked and self._kind == "verdicts" else 0)
             if not _answer_key(record):
                 raise BadRecordError(
                     f"{chat_key!r} is no chat, so give --target-key; its keys are {record.keys_present()}"
@@ -249,6 +262,20 @@ class Drafter:
         elif re.fullmatch(r"-\d+", name) and not config.label_names:
             raise BadRecordError(f"its class is {name}; if that is a real class, list them all in --label-names")
         return Draft(texts, lambda ids: [ids], label=name)
+
+
+def _verdict(record: Record) -> str:
+    key = first_key(record, _VERDICTS)
+    if key is None:
+        raise BadRecordError(
+            "KTO needs the key 'label', true for a good answer and false for a bad one, or 'chosen' and 'rejected'; "
+            f"its keys are {record.keys_present()}"
+        )
+    value = record.take(key)
+    spelling = re.sub(r"[.,]0+$", "", str(value).strip().lower())
+    if spelling not in ("true", "yes", "1", "false", "no", "0"):
+        raise BadRecordError(f"its {key} is {value!r:.40}; write true for a good answer and false for a bad one")
+    return "true" if spelling in ("true", "yes", "1") else "false"
 
 
 def _class_name(label: Any) -> str:

@@ -20,8 +20,8 @@ from anyshard.terminal import say
 PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
 _OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
 _MOST_SOURCES = 16
-_BALANCING = ("load_balancing_loss", "router_z_loss")
-"""How the names of a mixture's terms end."""
+_BALANCING = ("load_balancing_loss", "z_loss")
+"""How the names of the terms end that are in the gradient, and not in the loss."""
 
 
 class Console:
@@ -33,7 +33,7 @@ class Console:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" and plan.dtype != torch.float32 else ""
         self._peak = self._log.peak_tflops or next((peak for gpu, peak in PEAK_TFLOPS.items() if gpu in name), None)
         self._bar: Bar | None = None
-        self._predicts_tokens = plan.data.objective not in (*PAIRWISE, "rl", "classification")
+        self._predicts_tokens = plan.data.objective not in (*PAIRWISE, "kto", "distill", "rl", "classification")
 
     def report(self, record: dict[str, Any], progress: Progress) -> None:
         event = record.get("event")
@@ -100,7 +100,10 @@ class Console:
             fields.append(f"throughput per GPU (TFLOP/s/GPU): {self._tflops(speed):.1f}")
         fields.append(f"learning rate: {rates_at(progress.schedule, progress.schedule_clock).lr:.6E}")
         fields.append(f"global batch size: {progress.consumed_samples - self._consumed:5d}")
-        for key, label in (("lm_loss" if "lm_loss" in record else "loss", self._loss_name), ("sop_loss", "sop loss")):
+        labels = {"lm_loss": "lm loss", "sop_loss": "sop loss"}
+        if "lm_loss" not in record or not self._predicts_tokens:
+            labels = {"loss": self._loss_name} | labels
+        for key, label in labels.items():
             if good and key in record:
                 fields.append(f"{label}: {sum(step[key] for step in good) / len(good):.6E}")
         for key in (key for key in record if good and key.startswith("mtp_")):

@@ -43,6 +43,9 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         ("layout", ", ".join(ways)),
         ("kernels", plan.kernels.describe()),
     ]
+    if plan.teacher:
+        gib = plan.teacher.memory_bytes(parallel, plan.batch_sizes.final * (plan.model.seq_length or 1)) / 2**30
+        rows.append(("teacher", f"{plan.teacher.describe()}; about {gib:.2f} GiB more per process"))
     if plan.trains:
         optimizer, specs = plan.config.optimizer, plan.model.tensors()
         if optimizer.frozen:
