@@ -10,10 +10,12 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.config.experts import LOSSES
 from tests.support.models import DECODERS, MODELS, save_tiny_model
-from tests.support.runs import assert_identical, assert_same_steps, run
+from tests.support.runs import Run, assert_identical, assert_same_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
 
 LAYERS, STEPS = 4, 3
@@ -90,6 +92,33 @@ def draw_balancing(draw: random.Random, moves_bias: bool) -> dict[str, Any]:
     return flags | ({"moe_router_bias_update_rate": 0.01} if moves_bias else {})
 
 
+def draw_tuning(draw: random.Random, data: Path) -> dict[str, Any]:
+    """Frozen tensors, a moving average, and a blend. Layer 3 always trains."""
+    flags: dict[str, Any] = {}
+    if draw.random() < 0.4:
+        patterns = ["embedding.*", "layers.0.*", "layers.0-2.*", "@gain", "layers.1-2.*[ey].weight", "layers.2.*[ep].*"]
+        flags["freeze"] = draw.sample(patterns, draw.randint(1, 3))
+    if draw.random() < 0.3:
+        flags |= {"ema_decay": 0.6, "ema_warmup": draw.random() < 0.5}
+    if draw.random() < 0.3:
+        if not (other := data.with_stem(f"more-{data.stem}")).exists():
+            other.write_text("".join(reversed(data.read_text().splitlines(keepends=True)[5:])))
+        flags["data_path"] = [2, data, 1, other]
+    return flags
+
+
+def assert_same_tuning(steps: list[dict[str, Any]], tensors: dict[str, Any], expected: Run) -> None:
+    for step, wanted in zip(steps, expected.steps):
+        ours, theirs = ({key: value for key, value in record.items() if "loss/" in key} for record in (step, wanted))
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    wanted = expected.tensors()
+    assert tensors.keys() == wanted.keys()
+    for name in (name for name in wanted if name.startswith("ema/")):
+        # Adam magnifies rounding in some weights, and their average can be no nearer than they are.
+        gaps = [float((tensors[key] - wanted[key]).norm()) for key in (name, name.removeprefix("ema/"))]
+        assert gaps[0] <= 3 * gaps[1] + 1e-6 * float(wanted[name].norm()), name
+
+
 def check(seed: int, folder: Path, triton: bool = False) -> None:
     """Raise if the run that this seed draws depends on its layouts. `folder` holds the files of `write_data`."""
     draw = random.Random(seed)
@@ -125,6 +154,8 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
         config["mtp_num_layers"] = draw.choice([None, None, None, 1, 2])
         if not any("expert" in key for key in MODELS[family][1]) and draw.random() < 0.2:
             config |= {"moe_use_upcycling": True, "num_experts": 4, "moe_upcycling_granularity": draw.choice([1, 2])}
+    # Drawn apart, so that a seed keeps the rest of its run.
+    config |= draw_tuning(random.Random(f"tuning {seed}"), folder / f"{data}.jsonl")
     kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
     experts = huggingface_assets(str(config["hf_model"]))[0].experts
     if experts or "num_experts" in config:
@@ -146,6 +177,7 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
             # --bitwise cuts a batch into other micro-batches, and FP8's scales follow those.
             expected = exact if bitwise and "fp8" in config else run(config)
             assert_same_steps(steps + resumed.steps, expected.steps)
+            assert_same_tuning(steps + resumed.steps, tensors, expected)
         except Exception as error:
             error.add_note(f"seed {seed}: {config}\nuntil step {stop} on {before}: {first}\nthen on {after}: {second}")
             raise

@@ -143,7 +143,7 @@ def test_average_gives_the_weighted_mean_across_formats(run):
     write_checkpoint(replace(other, pieces=turned), Path("turned"))
     run("convert turned padded --to megatron-dist --tp 2")
     run("convert source hf --to hf")
-    run("average source padded hf --weights 1 2 1 --output mean")
+    run("average source --weights 1 2 1 padded hf --output mean")
     mean = open_checkpoint("mean")
     assert not mean.has_optimizer and mean.architecture == first.architecture and mean.weight_names == list(mean.pieces)
     for name in first.weight_names:

@@ -44,7 +44,7 @@ def test_a_refusal_names_the_right_flag_or_none(line, words):
 
 def test_all_advice_names_flags_that_exist():
     named = {name for advice in FROM_TRANSFORMERS.values() for name in re.findall(r"--([\w-]+)", advice)}
-    assert {name.replace("-", "_") for name in named} <= RlConfig().to_dict().keys()
+    assert {name.replace("-", "_") for name in named} <= {*RlConfig().to_dict(), "tp", "pp", "cp", "ep"}
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,6 @@ def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
         if a != b:
             problems.append(f"{name} is {a} against {b}")
     if problems:
-        padded = ours and theirs and ours.vocab_size != theirs.vocab_size
+        padded = problems[0].startswith("vocab_size ")
         fix = "If one's vocabulary is padded, add --true-vocab-size" if padded else "Name checkpoints of one model"
         raise InputError(f"{first.path} and {other.path} are different models: {'; '.join(problems[:3])}. {fix}.")

@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import itertools
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from anyshard.checkpoint.stored import Checkpoint
 
 _SECONDS_BETWEEN_LINES = 5.0
+_NUMBERS = re.compile(r"[-+\d.,e]*\d[.,]?")
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,9 @@ def average(paths: Sequence[str], config: AverageConfig) -> int:
         source.check_files(0, 1)
         if not source.pieces:
             raise InputError(f"{source.path} holds no weights; name checkpoints that have some.")
+    places = [source.path.resolve() for source in sources]
+    if twice := next((source.path for source, place in zip(sources, places) if places.count(place) > 1), None):
+        warn(f"{twice} is named more than once. A run's folder stands for its newest checkpoint alone.")
     written = ConvertConfig(to=config.to, dtype=config.dtype)
     return _write(averaged(sources, weights), config.output, written, f"mean of {len(paths)}")
 
@@ -266,6 +272,9 @@ def _take_paths(argv: Sequence[str], config: type) -> tuple[list[str], list[str]
     for name, values in flags:
         taken = int(normalize(name) not in switches or values[:1] in (["true"], ["false"]))
         taken = len(values) if normalize(name) in lists else taken
+        if normalize(name) == "weights":
+            # The checkpoints may follow their weights.
+            taken = 1 + len(list(itertools.takewhile(_NUMBERS.fullmatch, values[1:])))
         words += [name, *values[:taken]]
         paths += values[taken:]
     return paths, words

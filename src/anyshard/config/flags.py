@@ -8,6 +8,7 @@ import yaml
 
 from anyshard.config.advice import advice_for
 from anyshard.config.fields import Setting, build, dashed, settings_of
+from anyshard.config.trl_flags import OTHER_VALUES
 from anyshard.errors import InputError
 from anyshard.store.paths import path_of
 from anyshard.terminal import warn
@@ -162,7 +163,12 @@ def argv_layers(argv: Sequence[str], unknown: list[str] | None = None) -> list[M
 
 def parse_value(setting: Setting, value: Any) -> Any:
     """Return a setting's typed value, from the words on a command line or from a value in a file or dict."""
-    return setting.coerce(_from_words(setting, value) if isinstance(value, Words) else value)
+    try:
+        return setting.coerce(_from_words(setting, value) if isinstance(value, Words) else value)
+    except InputError as error:
+        if setting.name in OTHER_VALUES:
+            raise InputError(f"{error} {OTHER_VALUES[setting.name]}") from None
+        raise
 
 
 def _from_words(setting: Setting, words: Words) -> Any:

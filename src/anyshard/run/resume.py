@@ -20,8 +20,9 @@ def completed(config: TrainConfig, origin: Origin) -> TrainConfig:
     settings = origin.checkpoint.settings if origin.checkpoint else {}
     if settings.get("dialect") not in (None, config.run.dialect):
         config = config.in_dialect(settings["dialect"])
-    if origin.progress and origin.load_optimizer:
-        names = flatten(config.optimizer)
+    if origin.progress:
+        # What is frozen belongs to the run, and not to its optimizer's state.
+        names = flatten(config.optimizer) if origin.load_optimizer else ["freeze"]
         config = config.with_defaults({name: settings[name] for name in names if settings.get(name) is not None})
     if origin.progress and all(getattr(config.run, name) is None for name in LENGTH_FLAGS):
         # Megatron stores the iterations that it derived from --train-samples beside them.

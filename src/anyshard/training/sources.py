@@ -15,21 +15,24 @@ from anyshard.objectives.causal import NEXT_TOKEN_OBJECTIVES
 from anyshard.run.plan import RunPlan
 
 MOST_SOURCES_UNASKED = 32
+_CROSS_ENTROPY_AS = dict.fromkeys(NEXT_TOKEN_OBJECTIVES, "loss") | {"masked-lm": "lm_loss", "distill": "lm_loss"}
 _SUM, _WEIGHT = "sum of source/", "weight of source/"
 
 
 class BySource:
     """Adds two metrics for each source: its part of the first loss, and of that loss's count. See `by_source`.
 
-    An objective gives its terms as the further share "by_sample": [samples] or "by_token": [scored]. Those of a plain
-    cross-entropy are read from the output, which has kept them.
+    A mean over samples gives its terms as the further share "by_sample": [samples]. Those of a cross-entropy are read
+    from the output, which has kept them.
     """
 
-    def __init__(self, objective: Objective, sources: Sequence[str], is_cross_entropy: bool) -> None:
-        self._objective, self._is_cross_entropy, self.losses = objective, is_cross_entropy, objective.losses
+    def __init__(self, objective: Objective, sources: Sequence[str], cross_entropy_as: str | None) -> None:
+        """cross_entropy_as: the name for the tokens' cross-entropy, if the objective has computed that."""
+        self._objective, self._is_cross_entropy, self.losses = objective, bool(cross_entropy_as), objective.losses
+        name = cross_entropy_as or self.losses[0]
         labels = short_names(sources)
         self._places = {source: place for place, source in enumerate(labels)}
-        self._added = [f"{kind}{self.losses[0]}/{label}" for kind in (_SUM, _WEIGHT) for label in labels.values()]
+        self._added = [f"{kind}{name}/{label}" for kind in (_SUM, _WEIGHT) for label in labels.values()]
         self.metrics = (*objective.metrics, *self._added)
 
     def prepare(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
@@ -49,8 +52,8 @@ class BySource:
                 terms = shares["by_sample"].float()
                 weights = torch.ones_like(terms)
                 source = torch.from_numpy(places).to(device, non_blocking=True)
-            elif "by_token" in shares or self._is_cross_entropy:
-                terms, weights = shares["by_token"] if "by_token" in shares else -output.log_probs(), batch.weights
+            elif self._is_cross_entropy:
+                terms, weights = -output.log_probs(), batch.weights
                 of_row = torch.from_numpy(np.repeat(places, batch.rows_per_sample)).to(device, non_blocking=True)
                 source = of_row[batch.scored_rows]
             else:
@@ -66,7 +69,7 @@ def with_sources(objective: Objective, plan: RunPlan, samples: Any) -> Objective
     sources, asked = tuple(dict.fromkeys(getattr(samples, "sources", ()))), plan.config.log.loss_per_source
     if len(sources) < 2 or not (len(sources) <= MOST_SOURCES_UNASKED if asked is None else asked):
         return objective
-    return BySource(objective, sources, plan.data.objective in (*NEXT_TOKEN_OBJECTIVES, "masked-lm"))
+    return BySource(objective, sources, _CROSS_ENTROPY_AS.get(plan.data.objective))
 
 
 def by_source(metrics: Mapping[str, Any]) -> dict[str, Any]:
