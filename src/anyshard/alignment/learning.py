@@ -17,6 +17,7 @@ from anyshard.config.layers import Balancing
 from anyshard.engine.engine import Engine
 from anyshard.engine.objective import Forward
 from anyshard.layout.boxes import share
+from anyshard.model.choice import model_kind
 from anyshard.model.heads import Output
 from anyshard.run.plan import RunPlan
 from anyshard.training import reference
@@ -42,7 +43,10 @@ class Learner:
 
         models = [plan.architecture, *(companion.architecture for companion in self.companions.values())]
         self._longest_short = tuple(limit for model in models if (limit := model.longest_short_sequence))
-        self._branches = not any(model.delta or model.balancing != Balancing() for model in models)
+        self._branches = not any(
+            model_kind(model)(model, plan.model.seq_length or 1).reads_in_order or model.balancing != Balancing()
+            for model in models
+        )
 
     def moved(self, run: Run, old: Engine) -> None:
         """The other models keep their layouts."""

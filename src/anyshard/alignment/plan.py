@@ -22,7 +22,7 @@ from anyshard.data.prompts import Prompt, read_prompts
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.errors import InputError
 from anyshard.inference.requests import check_generates
-from anyshard.model.transformer import Transformer
+from anyshard.model.choice import model_kind
 from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.run.plan import RunPlan, plan_run
@@ -123,7 +123,8 @@ def _check_roles(config: RlConfig, world_size: int) -> None:
 
 def _check_layout(config: RlConfig, role: str, architecture: Architecture, plan: RunPlan, hardware: Hardware) -> None:
     try:
-        Transformer(architecture, plan.model.seq_length or 1).layout(config.parallel_of(role), hardware.world_size)
+        model = model_kind(architecture)(architecture, plan.model.seq_length or 1)
+        model.layout(config.parallel_of(role), hardware.world_size)
     except InputError as error:
         raise InputError(f"for the {role}, whose layout --{role}-tp and --{role}-pp set: {error}") from None
 

@@ -91,7 +91,7 @@ class Estimator:
 
         def cost(tokens: int) -> PassCost:
             whole, own = tokens * a.hidden_size * element, self._own_bytes(tokens)
-            forward = self._seconds(0, (6 + 10 * bool(a.embedding_dropout)) * whole, 12)
+            forward = self.seconds(0, (6 + 10 * bool(a.embedding_dropout)) * whole, 12)
             kept = own * (1 + a.embedding_norm + bool(a.embedding_dropout) / element)
             return PassCost(forward, forward, forward, kept=kept, working=3 * whole, output=own, summed=whole)
 
@@ -120,10 +120,10 @@ class Estimator:
             )
             flops = tokens * head_flops(a) * rows / a.vocab_size
             # The cross-entropy takes its own gradient in the forward pass.
-            forward = self._seconds(products * flops, moved, 40 * chunks)
+            forward = self.seconds(products * flops, moved, 40 * chunks)
             # A CPU keeps a soft cap's slopes beside the exponentials.
             logits = logit_bytes * -(-tokens // chunks) * rows * (2 if a.logit_cap and self.on_cpu else 1)
-            backward = self._seconds(0, 8 * whole, 10)
+            backward = self.seconds(0, 8 * whole, 10)
             return PassCost(forward, backward, forward, kept=whole, working=logits + 3 * whole, summed=whole)
 
         depths, specs = a.prediction_depths, {spec.name: spec for spec in output_tensors(a)}
@@ -136,8 +136,8 @@ class Estimator:
         if not depths:
             return head
         own = depths * self._own_bytes(tokens)
-        product = self._seconds(4 * a.hidden_size * own / self.element_bytes, 3 * own, 4 * depths)
-        weights, rest = 0.0 if a.lora else product, self._seconds(0, 16 * own, 20 * depths)
+        product = self.seconds(4 * a.hidden_size * own / self.element_bytes, 3 * own, 4 * depths)
+        weights, rest = 0.0 if a.lora else product, self.seconds(0, 16 * own, 20 * depths)
         return head._replace(
             forward=head.forward + product + rest,
             backward=head.backward + product + weights + 1.5 * rest,
@@ -156,17 +156,17 @@ class Estimator:
         whole, own, inner = size * a.hidden_size, self._own_bytes(tokens), size * work.activations
         gathered = work.unsplit if self.sequence_parallel else 0
         multiplied = matrices - gathered * a.hidden_size * (1 - 1 / self.layout.tp)
-        product = self._seconds(2 * tokens * multiplied, held * self.element_bytes + 4 * whole + inner, 4)
-        weights = 0.0 if a.lora else product + self._seconds(0, 8 * held, 4)
+        product = self.seconds(2 * tokens * multiplied, held * self.element_bytes + 4 * whole + inner, 4)
+        weights = 0.0 if a.lora else product + self.seconds(0, 8 * held, 4)
         scores = size * work.scores if self.on_cpu else 0
-        mixing = self._seconds(tokens * work.mixing_flops / _MIXING_EFFICIENCY, 4 * scores, 8)
+        mixing = self.seconds(tokens * work.mixing_flops / _MIXING_EFFICIENCY, 4 * scores, 8)
         # A norm on a branch's output and its scale each read and write it, in both branches.
         passes = (14 if a.hidden_dropout else 6) + 4 * (a.output_norms + (a.branch_scale != 1))
-        rest = self._seconds(0, passes * own + inner, 24)
+        rest = self.seconds(0, passes * own + inner, 24)
         if work.shuffled:
             # Under expert parallelism, the device idles while the host reads how many rows there are.
             idle = 20 * self.speeds.call_seconds * (self.layout.ep > 1)
-            rest += self._seconds(0, 3 * size * work.shuffled, 60 if work.dispatched else 25) + idle
+            rest += self.seconds(0, 3 * size * work.shuffled, 60 if work.dispatched else 25) + idle
         # The norms' results are freed too, unless they go on as the hidden state.
         norms = 0 if a.block == "post_norm" or a.residual_after_norm else 1 if a.block == "parallel_shared_norm" else 2
         # Without a norm or a gather, a branch reads the hidden state itself, which is then kept only once.
@@ -177,7 +177,7 @@ class Estimator:
             backward=product + weights + 2.5 * mixing + 1.5 * rest,
             recompute=product + mixing + rest,
             weights=weights,
-            selective=self._seconds(0, 5 * freed, 6),
+            selective=self.seconds(0, 5 * freed, 6),
             freed=freed,
             traded=size * work.traded,
             dispatched=size * work.dispatched,
@@ -208,7 +208,7 @@ class Estimator:
         own = -(-tokens // self.layout.tp) if self.sequence_parallel else tokens
         return own * self.architecture.hidden_size * self.element_bytes
 
-    def _seconds(self, flops: float, moved: float, calls: int) -> float:
+    def seconds(self, flops: float, moved: float, calls: int) -> float:
         speeds = self.speeds
         work, starting = flops / speeds.flops + moved / speeds.memory_bandwidth, calls * speeds.call_seconds
         # A GPU works while the host starts the next operation.

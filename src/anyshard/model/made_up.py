@@ -1,5 +1,7 @@
 """One section of a transformer on made-up weights and tokens, for the profiler."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,12 +22,18 @@ def made_up_section(builder: StageBuilder, name: str, seq_length: int, dtype: to
     if name in (names := block_names(a, seq_length)):
         layers = range(names.index(name), names.index(name) + 1)
     stage = TransformerStage(builder, layers, name == "embedding", name == "head", dtype, Terms())
+    return made_up_subject(builder, stage, name == "embedding", seq_length, dtype)
+
+
+def made_up_subject(builder: StageBuilder, stage: Any, first: bool, seq_length: int, dtype: torch.dtype) -> Subject:
+    """stage: the only one that `builder` has built."""
+    a = builder.architecture
     for bucket in Parameters(builder.units, builder.mesh, dtype, builder.config).buckets:
         _fill(bucket.weights, 0.02)
 
     def inputs(size: int) -> tuple[Tensor | None, MicroBatch]:
         batch = _made_up_batch(a.vocab_size, seq_length, size).to(builder.mesh.device)
-        return None if name == "embedding" else _fill(stage.empty_input(batch), 1.0), batch
+        return None if first else _fill(stage.empty_input(batch), 1.0), batch
 
     def run(hidden: Tensor | None, batch: MicroBatch) -> Tensor:
         output = stage(hidden, batch)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from anyshard.config.architecture import Architecture
 from anyshard.layout.specs import INPUT, OUTPUT, Dim, TensorSpec
 from anyshard.model.hosted.anatomy import HEAD_BIAS, anatomy_of
-from anyshard.model.hosted.tensors import class_tensors
+from anyshard.model.hosted.tensors import class_tensors, places_of
 from anyshard.model.lora import frozen_under_lora
 from anyshard.model.norm import norm_tensors
 from anyshard.model.sublayer import sublayers_of
@@ -100,14 +100,15 @@ def vocabulary_dim(a: Architecture) -> Dim:
 def _hosted_tensors(a: Architecture) -> dict[str, TensorSpec]:
     assert a.hosted is not None
     weights, table = anatomy_of(a.hosted).weights, EMBEDDING if a.tied else "head.weight"
-    # The table may be narrower than what the head reads.
-    words = TensorSpec(EMBEDDING, (vocabulary_dim(a), Dim(weights[EMBEDDING].shape[1])), "embedding")
-    first, last = [words, *_token_rows(a, EMBEDDING)], []
+    # The table may be narrower than what the head reads, and have rows for tokens that are never predicted.
+    rows, width = weights[EMBEDDING].shape
+    ids = replace(vocabulary_dim(a), size=a.vocab_size + rows - weights.get("head.weight", weights[EMBEDDING]).shape[0])
+    first, last = [TensorSpec(EMBEDDING, (ids, Dim(width)), "embedding"), *_token_rows(a, EMBEDDING)], []
     if a.lm_head:
         last = [_embedding(a, table), *_token_rows(a, table)]
     if a.lm_head and HEAD_BIAS in weights:
         last.append(TensorSpec(HEAD_BIAS, (vocabulary_dim(a),), "bias", "zeros"))
-    placed = [replace(spec, used_in=(INPUT,)) for spec in first] + class_tensors(a)
+    placed = [replace(spec, used_in=places_of(a.hosted, EMBEDDING)) for spec in first] + class_tensors(a)
     placed = frozen_under_lora(a, placed + [replace(spec, used_in=(OUTPUT,)) for spec in last])
     specs: dict[str, TensorSpec] = {}
     for spec in placed + [replace(spec, used_in=(OUTPUT,)) for spec in _score_tensors(a)]:

@@ -24,7 +24,7 @@ from anyshard.layout.stages import grid_of, split_with_given_ends, virtual_stage
 from anyshard.model.builder import StageBuilder
 from anyshard.model.costs import Estimator, last_stage_flops, layer_flops
 from anyshard.model.made_up import made_up_section
-from anyshard.model.protocol import Subject
+from anyshard.model.protocol import StagedModel, Subject
 from anyshard.model.stages import TransformerStages
 from anyshard.model.sublayer import sublayers_of
 from anyshard.model.tensors import count_parameters, model_tensors
@@ -73,6 +73,11 @@ class Transformer:
         return None if balancing.global_aux_loss or balancing.pooled_aux_loss else balancing.samples
 
     @property
+    def reads_in_order(self) -> bool:
+        """Whether a row can have neither a prefix that sees its later tokens, nor branches."""
+        return self.architecture.delta is not None
+
+    @property
     def flops_per_token(self) -> float:
         a, length = self.architecture, self.seq_length
         return 3 * (sum(layer_flops(a, length)) + last_stage_flops(a, length))
@@ -91,6 +96,10 @@ class Transformer:
             + (f", prediction depths {a.prediction_depths}" if a.prediction_depths else "")
             + (f", LoRA rank {a.lora.rank}" if a.lora else "")
         )
+
+    def remarks(self) -> list[tuple[str, str]]:
+        """Return further lines for a run's summary, each with its label."""
+        return []
 
     def identity(self) -> dict[str, Any]:
         return self.architecture.to_json() | {name: getattr(self, name) for name in RUN_SETTINGS}
@@ -149,7 +158,7 @@ class Transformer:
         )
         return estimator.costs(sizes, self.fp8)
 
-    def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> TransformerStages:
+    def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> StagedModel:
         builder = StageBuilder(self.architecture, self.tensors(), mesh, config, kernels)
         return TransformerStages(builder, getattr(torch, self.dtype))
 

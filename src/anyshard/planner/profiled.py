@@ -13,6 +13,7 @@ from anyshard.cost.layers import ModelCost
 from anyshard.cost.machine import Speeds
 from anyshard.errors import InputError
 from anyshard.layout.specs import Dim, TensorSpec
+from anyshard.model.choice import model_kind
 from anyshard.model.protocol import PricedModel
 from anyshard.model.transformer import RUN_SETTINGS, Transformer
 from anyshard.planner.job import Job
@@ -39,7 +40,8 @@ def profiled_job(config: TrainConfig, profile: Profile) -> Job:
 
 def _transformer(config: TrainConfig, stored: dict[str, Any]) -> Transformer:
     settings = {name: stored.pop(name) for name in RUN_SETTINGS}
-    profiled = Transformer(Architecture.from_json(stored), **settings)
+    architecture = Architecture.from_json(stored)
+    profiled = model_kind(architecture)(architecture, **settings)
     plain = Transformer(profiled.architecture, profiled.seq_length)
     given = Transformer.of(config, profiled.architecture, config.data.seq_length or profiled.seq_length)
     return dataclasses.replace(profiled, **{n: v for n, v in vars(given).items() if v != getattr(plain, n)})

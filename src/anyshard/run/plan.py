@@ -25,6 +25,7 @@ from anyshard.kernels.choice import check_flag
 from anyshard.kernels.interface import Kernels
 from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.stages import grid_of, split_with_given_ends
+from anyshard.model.choice import model_of
 from anyshard.model.protocol import Model
 from anyshard.model.tensors import names_in_depths
 from anyshard.model.transformer import Transformer
@@ -133,9 +134,10 @@ def plan_run(
     progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
     assert progress.seq_length and progress.global_batch_size and progress.seed is not None
     # Whether the depths run follows from the data, which may take long to open. Their flags can be checked now.
-    model = Transformer.of(config, config.model.prediction.applied_to(architecture).trunk, progress.seq_length)
+    model = model_of(config, config.model.prediction.applied_to(architecture).trunk, progress.seq_length)
+    model.check(config)
     model.layout(config.parallel, hardware.world_size)
-    _check_no_prefix(architecture, config.data.prefixlm or config.data.objective == "prefix-lm")
+    _check_no_prefix(model, config.data.prefixlm or config.data.objective == "prefix-lm")
     sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
     check_loss_flags(config, config.data.objective)
     teacher = plan_teacher(config, origin, architecture, tokenizer, progress.seq_length, hardware.world_size)
@@ -149,7 +151,7 @@ def plan_run(
     readable = teacher.with_shared_ids(architecture) if teacher else architecture
     data = _open_data(config, origin, tokenizer, readable, progress, sizes, whole, opener)
     check_loss_flags(config, data.objective)
-    _check_no_prefix(architecture, data.objective == "prefix-lm")
+    _check_no_prefix(model, data.objective == "prefix-lm")
     warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
     warnings += origin.checkpoint.notes if origin.checkpoint else ()
     warnings += teacher.warnings if teacher else []
@@ -208,7 +210,7 @@ def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
     architecture, objective = base_architecture(config, origin, tokenizer), config.data.objective or "causal"
     architecture = on_devices(with_depths(config, architecture, objective, []), objective)
     global_batch_size = starting_progress(config, origin, replicas, []).global_batch_size or 1
-    return Transformer.of(config, architecture, _seq_length(config, origin, architecture)), global_batch_size
+    return model_of(config, architecture, _seq_length(config, origin, architecture)), global_batch_size
 
 
 def _origin_without_weights(config: TrainConfig) -> Origin:
@@ -287,10 +289,11 @@ def _with_trained_tokens(
     return architecture
 
 
-def _check_no_prefix(architecture: Architecture, has_prefixes: bool) -> None:
-    if architecture.delta and has_prefixes:
+def _check_no_prefix(model: Transformer, has_prefixes: bool) -> None:
+    if has_prefixes and model.reads_in_order:
+        layers = "gated-delta layers" if model.architecture.delta else "layers"
         raise InputError(
-            "prefix-lm lets a prefix see its later tokens, which this model's gated-delta layers cannot do; "
+            f"prefix-lm lets a prefix see its later tokens, which this model's {layers} cannot do; "
             "use --objective sft or causal, without --prefixlm."
         )
 

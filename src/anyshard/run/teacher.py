@@ -16,8 +16,8 @@ from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.data.text.tokenizer_files import from_files
 from anyshard.errors import InputError
 from anyshard.layout.grid import Layout
+from anyshard.model.choice import model_of
 from anyshard.model.protocol import Model
-from anyshard.model.transformer import Transformer
 from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.terminal import abbreviated
@@ -83,7 +83,7 @@ def plan_teacher(
     if config.data.prefixlm and (found.delta or found.hosted):
         raise InputError(f"the teacher {name} cannot let a prompt see its later tokens; drop --prefixlm.")
     source = Initializer(0).extend(stored, dataclasses.replace(found.trunk, score_head=None))
-    model = Transformer.of(config, source.transformer, length)
+    model = model_of(config, source.transformer, length)
     parallel = _parallel(config, model, found.num_layers, ranks, warnings)
     try:
         layout = model.layout(parallel, ranks)

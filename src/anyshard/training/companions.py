@@ -15,8 +15,8 @@ from anyshard.config.progress import Progress
 from anyshard.engine.engine import Engine, build_engine
 from anyshard.layout.codes import matrix_name
 from anyshard.layout.specs import weight_name
+from anyshard.model.choice import model_of
 from anyshard.model.tensors import model_tensors
-from anyshard.model.transformer import Transformer
 from anyshard.run.plan import RunPlan
 from anyshard.state.param import Held
 from anyshard.store.paths import lies_in
@@ -100,7 +100,7 @@ def empty_model(
     resources: ExitStack,
     trains: bool = False,
 ) -> Engine:
-    model, optimizer = Transformer.of(plan.config, architecture, plan.model.seq_length or 1), plan.config.optimizer
+    model, optimizer = model_of(plan.config, architecture, plan.model.seq_length or 1), plan.config.optimizer
     # Both are said of the model that the run is about, and not of a value model beside it.
     optimizer = replace(optimizer, freeze=(), ema_decay=None)
     layout = model.layout(parallel, world.size)

@@ -2,8 +2,10 @@
 
 from anyshard.config.architecture import Architecture
 from anyshard.config.hosted import Hosted
-from anyshard.model.hosted.anatomy import EMBEDDING, HEAD, anatomy_of
+from anyshard.errors import InputError
+from anyshard.model.hosted.anatomy import EMBEDDING, HEAD, anatomy_of, kind_of
 from anyshard.model.hosted.classes import config_of
+from anyshard.model.hosted.probes.trace import trace_of
 
 _UNLIMITED = 2**31
 """The positions of a model whose config.json sets no limit, such as Mamba."""
@@ -13,6 +15,12 @@ def architecture_of(hosted: Hosted) -> Architecture:
     """Return the language model, or refuse it with the reason."""
     anatomy, config = anatomy_of(hosted), config_of(hosted).get_text_config()
     vocab_size, width = anatomy.weights[EMBEDDING if anatomy.tied else HEAD].shape
+    logits = trace_of(hosted).logits
+    if logits.rows != vocab_size:
+        raise InputError(
+            f"{kind_of(hosted)} takes logits from only {logits.rows} of the {vocab_size} rows of its output matrix, "
+            "which the chunked loss cannot follow; train it as a Task."
+        )
     positions = getattr(config, "max_position_embeddings", None)
     return Architecture(
         num_layers=len(anatomy.blocks),
@@ -26,5 +34,7 @@ def architecture_of(hosted: Hosted) -> Architecture:
         family=hosted.config.get("model_type"),
         positions="none",
         tied=anatomy.tied,
+        logit_scale=logits.scale,
+        logit_cap=logits.cap,
         hosted=hosted,
     )

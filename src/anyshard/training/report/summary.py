@@ -1,5 +1,6 @@
 """The few lines that describe a run at its start."""
 
+from anyshard.model.transformer import Transformer
 from anyshard.optim.freezing import with_frozen
 from anyshard.run.freezing import describe_frozen
 from anyshard.run.param_groups import describe_groups
@@ -39,6 +40,7 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
     ways += [name for name, on in (switches | {"bitwise": parallel.bitwise}).items() if on]
     rows = [
         ("model", plan.model.describe()),
+        *(plan.model.remarks() if isinstance(plan.model, Transformer) else ()),
         ("start", start),
         ("layout", ", ".join(ways)),
         ("kernels", plan.kernels.describe()),
