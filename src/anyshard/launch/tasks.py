@@ -20,7 +20,7 @@ from anyshard.training.task_trainer import TaskRecipe, TaskTrainer
 
 
 def train_task(config: TrainConfig, task: Task) -> None:
-    check_task_flags(config)
+    check_task_flags(config, task)
     parallel = config.parallel
     if config.planner.auto_layout and not parallel.nproc_per_node:
         config = config.replace(nproc_per_node=this_machine(parallel, config.precision.dtype_name).devices_per_host)

@@ -63,13 +63,13 @@ def _has_matrix_shape(spec: TensorSpec) -> bool:
 
 
 def _joining_key(spec: TensorSpec, config: OptimizerConfig) -> tuple[str, ...]:
-    """Megatron keeps these projections in one parameter. A user's own model, which TP never splits, has no such."""
+    """Megatron keeps these projections in one parameter. A user's own model, with its own init, has no such."""
     together: list[tuple[str, ...]] = [] if config.muon_split_gate_up else [_MLP_INPUTS]
     if config.muon_no_split_qkv:
         together.append(_ATTENTION_INPUTS)
     for names in together:
         for name in names:
-            if spec.dims[0].over == "tp" and spec.name.endswith(f".{name}"):
+            if spec.dims[0].over == "tp" and spec.init == "projection" and spec.name.endswith(f".{name}"):
                 return spec.name.removesuffix(name), *names
     return (spec.name,)
 

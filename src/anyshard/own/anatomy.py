@@ -101,7 +101,7 @@ def metrics_of(result: Any) -> dict[str, Tensor]:
 @torch.no_grad()
 def examine(runner: Runner, examples: Examples) -> Anatomy:
     """runner: with the whole model in it, which is left unchanged."""
-    numbers = _scored_numbers(examples)
+    numbers = scored_numbers(examples)
     axes, pairs = {}, {}
     for training in (False, True):
         runner.set_mode(training)
@@ -131,7 +131,7 @@ def examine(runner: Runner, examples: Examples) -> Anatomy:
     return Anatomy(sections, weights, metrics, axes, both.weight / count, _why_mixed(runner, first, second, both))
 
 
-def _scored_numbers(examples: Examples) -> list[int]:
+def scored_numbers(examples: Examples) -> list[int]:
     numbers: list[int] = []
     for number in range(_LOOKED_AT):
         numbers += [number] if examples.batch([number]).weight else []

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from anyshard.kernels.hashing import dropout_factors, mix
 from anyshard.own.batches import Batch, seed_of
@@ -24,12 +25,21 @@ _BY_ROW = {
 }
 
 
+class Share(NamedTuple):
+    """A tensor-parallel rank's part of a draw. Only the ratios of the three sizes count."""
+
+    axis: int
+    start: int
+    size: int
+    whole: int
+
+
 class Draws(TorchDispatchMode):
     """While it is active, PyTorch's random operations give each sample the same values in any micro-batch."""
 
-    def __init__(self, batch: Batch, axes: Axes) -> None:
+    def __init__(self, batch: Batch, axes: Axes, shares: Mapping[Site, Share] | None = None) -> None:
         super().__init__()
-        self._batch, self._axes = batch, axes
+        self._batch, self._axes, self._shares = batch, axes, {} if shares is None else shares
         self.section = self.count = 0
 
     @classmethod
@@ -50,6 +60,36 @@ class Draws(TorchDispatchMode):
         return self._draw(func, given, (self.section, self.count - 1))
 
     def _draw(self, func: Any, given: dict[str, Any], site: Site) -> Any:
+        if (share := self._shares.get(site)) is None:
+            return self._draw_whole(func, given, site)
+        if func.overloadpacket.__name__ not in {*_BY_ROW, "native_dropout"}:
+            return _seeded(func, given, seed_of(self._batch.sample_seeds, site, share.start))
+        return self._share_of_draw(func, given, site, share)
+
+    def _share_of_draw(self, func: Any, given: dict[str, Any], site: Site, share: Share) -> Any:
+        """Draw for the whole tensor, and keep this rank's part. Its axis may run over samples and heads at once."""
+        shape, axis = shape_of_draw(given), share.axis
+        samples = len(self._batch.sample_seeds) if axis == self._axes.get(site, 0) else 1
+        size = shape[axis] // samples
+        start, whole = size * share.start // share.size, size * share.whole // share.size
+
+        def widened(tensor: Tensor) -> Tensor:
+            nearest = torch.arange(-start, whole - start, device=tensor.device).clamp(0, size - 1)
+            by_sample = tensor.expand(shape).unflatten(axis, (samples, size))
+            return by_sample.index_select(axis + 1, nearest).flatten(axis, axis + 1)
+
+        def narrowed(tensor: Tensor) -> Tensor:
+            own = tensor.unflatten(axis, (samples, whole)).narrow(axis + 1, start, size)
+            return own.flatten(axis, axis + 1).clone(memory_format=torch.contiguous_format)
+
+        if "size" in given:
+            wide = given | {"size": [*shape[:axis], samples * whole, *shape[axis + 1 :]]}
+        else:
+            wide = tree_map_only(Tensor, widened, given)
+        result = tree_map_only(Tensor, narrowed, self._draw_whole(func, wide, site))
+        return given["self"].copy_(result) if func._schema.is_mutable else result
+
+    def _draw_whole(self, func: Any, given: dict[str, Any], site: Site) -> Any:
         name, samples, axis = func.overloadpacket.__name__, len(self._batch.sample_seeds), self._axes.get(site, 0)
         shape = shape_of_draw(given)
         if axis is None:

@@ -111,7 +111,8 @@ class Ghosts:
     def _refusal(self, ghost: Ghost) -> InputError:
         if self.draws is None:
             return InputError(
-                f"this process does not hold {ghost.name_in_model or 'that tensor'}, which another stage runs; "
+                f"this process does not hold {ghost.name_in_model or 'that tensor'}, which another stage runs or "
+                "several ranks share; "
                 "to use the whole model, build it anew and call anyshard.load_weights."
             )
         if ghost.name_in_model:

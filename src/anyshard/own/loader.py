@@ -16,8 +16,14 @@ Step = tuple[int, range]
 
 
 class Loader:
-    def __init__(self, examples: Examples, mesh: Mesh, size: int, fixed_groups: bool, seed: int = 0) -> None:
-        """fixed_groups: keep the same samples together under every layout, for a model that mixes them."""
+    def __init__(
+        self, examples: Examples, mesh: Mesh, size: int, fixed_groups: bool, seed: int = 0, filler: Batch | None = None
+    ) -> None:
+        """fixed_groups: keep the same samples together under every layout, for a model that mixes them.
+
+        filler: runs in place of a missing or empty micro-batch, where sharding keeps the replicas in step.
+        """
+        self._filler = filler if mesh.in_step else None
         self._examples, self._size, self._fixed_groups, self._seed = examples, size, fixed_groups, seed
         self._ranks, self._rank, self._device = mesh.batch.size, mesh.batch.rank, mesh.device
 
@@ -42,13 +48,16 @@ class Loader:
             yield asked.pop(0), self._ready(batches)
 
     def __getitem__(self, step: tuple[int, Sequence[int]]) -> list[Batch]:
-        return [self._examples.batch(group, self._seed, step[0]) for group in self._groups(step[1])]
+        batches = [self._examples.batch(g, self._seed, step[0]) if g else None for g in self._groups(step[1])]
+        # A mean over nothing is NaN, and adds nothing to the step.
+        kept = (batch if batch and batch.weight else self._filler for batch in batches)
+        return [batch for batch in kept if batch]
 
     def _groups(self, numbers: Sequence[int]) -> list[Sequence[int]]:
         cut, granule = (full_runs, self._size) if self._fixed_groups else (even_runs, 1)
-        runs = deal(len(numbers), self._ranks, self._rank, partial(cut, size=self._size), granule)
+        empty = range(0) if self._filler else None
+        runs = deal(len(numbers), self._ranks, self._rank, partial(cut, size=self._size), granule, empty)
         return [numbers[run.start : run.stop] for run in runs]
 
     def _ready(self, batches: list[Batch]) -> list[Batch]:
-        # A mean over nothing is NaN, and adds nothing to the step.
-        return [batch.to(self._device) for batch in batches if batch.weight]
+        return [batch.to(self._device) for batch in batches]

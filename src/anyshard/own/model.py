@@ -1,15 +1,15 @@
 """A task's module as a `Model`, once it is built and examined."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from anyshard.checkpoint.stored import Checkpoint, Piece
+from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.group import Group
 from anyshard.comm.mesh import Mesh
 from anyshard.config.fields import dashed
@@ -21,23 +21,23 @@ from anyshard.cost.splits import partition
 from anyshard.errors import InputError
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.interface import Kernels
-from anyshard.layout.boxes import Box
 from anyshard.layout.grid import Layout
 from anyshard.layout.specs import TensorSpec
 from anyshard.layout.stages import grid_of, virtual_stages
 from anyshard.model.protocol import Subject
-from anyshard.own.anatomy import examine
+from anyshard.own.anatomy import examine, scored_numbers
 from anyshard.own.batches import Batch, Examples, keeping_generators, seed_generators, seed_of
-from anyshard.own.costs import estimated_sections, tied_elements
+from anyshard.own.costs import estimated_costs, tied_elements
 from anyshard.own.runner import Runner
+from anyshard.own.split import TaskSplit
 from anyshard.own.stages import OwnStages
+from anyshard.own.starting import StartingValues
 from anyshard.own.task import Task
 from anyshard.own.weights import first_few, mismatches, prepared
 from anyshard.state.parameters import Parameters
 from anyshard.terminal import abbreviated
 
 _ONLY_FOR_TRANSFORMERS = {
-    "tensor_model_parallel_size": "use --pp and replicas",
     "export_hf": "call anyshard.load_weights on the checkpoint",
     "export_peft": "call anyshard.load_weights on the checkpoint",
     "hf_model": "load it in the function that builds the model",
@@ -50,24 +50,31 @@ _ONLY_FOR_TRANSFORMERS = {
 
 
 class OwnModel:
-    """It holds the whole model's starting values until `release`."""
+    """It holds the starting values that the module was built with until `release`."""
 
-    architecture, seq_length, largest_tp, largest_cp, largest_ep, largest_zero = None, None, 1, 1, 1, 1
+    architecture, seq_length, largest_cp, largest_ep, largest_zero = None, None, 1, 1, 3
     survey_free_size = 1
 
-    def __init__(self, task: Task, seed: int, dtype: str = "float32") -> None:
+    def __init__(self, task: Task, seed: int, dtype: str = "float32", stored: Checkpoint | None = None) -> None:
+        """stored: what the run will start from, if anything."""
         self.task, self.dtype = task, dtype
         with keeping_generators():
             seed_generators(seed_of(seed))
             module = prepared(task.model if isinstance(task.model, nn.Module) else task.model())
-            self.runner = Runner(task, module)
-            self.anatomy = examine(self.runner, Examples(task, task.dataset, seed, shuffle=False))
-        self._initial = {name: tensor.detach() for name, tensor in self.runner.resting.items()}
+            self._start = StartingValues(task, module, seed)
+            self._start.fill_for_examining(module, stored)
+            self.runner, examples = Runner(task, module), Examples(task, task.dataset, seed, shuffle=False)
+            self.anatomy = examine(self.runner, examples)
+            pair = examples.batch(scored_numbers(examples)[:2])
+            self._split = TaskSplit(task, self.runner, self.anatomy, pair)
+        if self._start.on_meta:
+            self.runner.rest_with({})
+        self.filler, self.largest_tp = dataclasses.replace(pair, weight=0, filler=True), self._split.plan.narrowest()[1]
         self.name, self.mixes = type(module).__name__, self.anatomy.mixes
         self.flops_per_token = 3 * sum(section.operations for section in self.anatomy.sections) / self.anatomy.weight
 
     def tensors(self) -> dict[str, TensorSpec]:
-        return {name: weight.spec(name) for name, weight in self.anatomy.weights.items()}
+        return {name: self._split.spec(name) for name in self.anatomy.weights}
 
     def describe(self) -> str:
         weights, sections = self.anatomy.weights, len(self.anatomy.sections)
@@ -95,10 +102,12 @@ class OwnModel:
         return Demands(None, torch.float32)
 
     def check(self, config: TrainConfig) -> None:
-        check_task_flags(config)
+        check_task_flags(config, self.task)
 
     def layout(self, config: ParallelConfig, ranks: int) -> Layout:
         """The split follows counted operations and no timing, so that all ranks find the same."""
+        _check_tp(config, self.task)
+        self._split.check(config.tp)
         sections = len(self.anatomy.sections)
         stages = config.pp * virtual_stages(config, sections)
         if stages > sections:
@@ -130,15 +139,17 @@ class OwnModel:
         cp: int = 1,
         ep: int = 1,
     ) -> ModelCost:
-        return ModelCost(estimated_sections(self.anatomy, self.dtype, speeds, sizes), tied=tied_elements(self.anatomy))
+        return estimated_costs(self.anatomy, self.tensors(), self.dtype, speeds, sizes, tp)
 
     def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> OwnStages:
-        return OwnStages(self.runner, self.anatomy, mesh, getattr(torch, self.dtype), config)
+        return OwnStages(self.runner, self.anatomy, self._split, mesh, getattr(torch, self.dtype), config)
 
     def subject(self, section: str, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> Subject:
         index, device = int(section.split()[-1]), mesh.device
-        alone, only = Mesh(Layout(layer_split=(len(self.anatomy.sections),)), device), range(index, index + 1)
-        stages = OwnStages(self.runner, self.anatomy, alone, getattr(torch, self.dtype), config, only)
+        only, all_sections = range(index, index + 1), (len(self.anatomy.sections),)
+        alone = copy.copy(mesh) if mesh.tp.size > 1 else Mesh(Layout(), device)
+        alone.layout = dataclasses.replace(alone.layout, layer_split=all_sections)
+        stages = OwnStages(self.runner, self.anatomy, self._split, alone, getattr(torch, self.dtype), config, only)
         Parameters(stages.units, alone, torch.float32, config).fill(
             self.starting_weights(None, False, []).read_all, optimizer=False
         )
@@ -157,8 +168,7 @@ class OwnModel:
     def agree(self, group: Group) -> None:
         """Take rank 0's starting values, since a module that was built outside --seed differs between processes."""
         if isinstance(self.task.model, nn.Module) and group.size > 1:
-            for tensor in self._initial.values():
-                tensor.copy_(group.broadcast(tensor.contiguous(), 0))
+            self._start.agree(group)
 
     def starting_weights(self, stored: Checkpoint | None, resuming: bool, notes: list[str]) -> Checkpoint:
         """Return the stored tensors, and the module's own for those that a fine-tuning run adds."""
@@ -171,23 +181,27 @@ class OwnModel:
             raise InputError(f"{stored.path} holds another model: {first_few(new)}. Choose another folder, or {fix}.")
         if stored and new:
             notes.append(f"some tensors keep the model's own values and not those of {stored.path}: {first_few(new)}.")
-        pieces = {
-            name: [Piece(name, Box.whole(weights[name].shape), weights[name].dtype, partial(self._copy, name))]
-            for name in (new if stored else weights)
-        }
+        pieces = {name: [self._start.piece(name)] for name in (new if stored else weights)}
+        notes += self._start.notes() if pieces else []
         if stored is None:
             return Checkpoint("new", Path(f"a new {self.name}"), None, pieces)
         return dataclasses.replace(stored, architecture=None, pieces={**stored.pieces, **pieces})
 
     def release(self) -> None:
-        self._initial.clear()
-
-    def _copy(self, name: str, part: Box, out: Tensor) -> None:
-        out.copy_(self._initial[name][part.within(Box.whole(self._initial[name].shape))])
+        self._start.release()
 
 
-def check_task_flags(config: TrainConfig) -> None:
+def check_task_flags(config: TrainConfig, task: Task) -> None:
+    _check_tp(config.parallel, task)
     given, defaults = config.to_dict(), TrainConfig().to_dict()
     for name, fix in _ONLY_FOR_TRANSFORMERS.items():
         if given[name] != defaults[name]:
             raise InputError(f"{dashed(name)} serves only anyshard's own transformer, not a task's model; {fix}.")
+
+
+def _check_tp(config: ParallelConfig, task: Task) -> None:
+    if config.tp > 1 and not task.tensor_parallel:
+        raise InputError(
+            "--tensor-model-parallel-size serves only a task that says how its model splits; give it a "
+            "`tensor_parallel` map, or use --pp and replicas."
+        )

@@ -21,9 +21,10 @@ _OPERATIONS_PER_ELEMENT = 20
 class Observer(Draws):
     def __init__(self, batch: Batch, axes: Axes, state: Mapping[str, Tensor]) -> None:
         super().__init__(batch, axes)
-        self._names: dict[int, list[str]] = defaultdict(list)
+        self._names: dict[tuple[int, int], list[str]] = defaultdict(list)
         for name, tensor in state.items():
-            self._names[tensor.data_ptr()].append(name)
+            # Stand-ins overlap, so a slice of one may start where another does.
+            self._names[tensor.data_ptr(), tensor.numel()].append(name)
         self.sections_of: dict[str, set[int]] = defaultdict(set)
         self.recomputed: set[str] = set()
         """Tensors that are used under torch.utils.checkpoint."""
@@ -43,7 +44,7 @@ class Observer(Draws):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in () if needs_no_values(func.overloadpacket.__name__) else tensors_in((args, kwargs)):
-            for name in () if tensor.is_sparse else self._names.get(tensor.data_ptr(), ()):
+            for name in () if tensor.is_sparse else self._names.get((tensor.data_ptr(), tensor.numel()), ()):
                 self.sections_of[name].add(self.section)
                 self.recomputed |= {name} if _inside_checkpoint() else set()
         result = super().__torch_dispatch__(func, types, args, kwargs)

@@ -4,6 +4,7 @@ The model's own forward method runs from its start, on ghosts. At the first want
 in, and the cut point returns what the stage before sent. At the cut after the last one, an exception ends the call.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anyshard.errors import InputError
+from anyshard.model.split_modules.splitter import Splitter
 from anyshard.own.batches import Batch
 from anyshard.own.draws import Draws
 from anyshard.own.ghosts import Ghost, Ghosts, TensorForm, holds_ghost
@@ -57,12 +59,20 @@ class Runner:
         self._frozen = [part for part in module.modules() if module.training and not part.training]
         self._ghosts = Ghosts()
         self._absent = {name: self._ghosts.make(TensorForm(tensor), name) for name, tensor in self.resting.items()}
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in self.resting.items()}
+        self.splitter: Splitter | None = None
 
-    def move_to(self, device: torch.device) -> None:
-        """Move all but the weights, which stages bring along."""
+    def become(self, splitter: Splitter | None, device: torch.device) -> None:
+        """Make the module one tensor-parallel rank's, on a device. Stages bring the weights along."""
+        if self.splitter:
+            self.splitter.undo()
+        self.splitter = splitter
+        if splitter:
+            splitter.apply(self.module)
         for name, ghost in self._absent.items():
-            ghost.form.device = device
-            self._absent[name] = self._ghosts.make(ghost.form, name)
+            form, whole = copy.copy(ghost.form), self._shapes[name]
+            form.shape, form.device = torch.Size(splitter.shape_of(name, whole) if splitter else whole), device
+            self._absent[name] = self._ghosts.make(form, name)
         for part in self.module.modules():
             for key in part._non_persistent_buffers_set:
                 if (buffer := part._buffers.get(key)) is not None and not isinstance(buffer, Ghost):

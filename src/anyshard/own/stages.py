@@ -1,6 +1,7 @@
 """The stages of a user's model that one rank runs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,17 @@ from torch.utils._pytree import tree_leaves
 from anyshard.comm.mesh import Mesh
 from anyshard.config.parallel import ParallelConfig
 from anyshard.errors import InputError
-from anyshard.layout.specs import place
+from anyshard.layout.specs import TensorSpec, place
 from anyshard.model.protocol import StagedModel
 from anyshard.model.recompute import recompute_groups, recomputed
+from anyshard.model.split_modules.cuts import Cut
 from anyshard.model.terms import Terms
 from anyshard.own.anatomy import Anatomy, Weight, metrics_of
 from anyshard.own.batches import Batch
+from anyshard.own.casts import casting_again
 from anyshard.own.draws import Draws
 from anyshard.own.runner import Runner, shapes_depend_on_values, tensors_in
+from anyshard.own.split import TaskSplit
 from anyshard.own.wire import Wire, forms_of
 from anyshard.state.param import Param, Unit, WeightGradients
 
@@ -32,6 +36,7 @@ class OwnStages(StagedModel):
         self,
         runner: Runner,
         anatomy: Anatomy,
+        split: TaskSplit,
         mesh: Mesh,
         dtype: torch.dtype,
         config: ParallelConfig,
@@ -40,10 +45,11 @@ class OwnStages(StagedModel):
         """only: the sections whose weights to hold, if not all those of the stages."""
         self._runner, self._anatomy, self._mesh, self._dtype = runner, anatomy, mesh, dtype
         layout, weights = mesh.layout, anatomy.weights
-        self.stages = {s: _Stage(self, layout.layers_of(s), config) for s in layout.stages_of(mesh.at.pp)}
+        self._splitter, self._shares = split.splitter(mesh.tp, mesh.device), split.shares(mesh.tp)
+        self.stages = {s: _Stage(self, layout.layers_of(s), config, mesh.in_step) for s in layout.stages_of(mesh.at.pp)}
         sections = only or [section for stage in self.stages for section in layout.layers_of(stage)]
         self._params = {
-            name: _param(name, weight, mesh)
+            name: _param(split.spec(name), weight, split.plan.tensors.get(name), mesh)
             for name, weight in sorted(weights.items(), key=lambda item: min(item[1].sections))
             if not weight.sections.isdisjoint(sections)
         }
@@ -54,11 +60,13 @@ class OwnStages(StagedModel):
         self._changing = [name for name in self._params if self._anatomy.weights[name].changes]
         self._changes: dict[str, Tensor] = {}
         self._counted: set[tuple[int, int]] = set()
-        self._runner.move_to(mesh.device)
+        self._runner.become(self._splitter, mesh.device)
 
     def after_allocation(self) -> None:
         """Leave in the user's module this rank's weights and no others."""
         weights, values = self._anatomy.weights, {name: param.parameter.data for name, param in self._params.items()}
+        # Sharded weights have memory only while their section runs.
+        values = {name: value for name, value in values.items() if value.untyped_storage().nbytes()}
         # Parameters of their own, since the params' hooks would take away the gradients of plain PyTorch code.
         self._runner.rest_with(
             {n: nn.Parameter(v, weights[n].trainable) if weights[n].is_parameter else v for n, v in values.items()}
@@ -94,6 +102,20 @@ class OwnStages(StagedModel):
             raise shapes_depend_on_values(sections.stop)
         return wire.pack(tensors)
 
+    def run_unit(self, sections: range, training: bool, batch: Batch, inputs: list[Tensor], again: bool) -> Tensor:
+        """`run`, such that the backward pass finds the weights. again: keep only the inputs, and recompute."""
+        unit, run = self._units[sections[-1]], partial(self.run, sections, training, batch)
+        if again:
+            output = recomputed(run, *inputs)
+        else:
+            casts = self._mesh.dense.zero == 3 and self._dtype != torch.float32
+            with casting_again([param.parameter for param in unit.params]) if casts else nullcontext():
+                output = run(*inputs)
+        # The engine ends the last unit with the loss.
+        if sections.stop < len(self._anatomy.sections):
+            unit.ends_with(output)
+        return output
+
     def wire(self, cut: int, training: bool, batch: Batch) -> Wire:
         """Return the form of what passes the cut before section `cut`."""
         key = cut, training, len(batch.sample_seeds), *map(_form_of_input, tree_leaves(batch.inputs))
@@ -110,11 +132,12 @@ class OwnStages(StagedModel):
     def after_step(self, batches: Sequence[Batch], updated: bool) -> None:
         """Move each changing buffer by the mean of its changes over all micro-batches."""
         changes, self._changes, self._counted = self._changes, {}, set()
-        if not (self._changing and updated):
+        moving = [name for name in self._changing if not self._params[name].frozen]
+        if not (moving and updated):
             return
         weight = sum(batch.weight for batch in batches)
-        buffers = [self._params[name].parameter for name in self._changing]
-        parts = [changes.get(n, torch.zeros_like(b, dtype=torch.float64)) for n, b in zip(self._changing, buffers)]
+        buffers = [self._params[name].parameter for name in moving]
+        parts = [changes.get(n, torch.zeros_like(b, dtype=torch.float64)) for n, b in zip(moving, buffers)]
         sums = self._mesh.batch.all_reduce(
             torch.cat([*(part.flatten() for part in parts), parts[0].new_full((1,), weight)])
         )
@@ -126,21 +149,27 @@ class OwnStages(StagedModel):
     def _pass(
         self, sections: range, training: bool, batch: Batch, incoming: Sequence[Tensor], state: dict[str, Tensor]
     ) -> Any:
+        if self._runner.splitter is not self._splitter:
+            self._runner.become(self._splitter, self._mesh.device)
         self._runner.set_mode(training)
+        draws = Draws(batch, self._anatomy.axes[training], self._shares[training])
         with torch.autocast(self._mesh.device.type, self._dtype, self._dtype != torch.float32):
-            return self._runner.run(sections, batch, incoming, state, Draws(batch, self._anatomy.axes[training]))
+            return self._runner.run(sections, batch, incoming, state, draws)
 
 
 class _Stage(nn.Module):
-    def __init__(self, owner: OwnStages, sections: range, config: ParallelConfig) -> None:
+    def __init__(self, owner: OwnStages, sections: range, config: ParallelConfig, streamed: bool) -> None:
         super().__init__()
         self._owner, self._sections = owner, sections
         self._groups = [(sections[part], again) for part, again in recompute_groups(len(sections), config)]
+        if streamed:
+            # Only one section's weights and gradients are whole at a time.
+            self._groups = [(range(s, s + 1), again) for group, again in self._groups for s in group]
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Tensor | None:
         for sections, recompute in self._groups:
-            run, inputs = partial(self._owner.run, sections, self.training, batch), [] if hidden is None else [hidden]
-            hidden = recomputed(run, *inputs) if recompute else run(*inputs)
+            inputs = [] if hidden is None else [hidden]
+            hidden = self._owner.run_unit(sections, self.training, batch, inputs, recompute)
         return hidden
 
     def empty_input(self, batch: Batch) -> Tensor:
@@ -165,11 +194,12 @@ class MeanLoss:
         return {name: mean * (batch.weight * per[name]) for name, mean in zip(self.metrics, output)}
 
 
-def _param(name: str, weight: Weight, mesh: Mesh) -> Param:
+def _param(spec: TensorSpec, weight: Weight, cut: Cut | None, mesh: Mesh) -> Param:
     parameter = nn.Parameter(torch.empty(0, dtype=weight.dtype, device=mesh.device), weight.trainable)
-    return Param(
-        parameter, (place(weight.spec(name), mesh.layout, mesh.at),), None if weight.trainable else weight.dtype
-    )
+    param = Param(parameter, (place(spec, mesh.layout, mesh.at),), None if weight.trainable else weight.dtype)
+    if cut:
+        cut.repack(param, mesh)
+    return param
 
 
 def _form_of_input(leaf: Any) -> Any:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from os import PathLike
 from typing import Any
 
 from torch import nn
 from torch.utils.data import IterableDataset, default_collate
 
 from anyshard.errors import InputError
+from anyshard.model.split_modules.plan import Split
 
 
 class CutPoint(nn.Module):
@@ -51,6 +53,12 @@ class Task:
     shuffle: bool = True
     workers: int = 0
     """Processes per rank that load batches ahead of the model."""
+    weights: str | PathLike[str] | None = None
+    """Starting values, by the names of the `state_dict`: a safetensors file, a folder of them, or a checkpoint."""
+    init: Callable[[Any], Any] | None = None
+    """model -> None: sets starting values in place. It is called for each module, while only that one has memory."""
+    tensor_parallel: Mapping[str, int | Split] | None = None
+    """Globs over the names of layers, tensors and counts, each with the dimension that --tp splits."""
 
     def __post_init__(self) -> None:
         if not callable(self.model):
@@ -60,6 +68,15 @@ class Task:
             _check_dataset("valid_dataset", self.valid_dataset)
         if self.workers < 0:
             raise InputError(f"the task's workers is {self.workers}; set it to 0 or more.")
+        if self.init is not None and not callable(self.init):
+            raise InputError(f"the task's init is a {type(self.init).__name__}; give a function of the model.")
+        if self.weights is not None and not isinstance(self.weights, str | PathLike):
+            raise InputError(f"the task's weights is a {type(self.weights).__name__}; give the path of a file.")
+        splits = self.tensor_parallel or {}
+        if not isinstance(splits, Mapping) or not all(
+            isinstance(key, str) and type(value) in (int, Split) for key, value in splits.items()
+        ):
+            raise InputError("the task's tensor_parallel must map names to dimensions, as in {'*.up': 0, '*.down': 1}.")
 
 
 def _check_dataset(name: str, dataset: Any) -> None:

@@ -55,6 +55,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
     check_flag(hardware.device_type, config.parallel)
     config = completed(config, origin)
     notes = [*config.notes, *_unused_flags(config)]
+    config = config.replace(sequence_parallel=False)
     progress = starting_progress(config, origin, grid_of(config.parallel, hardware.world_size).dp, notes)
     assert progress.seed is not None and progress.global_batch_size
     sizes, seed = BatchSizes.of(config.run, progress.global_batch_size, config.data.seq_length), progress.seed
@@ -67,7 +68,7 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
         progress, load_optimizer = with_optimizer(config, origin, progress, notes)
         fingerprint = [f"{type(task.dataset).__name__} of {len(task.dataset)}"]
         progress, last = with_schedule(config, origin, progress, sizes, len(task.dataset), fingerprint, notes)
-    model = model or OwnModel(task, seed, config.precision.dtype_name)
+    model = model or OwnModel(task, seed, config.precision.dtype_name, origin.checkpoint)
     source = model.starting_weights(origin.checkpoint, origin.progress is not None, notes)
     warnings = [*config.warnings, *differences(config, origin, None)]
     if not config.run.skip_train:
@@ -79,6 +80,11 @@ def plan_task(task: Task, config: TrainConfig, origin: Origin, hardware: Hardwar
         notes.append(
             f"the result depends on --micro-batch-size, since {model.mixes}. Micro-batches hold "
             f"{config.parallel.micro_batch_size} samples, the same ones under every layout."
+        )
+    if config.parallel.zero >= 2 and len(model.anatomy.sections) == 1:
+        notes.append(
+            f"ZeRO stage {config.parallel.zero} gathers a section at a time, and {model.name} is one section; "
+            "add anyshard.CutPoint modules to save memory."
         )
     execution = plan_execution(config, model, sizes.final, hardware)
     return RunPlan(
@@ -122,7 +128,7 @@ def _unused_flags(config: TrainConfig) -> list[str]:
     """A script may well read --data-path or --hidden-size for itself, so these are no error."""
     defaults = TrainConfig().to_dict()
     given = flatten(config.model) | flatten(config.tokenizer) | flatten(config.data)
-    given |= {"compile": config.parallel.compile}
+    given |= {"compile": config.parallel.compile, "sequence_parallel": config.parallel.sequence_parallel}
     names = [dashed(name) for name, value in given.items() if value != defaults[name]]
     if config.parallel.recompute == "selective":
         names.append("selective recomputation")

@@ -31,7 +31,7 @@ class TaskTrainer(Trainer):
 
     def __init__(self, config: TrainConfig | Mapping[str, Any], task: Task, callbacks: Sequence[Callback] = ()) -> None:
         config = config if isinstance(config, TrainConfig) else TrainConfig.from_dict(config)
-        check_task_flags(config)
+        check_task_flags(config, task)
         super().__init__(config, callbacks, recipe=TaskRecipe(task))
 
 
@@ -97,7 +97,8 @@ class TaskRecipe(Recipe):
 
 
 def _loader(run: Run, examples: Any, seed: int) -> Loader:
-    return Loader(examples, run.engine.mesh, run.plan.execution.micro_batch_size, bool(run.plan.model.mixes), seed)
+    model, size = cast(OwnModel, run.plan.model), run.plan.execution.micro_batch_size
+    return Loader(examples, run.engine.mesh, size, bool(model.mixes), seed, model.filler)
 
 
 def _steps_from(run: Run, iteration: int, numbers: range) -> Iterator[Step]:
