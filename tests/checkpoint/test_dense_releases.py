@@ -10,6 +10,7 @@ import transformers
 from anyshard.checkpoint.huggingface.choice import choose_family
 from anyshard.checkpoint.huggingface.read import huggingface_assets, open_huggingface
 from anyshard.checkpoint.huggingface.write import huggingface_views, write_huggingface
+from anyshard.config.hosted import Implementation
 from anyshard.data.microbatch import collate
 from anyshard.data.sample import Row, Sample
 from anyshard.errors import InputError
@@ -55,7 +56,7 @@ CONFIGS = {
 
 def read(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return huggingface_assets(str(folder))[0]
+    return huggingface_assets(str(folder), implementation=Implementation("native"))[0]
 
 
 def assert_computes_alike(a, config):

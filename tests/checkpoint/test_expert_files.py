@@ -18,6 +18,7 @@ from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.checkpoint.huggingface.write import write_huggingface
 from anyshard.checkpoint.stored import Piece
+from anyshard.config.hosted import Implementation
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
 from anyshard.model.tensors import count_parameters
@@ -42,7 +43,7 @@ def random_box(draw, shape):
 
 def architecture_of(config, folder):
     (folder / "config.json").write_text(json.dumps(config))
-    return open_huggingface(str(folder)).architecture
+    return open_huggingface(str(folder), implementation=Implementation("native")).architecture
 
 
 def logical_experts(model):
@@ -169,7 +170,7 @@ def test_a_release_has_as_many_parameters_as_in_transformers(tmp_path, name):
         ("gpt-oss-20b", {"swiglu_alpha": 1.0}, "swiglu_alpha is 1.0"),
         ("gpt-oss-20b", {"layer_types": ["full_attention"]}, "layer_types"),
         *(
-            ("DeepSeek-V3", {"model_type": other}, f"model_type {other} is not supported.*docs/own-models.md")
+            ("DeepSeek-V3", {"model_type": other}, f"model_type {other} is not built in.*Without --model-impl native")
             for other in ("llama4", "gemma4", "deepseek_v32", "deepseek_v2", "granitemoehybrid")
         ),
     ],
@@ -179,7 +180,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, name, changes, messa
         architecture_of(RELEASES[name] | changes, tmp_path)
 
 
-@pytest.mark.parametrize("change", [{"model_type": "llama4"}, {"quantization_config": {"quant_method": "awq"}}])
+@pytest.mark.parametrize("change", [{"model_type": "llama9"}, {"quantization_config": {"quant_method": "awq"}}])
 def test_a_model_on_the_hub_is_refused_before_its_weights_are_downloaded(tmp_path, monkeypatch, change):
     (tmp_path / "config.json").write_text(json.dumps(RELEASES["Kimi-K2"] | change))
     asked = []
@@ -187,7 +188,7 @@ def test_a_model_on_the_hub_is_refused_before_its_weights_are_downloaded(tmp_pat
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda _, **how: asked.extend(how["allow_patterns"]) or tmp_path
     )
-    with pytest.raises(InputError, match=r"^\S*config.json: .*(llama4|awq)"):
+    with pytest.raises(InputError, match=r"^\S*config.json: .*(llama9|awq)"):
         open_huggingface("someone/huge")
     assert "config.json" in asked and "model.safetensors" not in asked
 

@@ -13,6 +13,7 @@ from anyshard.checkpoint.huggingface.read import huggingface_assets, is_huggingf
 from anyshard.checkpoint.huggingface.write import check_exportable, write_huggingface
 from anyshard.checkpoint.stored import Checkpoint, by_name, piece_in_memory
 from anyshard.config.architecture import Architecture, RopeScaling
+from anyshard.config.hosted import Implementation
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box
 from anyshard.model.tensors import model_tensors
@@ -139,7 +140,7 @@ def test_both_spellings_of_rope_give_the_same_long_logits(tmp_path):
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'.*Use the release"),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
-        ("llama", {"model_type": "llama4"}, "llama4 is not supported"),
+        ("llama", {"model_type": "llama4"}, "llama4 is not built in"),
         ("llama", {"num_attention_heads": 0}, "num_heads is 0"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": "2"}}, "factor"),
         ("qwen2", {"num_hidden_layers": "3"}, "config.json"),
@@ -156,7 +157,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, name, changes, messa
     save_tiny_model(name, tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(InputError, match=message):
-        open_huggingface(str(tmp_path))
+        open_huggingface(str(tmp_path), implementation=Implementation("native"))
 
 
 def test_old_bert_norm_names_are_read(tmp_path):

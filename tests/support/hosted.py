@@ -89,6 +89,10 @@ _OWN = {
         **_same(8, "swa_q_lora_rank swa_kv_lora_rank swa_head_dim swa_v_head_dim"),
         "sliding_window": 5,
     },
+    "emu3": {
+        "vocabulary_map": {"<|extra_200|>": 125, "<image>": 126, "<|visual token 000000|>": 127},
+        "vq_config": {"codebook_size": 8, "base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1},
+    },
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "got_ocr2": {"vision_config": {"output_channels": 8, "mlp_dim": 40, "image_size": 64}},
@@ -99,6 +103,7 @@ _OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     **_same({"layer_types": ["conv", "full_attention"] * 2}, "lfm2 lfm2_moe"),
+    "llama4": {"vision_config": _same(40, "vision_output_dim projector_input_dim projector_output_dim")},
     "longcat_flash": {"head_dim": 4},
     "mamba2": {"num_heads": 8},
     "phi4_multimodal": {

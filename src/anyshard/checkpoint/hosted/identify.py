@@ -1,15 +1,16 @@
 """From a config.json to the class of `transformers` that trains, and to the class that the files are written for."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from anyshard.checkpoint.huggingface.wrapper import TEXT_CONFIG, WRAPPERS
 from anyshard.config.hosted import Hosted, Trusted
 from anyshard.errors import InputError
 from anyshard.model.hosted.classes import CAUSAL, causal_class, config_of, on_meta, parsed
 
 Json = dict[str, Any]
-TEXT_CONFIG = "text_config"
 OF_THE_FILES = ("_name_or_path", "transformers_version", "quantization_config", "dtype", "torch_dtype")
 """Keys that say how the model was saved, and not what it is."""
 _IDLE = (
@@ -53,6 +54,18 @@ def identify(config: Json, place: str, trusted: bool) -> Hosted:
     hosted = Hosted(_plain(config, "auto_map") | {"architectures": [found.__name__]})
     _check_decoder(config_of(hosted))
     return hosted
+
+
+def reads_key(config: Json, key: str) -> bool:
+    """Whether transformers knows this key of the text model. It would pass over any other in silence."""
+    from transformers import CONFIG_MAPPING
+
+    text = config.get(TEXT_CONFIG)
+    model_type = str((text if isinstance(text, dict) and "model_type" in text else config).get("model_type"))
+    if key == "model_type" or model_type not in CONFIG_MAPPING:
+        return key == "model_type"
+    declared = {field.name for field in dataclasses.fields(CONFIG_MAPPING[model_type])} - {"architectures", TEXT_CONFIG}
+    return key in declared or "rope" in key or "rotary" in key
 
 
 def _check_decoder(config: Any) -> None:
@@ -113,7 +126,9 @@ def _text_model(wrapper: Any) -> Hosted:
         "architectures": [_text_class(wrapper.config).__name__],
         "tie_word_embeddings": head is not None and head.weight is wrapper.get_input_embeddings().weight,
     }
-    return Hosted(_plain(json.loads(text.to_json_string(use_diff=False))) | stated)
+    known = WRAPPERS.get(wrapper.config.model_type)
+    passed_over = dict(known.required) if known else {}
+    return Hosted(_plain(json.loads(text.to_json_string(use_diff=False))) | stated | passed_over)
 
 
 def _plain(config: Mapping[str, Any], *dropped: str) -> Json:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from anyshard.checkpoint.hosted.frame import current
 from anyshard.checkpoint.stored import Piece
@@ -15,7 +16,7 @@ from anyshard.config.hosted import Hosted
 from anyshard.errors import InputError
 from anyshard.layout.boxes import Box, Shape
 from anyshard.model.hosted.anatomy import anatomy_of
-from anyshard.model.hosted.classes import build_on_meta, building
+from anyshard.model.hosted.classes import build_on_meta, building, config_of, model_class
 from anyshard.model.tensors import model_tensors
 
 _SMALL = 1 << 16
@@ -35,6 +36,7 @@ class ClassValues:
     def __init__(self, hosted: Hosted, seed: int) -> None:
         self._hosted, self._seed = hosted, seed
         self._module: Any = None
+        self._small: dict[str, Tensor] | None = None
         self._last: tuple[str, Tensor] | None = None
         self._lock = threading.Lock()
 
@@ -60,7 +62,7 @@ class ClassValues:
         owner = chain[-1]
         before = {**dict(owner.named_parameters(recurse=False)), **dict(owner.named_buffers(recurse=False))}
         with building(self._hosted.model_type), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+            torch.default_generator.manual_seed(self._seed_of(name))
             for own, tensor in before.items():
                 if own == key or tensor.numel() <= _SMALL:
                     setattr(owner, own, _unset_like(tensor))
@@ -70,18 +72,41 @@ class ClassValues:
                     for depth in reversed(range(len(chain))):
                         model = next(part for part in chain[depth::-1] if isinstance(part, PreTrainedModel))
                         model._init_weights(chain[depth])
-                if _is_unset(getattr(owner, key)):
-                    _start_plainly(owner, key, anatomy_of(self._hosted).weights[name].role)
                 values: Tensor = getattr(owner, key).detach()
             finally:
                 for own, tensor in before.items():
                     setattr(owner, own, tensor)
-        if _is_unset(values):
+        return self._constructed(name, values) if _is_unset(values) else values
+
+    def _constructed(self, name: str, unset: Tensor) -> Tensor:
+        """Some classes leave a tensor as its constructor made it."""
+        if unset.ndim > 1 and unset.numel() > _SMALL:
+            generator = torch.Generator().manual_seed(self._seed_of(name))
+            return unset.normal_(std=getattr(self._module.config, "initializer_range", 0.02), generator=generator)
+        if self._small is None:
+            with building(self._hosted.model_type), torch.random.fork_rng(devices=[]), _LargeOnMeta():
+                torch.default_generator.manual_seed(self._seed_of(""))
+                module = model_class(self._hosted)._from_config(config_of(self._hosted), dtype=torch.float32)
+            self._small = module.state_dict()
+        values = self._small[anatomy_of(self._hosted).weights[name].paths[0]]
+        if values.is_meta or _is_unset(values):
             raise InputError(
                 f"{type(self._module).__name__} has no rule for the initial values of {name}; "
                 "build the model with transformers, and give the folder that save_pretrained writes."
             )
         return values
+
+    def _seed_of(self, name: str) -> int:
+        return zlib.crc32(f"{self._seed} {name}".encode())
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn):
+            bare = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if bare.numel() > _SMALL:
+                return bare
+        return func(*args, **(kwargs or {}))
 
 
 def _unset_like(tensor: Tensor) -> Tensor:
@@ -91,11 +116,3 @@ def _unset_like(tensor: Tensor) -> Tensor:
 
 def _is_unset(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() and tensor.sum().isnan() and tensor.isnan().any())
-
-
-def _start_plainly(owner: Any, key: str, role: str) -> None:
-    """Older classes leave norms and biases as their constructors made them."""
-    if hasattr(owner, "reset_parameters"):
-        owner.reset_parameters()
-    elif role == "gain" or key == "bias":
-        getattr(owner, key).fill_(role == "gain")

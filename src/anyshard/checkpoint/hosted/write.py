@@ -11,10 +11,11 @@ from torch import Tensor
 
 from anyshard.checkpoint.hosted.conversions import saved
 from anyshard.checkpoint.hosted.frame import current, frame_of
-from anyshard.checkpoint.hosted.identify import OF_THE_FILES, TEXT_CONFIG, Json, wrapper_module
+from anyshard.checkpoint.hosted.identify import OF_THE_FILES, Json, wrapper_module
 from anyshard.checkpoint.hosted.lazy import Lazy
 from anyshard.checkpoint.hosted.read import SCORE
 from anyshard.checkpoint.huggingface.carrying import warn_of_loss
+from anyshard.checkpoint.huggingface.wrapper import TEXT_CONFIG
 from anyshard.checkpoint.stored import CARRIED, Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.hosted import Hosted
@@ -47,12 +48,13 @@ def hosted_export(
     precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype or source.dtype(EMBEDDING)).removeprefix("torch."))
     config = {**hosted.config, **_task(a, hosted), **special_ids, **precision}
     carried = {name.removeprefix(CARRIED): _lazy(source, name, None) for name in source.carried_names}
-    whole = _around(original, config) if carried and TEXT_CONFIG in original and not hosted.remote_code else {}
+    whole = _around(original, config) if TEXT_CONFIG in original and not hosted.remote_code else {}
     wrapper = wrapper_module(whole)
-    if wrapper is not None and not a.lm_head:
-        warn_of_loss(source, f"this model is exported as a plain {hosted.model_type}")
-        wrapper, carried = None, {}
     frame = frame_of(hosted, wrapper or build_on_meta(hosted), wraps=wrapper is not None)
+    has_towers = len(frame.module.state_dict()) > sum(map(len, frame.keys.values()))
+    if wrapper is not None and (not a.lm_head or (has_towers and not carried)):
+        warn_of_loss(source, f"this model is exported as a plain {hosted.model_type}")
+        wrapper, carried, frame = None, {}, frame_of(hosted, build_on_meta(hosted), wraps=False)
     state = {
         keys[0]: _lazy(source, name, _precision(frame.module, hosted, name, dtype))
         for name, keys in frame.keys.items()

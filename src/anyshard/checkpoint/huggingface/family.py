@@ -31,9 +31,13 @@ _ACTIVATIONS = {
 class NotBuiltInError(InputError):
     """A config may be right, but the built-in layers cannot compute it."""
 
+    key = "model_type"
+
 
 def unsupported(key: str, value: Any, next_step: str = "") -> InputError:
-    return NotBuiltInError(f"{key} is {value!r:.200}, which the built-in layers do not support. {next_step}".rstrip())
+    error = NotBuiltInError(f"{key} is {value!r:.200}, which the built-in layers do not support. {next_step}".rstrip())
+    error.key = key
+    return error
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 
-from anyshard.checkpoint.hosted.identify import identify
+from anyshard.checkpoint.hosted.identify import identify, reads_key
 from anyshard.checkpoint.hosted.read import read_hosted, untrained
 from anyshard.checkpoint.huggingface.depths import copy_views, depth_views, stored_depths, why_not_held
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert
@@ -60,6 +60,8 @@ def from_stored(
         try:
             return _built_in(folder, config, stored)
         except NotBuiltInError as error:
+            if not reads_key(config, error.key):
+                raise
             if wanted == "native":
                 raise InputError(f"{error} Without --model-impl native, transformers' class may serve.") from None
             why = f"{error} "
@@ -187,7 +189,8 @@ def _naming_config(folder: AnyPath) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{folder / CONFIG}: {error}") from None
+        error.args = (f"{folder / CONFIG}: {error}",)
+        raise
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise InputError(f"{folder / CONFIG} has a value of the wrong kind ({error}); correct it.") from None
 

@@ -2,16 +2,19 @@
 
 import contextlib
 import copy
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from anyshard.config.architecture import MAX_LAYERS
 from anyshard.config.hosted import Hosted, Trusted
 from anyshard.errors import InputError
 
 CAUSAL = "AutoModelForCausalLM"
+_COUNT = re.compile(r"(\w+_)?(n|num|decoder)_(\w+_)?(layers?|blocks)")
 
 
 def model_class(hosted: Hosted) -> Any:
@@ -48,6 +51,7 @@ def config_of(hosted: Hosted, **changes: Any) -> Any:
 
 def parsed(kind: Any, values: Mapping[str, Any]) -> Any:
     """Return a config of the class `kind`. Keys that would have transformers fetch and run a kernel are left out."""
+    _check_counts(values)
     with building(values.get("model_type")):
         return kind.from_dict(kind._decode_special_floats(_without_kernels(copy.deepcopy(dict(values)))))
 
@@ -82,6 +86,15 @@ def building(model_type: object) -> Iterator[None]:
         ) from None
     finally:
         logging.set_verbosity(verbosity)
+
+
+def _check_counts(values: Mapping[str, Any]) -> None:
+    """Building a billion layers would never end."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            _check_counts(value)
+        elif _COUNT.fullmatch(str(key)) and type(value) is int and value > MAX_LAYERS:
+            raise InputError(f"{key} is {value}, which no model can have.")
 
 
 def _without_kernels(values: dict[str, Any]) -> dict[str, Any]:
