@@ -1,7 +1,6 @@
 """What the flags may change of a model whose layers are those of `transformers`, and what they may not."""
 
 import dataclasses
-import importlib.util
 from typing import Any
 
 from anyshard.config.architecture import Architecture
@@ -30,8 +29,6 @@ _OF_TRAINING = ("moe_aux_", "moe_z_", "moe_router_bias_", "moe_router_load_", "m
 def adapted(flags: ModelConfig, stored: Architecture, source: str, stored_wins: bool) -> Architecture:
     """Apply the flags to the model. Only dropout, the reach of positions, a score head and adapters may change it."""
     assert stored.hosted is not None
-    if not importlib.util.find_spec("anyshard.model.choice"):
-        raise InputError(f"the model in {source} is not built in; train it as a module of your own.")
     config, defaults = config_of(stored.hosted), flatten(ModelConfig())
     given = {name: value for name, value in flatten(flags).items() if value != defaults[name]}
     refused = [
