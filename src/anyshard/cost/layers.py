@@ -119,6 +119,8 @@ class ModelCost:
     """Further layers that always lie on the last stage, of kinds that `layers` has too."""
     ep: int = 1
     muon: MuonCost | None = None
+    cuts: frozenset[int] | None = None
+    """How many layers may lie before the end of a stage. None if any number may."""
     quantized: Quantized | None = None
 
     @property

@@ -3,7 +3,7 @@
 import bisect
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 Split = tuple[int, ...]
 
@@ -17,6 +17,22 @@ def balanced_split(costs: Sequence[float], first: float, last: float, pp: int, v
     loads[0] += first
     loads[-1] += last
     return partition(loads, pp * virtual)
+
+
+def split_at(costs: Sequence[float], first: float, last: float, stages: int, cuts: Iterable[int]) -> Split | None:
+    """As `balanced_split`, for a model that can be cut only after these numbers of layers. None if they are too few."""
+    bounds = sorted({0, *cuts, len(costs)})
+    loads = [sum(costs[start:stop]) for start, stop in itertools.pairwise(bounds)]
+    if len(loads) < stages:
+        return None
+    loads[0] += first
+    loads[-1] += last
+    ends = [bounds[count] for count in itertools.accumulate(partition(loads, stages))]
+    return tuple(stop - start for start, stop in itertools.pairwise([0, *ends]))
+
+
+def cuts_only_at(split: Split, cuts: Iterable[int] | None) -> bool:
+    return cuts is None or set(itertools.accumulate(split[:-1])) <= set(cuts)
 
 
 def split_layers(layers: int, stages: int, first_extra: float, last_extra: float, ranks: int | None = None) -> Split:

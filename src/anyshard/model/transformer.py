@@ -10,6 +10,7 @@ import torch
 
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
+from anyshard.config.layers import Balancing
 from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import ModelCost, powers_of_two_to
@@ -74,8 +75,13 @@ class Transformer:
 
     @property
     def reads_in_order(self) -> bool:
-        """Whether a row can have neither a prefix that sees its later tokens, nor branches."""
+        """Whether a row can have no prefix that sees its later tokens."""
         return self.architecture.delta is not None
+
+    @property
+    def takes_branches(self) -> bool:
+        """Whether continuations of one prompt may share its tokens in a row."""
+        return not self.reads_in_order and self.architecture.balancing == Balancing()
 
     @property
     def flops_per_token(self) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anyshard.cost.layers import ModelCost, powers_of_two_to
-from anyshard.cost.splits import Split, balanced_split
+from anyshard.cost.splits import Split, balanced_split, cuts_only_at, split_at
 from anyshard.planner.choice import Recompute
 
 
@@ -60,7 +60,11 @@ def candidate_splits(model: ModelCost, pp: int, virtual: int, samples: float) ->
     for weights in (seconds, {section: section.parameters for section in model.sections}):
         first, last = (weights[end] if end else 0.0 for end in (model.first, model.last))
         last += sum(weights[layer] for layer in model.trailing)
-        splits.append(balanced_split([weights[layer] for layer in model.layers], first, last, pp, virtual))
+        costs = [weights[layer] for layer in model.layers]
+        if model.cuts is None:
+            splits.append(balanced_split(costs, first, last, pp, virtual))
+        elif split := split_at(costs, first, last, pp * virtual, model.cuts):
+            splits.append(split)
     return list(dict.fromkeys(splits))
 
 
@@ -68,5 +72,6 @@ def neighbouring_splits(model: ModelCost, split: Split) -> Iterator[Split]:
     """Yield the splits in which one stage has passed one layer to another."""
     least = [int(model.first is None)] + [1] * (len(split) - 2) + [int(model.last is None)]
     for giver, taker in itertools.permutations(range(len(split)), 2):
-        if split[giver] > least[giver]:
-            yield tuple(count - (stage == giver) + (stage == taker) for stage, count in enumerate(split))
+        other = tuple(count - (stage == giver) + (stage == taker) for stage, count in enumerate(split))
+        if split[giver] > least[giver] and cuts_only_at(other, model.cuts):
+            yield other

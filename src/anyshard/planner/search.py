@@ -277,8 +277,9 @@ class _Search:
         return sorted({min(stage, model.largest_zero) for stage in self._fixed.zero})
 
     def _schedules(self, model: ModelCost, pp: int) -> Iterator[tuple[str, int]]:
+        most = len(model.layers) if model.cuts is None else len({0, *model.cuts, len(model.layers)}) - 1
         for name in ["1f1b"] if pp == 1 else [self._fixed.schedule] if self._fixed.schedule else _SCHEDULES:
-            yield from ((name, virtual) for virtual in _SCHEDULES[name] if pp * virtual <= len(model.layers))
+            yield from ((name, virtual) for virtual in _SCHEDULES[name] if pp * virtual <= most)
 
     def _recomputations(self, model: ModelCost, choice: Choice) -> list[Recompute]:
         """Return the choices, from the fastest to the leanest."""

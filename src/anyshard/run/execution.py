@@ -115,6 +115,8 @@ def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> 
         experts, why = model.largest_ep, f"it must divide the {layout.tp * layout.copies} ranks of a pipeline stage"
         if experts < config.ep:
             why = f"{model.name} has {experts if experts > 1 else 'no'} experts"
+        if model.architecture and model.architecture.hosted:
+            why = "only the built-in layers can deal out their experts; --fsdp shards those of any model"
         if config.bitwise and experts > 1:
             raise InputError(f"--bitwise must keep --ep {config.ep}, but {why}; change one of them.")
         notes.append(f"--ep {config.ep} becomes {layout.ep}: {why}.")

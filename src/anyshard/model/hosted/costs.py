@@ -67,6 +67,7 @@ def hosted_costs(estimator: Estimator, specs: Mapping[str, TensorSpec], sizes: S
         last=section("head", OUTPUT, estimator.head(sizes).passes, (1, 0)),
         tied=sum(spec.largest_box(layout) for spec in specs.values() if {INPUT, OUTPUT} <= set(spec.used_in)),
         tp=layout.tp,
+        cuts=None if len(cuts := trace_of(a.hosted).cuts) > a.num_layers else cuts,
         weight_bytes=estimator.element_bytes,
         copy_bytes=(8 if estimator.on_cpu else 2) if fp8 else 0,
     )

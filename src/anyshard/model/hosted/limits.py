@@ -16,6 +16,11 @@ def check_flags(a: Architecture, seq_length: int, config: TrainConfig) -> None:
     hosted, manner, data = a.hosted, manner_of(a.hosted, seq_length), config.data
     if not config.run.skip_train:
         draws_of(hosted, seq_length)
+        if hosted.config.get("output_router_logits") and hosted.config.get("router_aux_loss_coef", 1):
+            raise InputError(
+                f"the config.json of {kind_of(hosted)} asks for a balancing loss by output_router_logits, and the "
+                "class's own would depend on the micro-batch size; add --moe-aux-loss-coeff 0 to train without one."
+            )
     if not manner.packed and data.reset_attention_mask != data.reset_position_ids:
         raise InputError(
             f"{kind_of(hosted)} counts each example's positions from its start, since {manner.why_unpacked}; "

@@ -14,7 +14,7 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.cost.layers import ModelCost
 from anyshard.cost.machine import Speeds
-from anyshard.cost.splits import balanced_split, partition
+from anyshard.cost.splits import balanced_split, cuts_only_at, split_at
 from anyshard.errors import InputError
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.interface import Kernels
@@ -23,6 +23,8 @@ from anyshard.model.builder import StageBuilder
 from anyshard.model.costs import Estimator, head_flops
 from anyshard.model.hosted.anatomy import anatomy_of, kind_of
 from anyshard.model.hosted.attention import OURS
+from anyshard.model.hosted.classes import config_of
+from anyshard.model.hosted.long_rope import short_length
 from anyshard.model.hosted.costs import block_names, hosted_costs, layer_work
 from anyshard.model.hosted.limits import check_flags, check_layout
 from anyshard.model.hosted.probes.manner import Manner, manner_of
@@ -60,6 +62,11 @@ class HostedModel(Transformer):
         return not self.manner.packed
 
     @property
+    def takes_branches(self) -> bool:
+        """Under LongRoPE, a prompt rotates by the length of each of its continuations."""
+        return self.manner.packed and self.seq_length <= (short_length(config_of(self.hosted)) or self.seq_length)
+
+    @property
     def flops_per_token(self) -> float:
         return 3 * (sum(self._layer_flops()) + head_flops(self.architecture))
 
@@ -80,7 +87,7 @@ class HostedModel(Transformer):
             lacks.append("prefix masks")
         if self.largest_tp == 1:
             lacks.insert(0, "tensor parallelism")
-        if not trace_of(self.hosted).cuts:
+        if not any(0 < cut < self.architecture.num_layers for cut in trace_of(self.hosted).cuts):
             lacks.insert(0, "pipeline parallelism")
         return [("runs", f"with {attention}, on {rows}"), ("lacks", ", ".join(lacks))]
 
@@ -108,12 +115,10 @@ class HostedModel(Transformer):
         check_layout(self.hosted, self.seq_length, config, self.largest_tp)
         layout = super().layout(config, ranks)
         split = layout.layer_split
-        if len(split) > 1:
-            cuts = cuts_of(self.hosted, self.seq_length)
-            if not set(itertools.accumulate(split[:-1])) <= set(cuts) or not can_split(
-                self.hosted, self.seq_length, split
-            ):
-                raise self._cannot_cut(f"into stages of {'+'.join(map(str, split))} layers")
+        if len(split) > 1 and not (
+            cuts_only_at(split, cuts_of(self.hosted, self.seq_length)) and can_split(self.hosted, self.seq_length, split)
+        ):
+            raise self._cannot_cut(f"into stages of {'+'.join(map(str, split))} layers")
         return layout
 
     def costs(
@@ -152,12 +157,9 @@ class HostedModel(Transformer):
         if len(cuts) == a.num_layers + 1:
             even = [statistics.fmean(costs)] * len(costs) if max(costs) < 1.25 * min(costs) else costs
             return balanced_split(even, 200 * a.hidden_size, last, config.pp, virtual)
-        bounds = sorted({0, *cuts, a.num_layers})
-        if len(bounds) <= stages:
-            raise self._cannot_cut(f"into {stages} stages")
-        loads = [sum(costs[start:stop]) for start, stop in itertools.pairwise(bounds)]
-        ends = [bounds[count] for count in itertools.accumulate(partition([*loads[:-1], loads[-1] + last], stages))]
-        return tuple(stop - start for start, stop in itertools.pairwise([0, *ends]))
+        if split := split_at(costs, 200 * a.hidden_size, last, stages, cuts):
+            return split
+        raise self._cannot_cut(f"into {stages} stages")
 
     def _cannot_cut(self, how: str) -> InputError:
         cuts = [cut for cut in cuts_of(self.hosted, self.seq_length) if 0 < cut < self.architecture.num_layers]

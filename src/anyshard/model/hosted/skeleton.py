@@ -11,6 +11,10 @@ from anyshard.config.hosted import Hosted
 from anyshard.model.hosted.anatomy import anatomy_of, stored_tensors
 from anyshard.model.hosted.classes import building, config_of, model_class
 
+_PLAIN_OUTPUTS = {"return_dict": True} | dict.fromkeys(
+    ("output_attentions", "output_hidden_states", "output_router_logits"), False
+)
+
 
 class Skeleton:
     """Until they are given, its weights are hollow: zeros of the right shape that take no memory."""
@@ -19,6 +23,9 @@ class Skeleton:
         """attention: the class's own, "eager" or "sdpa". Some classes choose their layers by it."""
         self.anatomy, config = anatomy_of(hosted), config_of(hosted)
         config._attn_implementation = attention
+        for name, value in _PLAIN_OUTPUTS.items():
+            if hasattr(config, name):
+                setattr(config, name, value)
         with building(hosted.model_type):
             with torch.device("meta"):
                 self.module: Any = model_class(hosted)._from_config(config, dtype=dtype)

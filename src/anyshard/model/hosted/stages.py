@@ -15,6 +15,7 @@ from anyshard.model.heads import Heads, Output
 from anyshard.model.hosted.anatomy import EMBEDDING, HEAD, HEAD_BIAS
 from anyshard.model.hosted.attention import register
 from anyshard.model.hosted.layers import swap_embedding, swap_linear
+from anyshard.model.hosted.long_rope import rotate_by_example, short_length
 from anyshard.model.hosted.norms import swap_norms
 from anyshard.model.hosted.probes.forms import draws_of, hiddens_of
 from anyshard.model.hosted.probes.manner import manner_of
@@ -50,6 +51,8 @@ class HostedStages(StagedModel):
                     self._used.setdefault(section, []).append(name)
         swap_embedding(self.runner, lambda: self._words)
         swap_norms(self.skeleton.module, a.hidden_size, builder.kernels.add_norm)
+        if (limit := short_length(self.skeleton.module.config)) and seq_length > limit:
+            rotate_by_example(self.runner, limit)
         spans = self.trace.stages(mesh.layout.layer_split)
         own = {0: only} if only else {stage: spans[stage] for stage in mesh.layout.stages_of(mesh.at.pp)}
         parts = {stage: self._build(sections) for stage, sections in own.items()}

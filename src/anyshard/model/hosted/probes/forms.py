@@ -62,7 +62,15 @@ def draws_of(hosted: Hosted, seq_length: int) -> Mapping[Site, Form]:
     manner = manner_of(hosted, seq_length)
     model = stand_in_for(hosted, manner)
     model.skeleton.module.train()
-    first = _noted(hosted, model, manner, PROBED_SHAPES[0])
+    weights = model.skeleton.anatomy.weights
+    buffers = {name: model.weights[name].clone() for name, weight in weights.items() if weight.role == "buffer"}
+    first, state = _noted(hosted, model, manner, PROBED_SHAPES[0]), model.skeleton.module.state_dict()
+    for name, before in buffers.items():
+        if not torch.equal(state[weights[name].paths[0]], before):
+            raise InputError(
+                f"{kind_of(hosted)} updates {weights[name].paths[0]} in each pass, so its result would depend on the "
+                "micro-batch size; train it as a Task."
+            )
     second = _noted(hosted, model, manner, PROBED_SHAPES[1]) if first.draws else first
     forms = {site: form_of(shape, second.draws.get(site, ())) for site, shape in first.draws.items()}
     if first.unkeyed or None in forms.values() or len(second.draws) != len(forms):
