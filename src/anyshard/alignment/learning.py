@@ -13,7 +13,6 @@ from anyshard.alignment.rollouts import Rollouts
 from anyshard.alignment.trajectory import Trajectory
 from anyshard.comm.mesh import Mesh
 from anyshard.config.alignment import RlConfig
-from anyshard.config.layers import Balancing
 from anyshard.engine.engine import Engine
 from anyshard.engine.objective import Forward
 from anyshard.layout.boxes import share
@@ -43,10 +42,7 @@ class Learner:
 
         models = [plan.architecture, *(companion.architecture for companion in self.companions.values())]
         self._longest_short = tuple(limit for model in models if (limit := model.longest_short_sequence))
-        self._branches = not any(
-            model_kind(model)(model, plan.model.seq_length or 1).reads_in_order or model.balancing != Balancing()
-            for model in models
-        )
+        self._branches = all(model_kind(model)(model, plan.model.seq_length or 1).takes_branches for model in models)
 
     def moved(self, run: Run, old: Engine) -> None:
         """The other models keep their layouts."""

@@ -14,7 +14,9 @@ def short_length(config: Any) -> int | None:
     """Return the length beyond which all tokens of a sequence rotate otherwise, if there is one."""
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]
-    return next((each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope"), None)
+    return next(
+        (each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope"), None
+    )
 
 
 def rotate_by_example(runner: Runner, limit: int) -> None:

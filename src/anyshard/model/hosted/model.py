@@ -1,7 +1,6 @@
 """A class of `transformers` as a `Model`."""
 
 import dataclasses
-import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,9 +23,9 @@ from anyshard.model.costs import Estimator, head_flops
 from anyshard.model.hosted.anatomy import anatomy_of, kind_of
 from anyshard.model.hosted.attention import OURS
 from anyshard.model.hosted.classes import config_of
-from anyshard.model.hosted.long_rope import short_length
 from anyshard.model.hosted.costs import block_names, hosted_costs, layer_work
 from anyshard.model.hosted.limits import check_flags, check_layout
+from anyshard.model.hosted.long_rope import short_length
 from anyshard.model.hosted.probes.manner import Manner, manner_of
 from anyshard.model.hosted.probes.splitting import can_split, cuts_of
 from anyshard.model.hosted.probes.trace import trace_of
@@ -116,7 +115,8 @@ class HostedModel(Transformer):
         layout = super().layout(config, ranks)
         split = layout.layer_split
         if len(split) > 1 and not (
-            cuts_only_at(split, cuts_of(self.hosted, self.seq_length)) and can_split(self.hosted, self.seq_length, split)
+            cuts_only_at(split, cuts_of(self.hosted, self.seq_length))
+            and can_split(self.hosted, self.seq_length, split)
         ):
             raise self._cannot_cut(f"into stages of {'+'.join(map(str, split))} layers")
         return layout
