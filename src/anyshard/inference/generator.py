@@ -43,6 +43,9 @@ from anyshard.inference.trees import Episode
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
 from anyshard.layout.deal import deal
+from anyshard.layout.grid import Layout
+from anyshard.inference.harness.answers import Answers, usable_length
+from anyshard.inference.harness.tasks import require_harness
 from anyshard.model.builder import StageBuilder
 from anyshard.model.expert_linear import ExpertLinear
 from anyshard.model.linear import Linear
@@ -59,6 +62,12 @@ _PROMPT_TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
 _TYPICAL_LENGTH = 256
 _PACKED_SHARE_OF_MEMORY = 0.2
 _PASSES_WORTH_PACKING = 32
+
+
+def layout_for(architecture: Architecture, config: ParallelConfig, ranks: int) -> Layout:
+    """The ranks that share rows or experts in training are replicas here."""
+    config = dataclasses.replace(config, context_parallel_size=1, expert_model_parallel_size=1)
+    return Transformer(architecture.trunk, _TYPICAL_LENGTH).layout(config, ranks)
 
 
 class Generator:
@@ -109,9 +118,9 @@ class Generator:
         with contextlib.ExitStack() as resources:
             world = resources.enter_context(contextlib.closing(World(config.layout.parallel)))
             checkpoint, architecture, tokenizer = world.host.together(lambda: open_model(config))
-            generator = cls._on_ranks(architecture, torch.float32, config.layout, world, range(world.size))
+            generator = cls.on_ranks(architecture, torch.float32, config.layout, world, range(world.size))
             assert generator is not None
-            resources.callback(generator.mesh.close)
+            resources.push(generator._resources)
             world.host.together(lambda: generator.load(checkpoint))
             generator.wrapper_prefix = wrapper_prefix(checkpoint)
             generator.tokenizer, generator._resources = tokenizer, resources.pop_all()
@@ -130,19 +139,17 @@ class Generator:
             raise InputError(f"a generator cannot run on ranks {chosen}; choose from 0 to {world.size - 1}.")
         check_generates(model.architecture)
         dtype = model.weights()[0].tensor.dtype
-        generator = cls._on_ranks(model.architecture, dtype, from_values(LayoutConfig, flags), world, chosen)
+        generator = cls.on_ranks(model.architecture, dtype, from_values(LayoutConfig, flags), world, chosen)
         if generator:
             generator.tokenizer, generator.wrapper_prefix = model.tokenizer, model.wrapper_prefix
-            generator._resources.callback(generator.mesh.close)
         return generator
 
     @classmethod
-    def _on_ranks(
+    def on_ranks(
         cls, architecture: Architecture, dtype: torch.dtype, config: LayoutConfig, world: World, ranks: Sequence[int]
     ) -> Self | None:
-        mesh = world.mesh(
-            Transformer(architecture.trunk, _TYPICAL_LENGTH).layout(config.parallel, len(ranks)), ranks=ranks
-        )
+        """Return a generator without weights, or None on the other ranks. No part of the public API."""
+        mesh = world.mesh(layout_for(architecture, config.parallel, len(ranks)), ranks=ranks)
         if not mesh.member:
             return None
         limits = config.capacity
@@ -151,6 +158,7 @@ class Generator:
             architecture, mesh, dtype, config.parallel, max_batch_size=limits.max_batch_size, cache_gib=limits.cache_gib
         )
         generator.world = world
+        generator._resources.callback(mesh.close)
         return generator
 
     def close(self) -> None:
@@ -207,6 +215,18 @@ class Generator:
         episodes = self.mesh.host.together(lambda: self._episodes(pairs))
         self._check_same_on_all_ranks(episodes)
         return score_episodes(self._model, self.mesh, self.architecture, episodes)
+
+    def for_lm_eval(self, *, max_length: int | None = None) -> Any:
+        """Return a model for `lm_eval.simple_evaluate`, which all ranks then call alike.
+
+        max_length: the tokens that prompts are cut to fit; by default the model's context.
+        """
+        require_harness()
+        from anyshard.inference.harness.adapter import HarnessModel
+
+        if self.tokenizer is None:
+            raise InputError("benchmarks need a tokenizer, and the model has none; give --tokenizer-model.")
+        return HarnessModel(Answers(self, self.tokenizer, usable_length(self.architecture, max_length)))
 
     def _check_whole(self) -> None:
         if not self._whole:
