@@ -92,8 +92,11 @@ def lead(ranks: Group, action: Callable[[Leader], T], work: Work = lambda *_: []
             with leader.leading():
                 return action(leader)
         except (Exception, SystemExit) as error:
-            if isinstance(error, AnyshardError) or not leader.in_step:
+            if not leader.in_step:
                 raise
+            if isinstance(error, AnyshardError):
+                # A new one, since the others have dropped theirs and wait to hear how it ended.
+                raise type(error)(str(error)) from None
             raise TrainingError(f"lm-evaluation-harness failed:\n{traceback.format_exc().rstrip()}") from None
 
     def follow() -> None:
