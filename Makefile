@@ -16,7 +16,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# lm-eval takes too long to install for `make test`.
 test-slow: $(VENV)/.dev
+	$(INSTALL) --editable ".[lm-eval]"
 	$(BIN)/pytest -q -m slow --timeout 1800
 
 test-gpu: $(VENV)/.dev

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from anyshard.config.benchmarks import BenchmarkConfig
 from anyshard.config.data import DataConfig, TokenizerConfig
 from anyshard.config.fields import flatten
 from anyshard.config.flags import argv_layers, from_values, normalize, repeated_flags
@@ -38,6 +39,7 @@ class TrainConfig:
     machines: MachinesConfig = field(default_factory=MachinesConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    benchmarks: BenchmarkConfig = field(default_factory=BenchmarkConfig, kw_only=True)
     notes: tuple[str, ...] = ()
     """What the user should be told at start-up about how the flags were read."""
     warnings: tuple[str, ...] = field(default=(), compare=False)

@@ -26,6 +26,8 @@ from anyshard.data.text.vocabularies import UnreadableTextError
 from anyshard.errors import InputError, TrainingError
 from anyshard.inference.batching import Decoding
 from anyshard.inference.decoding import Decoder, OnToken
+from anyshard.inference.harness.answers import Answers, usable_length
+from anyshard.inference.harness.tasks import require_harness
 from anyshard.inference.loading import open_model
 from anyshard.inference.requests import (
     Completion,
@@ -44,8 +46,6 @@ from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
 from anyshard.layout.deal import deal
 from anyshard.layout.grid import Layout
-from anyshard.inference.harness.answers import Answers, usable_length
-from anyshard.inference.harness.tasks import require_harness
 from anyshard.model.builder import StageBuilder
 from anyshard.model.expert_linear import ExpertLinear
 from anyshard.model.linear import Linear

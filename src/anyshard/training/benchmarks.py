@@ -25,6 +25,7 @@ from anyshard.inference.sync import WeightSync
 from anyshard.run.origin import Origin, first_usable
 from anyshard.run.plan import base_architecture
 from anyshard.run.weights import starting_weights
+from anyshard.terminal import warn
 from anyshard.training.recipe import Run
 from anyshard.training.start import agreed_origins
 
@@ -44,23 +45,13 @@ class Benchmarks:
 
     def check(self, config: TrainConfig, architecture: Architecture | None, tokenizer: Tokenizer | None) -> None:
         """Refuse a model that cannot run the tasks."""
-        if architecture is None:
-            raise InputError("--lm-eval-tasks needs a language model, and a task's own module is none; drop the flag.")
-        if tokenizer is None:
-            raise InputError("--lm-eval-tasks needs a tokenizer; give --tokenizer-model.")
-        if self._flags.lm_eval_apply_chat_template and not tokenizer.has_chat_template:
-            raise InputError("the tokenizer has no chat template; give --chat-template, or drop --lm-eval-apply-chat-template.")
-        try:
-            check_generates(architecture)
-            layout_for(architecture, self._layout(config).parallel, self._world.size)
-        except InputError as error:
-            raise InputError(f"--lm-eval-tasks cannot run: {error}") from None
-        length = usable_length(architecture, self._flags.lm_eval_max_length)
+        tokenizer, length = _checked(config, architecture, tokenizer, self._world.size)
         self._tokenizer, self._length = tokenizer, length
         lead(self._world.host, lambda leader: self._tasks.check(tokenizer, length))
 
-    def is_due(self, iteration: int) -> bool:
-        return bool(interval := self._flags.lm_eval_interval) and iteration % (interval or 1) == 0
+    def report_if_due(self, run: Run) -> None:
+        if (interval := self._flags.lm_eval_interval) and run.progress.iteration % interval == 0:
+            self.report(run)
 
     def report(self, run: Run) -> None:
         """Put the scores of the run's present weights among its records. A failure is only reported."""
@@ -79,7 +70,9 @@ class Benchmarks:
         record = {f"lm_eval/{name}": value for name, value in scores.items()}
         run.emit({"iteration": iteration, **record, "lm_eval_seconds": time.perf_counter() - started})
 
-    def of_engine(self, config: TrainConfig, engine: Engine, before_round: Callable[[], object] = list) -> dict[str, float]:
+    def of_engine(
+        self, config: TrainConfig, engine: Engine, before_round: Callable[[], object] = list
+    ) -> dict[str, float]:
         """The generator's copy of the weights, and its cache, exist only meanwhile."""
         assert engine.architecture is not None
         with contextlib.ExitStack() as resources:
@@ -116,18 +109,48 @@ class Benchmarks:
 
         def make() -> Generator | None:
             try:
-                return Generator.on_ranks(architecture, dtype, self._layout(config), world, range(world.size))
+                return Generator.on_ranks(architecture, dtype, _layout(config), world, range(world.size))
             except (torch.OutOfMemoryError, MemoryError):
-                raise InputError("a second copy of the weights does not fit; raise --lm-eval-tp or --lm-eval-pp.") from None
+                raise InputError(
+                    "a second copy of the weights does not fit; raise --lm-eval-tp or --lm-eval-pp."
+                ) from None
 
         generator = world.host.together(make)
         assert generator is not None
         generator.tokenizer = self._tokenizer
         return generator
 
-    def _layout(self, config: TrainConfig) -> LayoutConfig:
-        flags, parallel = self._flags, config.parallel
-        if flags.lm_eval_tp or flags.lm_eval_pp:
-            sizes = {"tensor_model_parallel_size": flags.lm_eval_tp or 1, "pipeline_model_parallel_size": flags.lm_eval_pp or 1}
-            parallel = dataclasses.replace(parallel, **UNSPLIT | sizes, nproc_per_node=None)
-        return LayoutConfig(CapacityConfig(cache_gib=flags.lm_eval_cache_gib), parallel)
+
+def rehearse_benchmarks(
+    config: TrainConfig, architecture: Architecture | None, tokenizer: Tokenizer | None, ranks: int
+) -> None:
+    """Refuse in one process what `Benchmarks` would on that many."""
+    Tasks(config.benchmarks, warn).check(*_checked(config, architecture, tokenizer, ranks))
+
+
+def _checked(
+    config: TrainConfig, architecture: Architecture | None, tokenizer: Tokenizer | None, ranks: int
+) -> tuple[Tokenizer, int]:
+    """Return the tokenizer, and the length that prompts are cut to fit."""
+    flags = config.benchmarks
+    if architecture is None:
+        raise InputError("--lm-eval-tasks needs a language model, and a task's own module is none; drop the flag.")
+    if tokenizer is None:
+        raise InputError("--lm-eval-tasks needs a tokenizer; give --tokenizer-model.")
+    if flags.lm_eval_apply_chat_template and not tokenizer.has_chat_template:
+        raise InputError("--lm-eval-apply-chat-template needs a chat template; give --chat-template, or drop it.")
+    try:
+        check_generates(architecture)
+        layout_for(architecture, _layout(config).parallel, ranks)
+    except InputError as error:
+        raise InputError(f"--lm-eval-tasks cannot run: {error}") from None
+    return tokenizer, usable_length(architecture, flags.lm_eval_max_length)
+
+
+def _layout(config: TrainConfig) -> LayoutConfig:
+    flags, parallel = config.benchmarks, config.parallel
+    if flags.lm_eval_tp or flags.lm_eval_pp:
+        tp, pp = flags.lm_eval_tp or 1, flags.lm_eval_pp or 1
+        sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "nproc_per_node": None}
+        parallel = dataclasses.replace(parallel, **UNSPLIT | sizes)
+    return LayoutConfig(CapacityConfig(cache_gib=flags.lm_eval_cache_gib), parallel)

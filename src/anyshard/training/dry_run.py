@@ -13,6 +13,7 @@ from anyshard.run.origin import Origin, candidate_origins, first_usable
 from anyshard.run.plan import Planner
 from anyshard.store.paths import path_of
 from anyshard.terminal import printable, warn
+from anyshard.training.benchmarks import rehearse_benchmarks
 from anyshard.training.report.summary import summarize
 
 
@@ -27,6 +28,8 @@ def dry_run(config: TrainConfig, seat: Seat, planner: Planner) -> str:
     origin = first_usable(candidate_origins(config, warn), Origin.checked, warn)
     plan = with_kernels(planner(config, origin, hardware), device)
     check_exports(plan)
+    if config.benchmarks.task_names:
+        rehearse_benchmarks(plan.config, plan.model.architecture, plan.tokenizer, seat.size)
     progress, defaults = plan.progress, type(config)().to_dict()
     settings = {name: value for name, value in plan.config.to_dict().items() if value != defaults[name]}
     settings.pop("dry_run", None)

@@ -20,6 +20,7 @@ from anyshard.run.plan import RunPlan
 from anyshard.state.sums import LARGEST_EXACT_GRADIENT
 from anyshard.store.paths import AnyPath, path_of
 from anyshard.training.averaged import averaged_metrics
+from anyshard.training.benchmarks import Benchmarks
 from anyshard.training.live import TrainedModel
 from anyshard.training.recipe import Figures, Recipe, Run
 from anyshard.training.relayout import moved, plan_relayout
@@ -60,6 +61,7 @@ class Trainer:
             self._reporter = resources.enter_context(contextlib.closing(Reporter(config.log, world)))
             self._storage = resources.enter_context(contextlib.closing(Storage(config, world)))
             world.host.together(lambda: self._recipe.check(config))
+            self._benchmarks = Benchmarks(config, world, self._reporter.warn) if config.benchmarks.task_names else None
             planner = self._supervisor.fitting(functools.partial(self._recipe.plan, ranks=world.host), world.host)
             opener = functools.partial(self._open, world, resources.enter_context(contextlib.ExitStack()))
             start_run(config, world, self._reporter.warn, self._announce, planner, opener)
@@ -113,6 +115,9 @@ class Trainer:
                     self._test()
             for folder in self._storage.deliver_exports(self._run.plan, self._run.engine):
                 self._emit({"event": "export", "iteration": self.iteration, "path": folder})
+            if self._benchmarks and reason != "signal":
+                with contextlib.suppress(StoppedError):
+                    self._benchmarks.report(self._run)
 
     def step(self) -> Figures:
         """Train on the next global batch, and return the step's record."""
@@ -205,6 +210,8 @@ class Trainer:
         self._reporter.announce(plan)
 
     def _open(self, world: World, resources: contextlib.ExitStack, plan: RunPlan, engine: Engine) -> None:
+        if self._benchmarks:
+            self._benchmarks.check(plan.config, plan.model.architecture, plan.tokenizer)
         questions = self._stopper.questions | {
             "launcher": self._supervisor.wants_pause,
             "callbacks": lambda: self.callbacks,
@@ -221,6 +228,8 @@ class Trainer:
         run, flags, reason = self.config.run, self.config.checkpoint, None
         if self.iteration == 0 and self._run.progress.data_order != "megatron":
             self._validate()
+        if self._benchmarks and self.iteration == 0:
+            self._benchmarks.report_if_due(self._run)
         while not (self.finished or reason):
             self.step()
             if run.eval_interval and self.iteration % run.eval_interval == 0:
@@ -229,6 +238,9 @@ class Trainer:
             # The last checkpoint must record whether the closing validation finds it the best.
             if due and not (self.finished and flags.keep_best):
                 self._save_once()
+            # The last step's wait until its checkpoint and its exports are safe.
+            if self._benchmarks and not self.finished:
+                self._benchmarks.report_if_due(self._run)
             reason = self._stopper.reason(self.iteration, self._run.ballot)
         return reason
 

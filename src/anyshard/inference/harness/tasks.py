@@ -84,7 +84,9 @@ class Tasks:
             options = {"limit": config.lm_eval_limit, "bootstrap_iters": _BOOTSTRAP_DRAWS, "log_samples": False}
             found: Any = evaluate(lm=HarnessModel(answers), task_dict=self._loaded, **options | self._prompting(config))
         if answers.cut_prompts:
-            self._warn_once(f"{answers.cut_prompts:,} prompts of the benchmarks lose their start, to fit {max_length} tokens.")
+            self._warn_once(
+                f"{answers.cut_prompts:,} prompts of the benchmarks lose their start, to fit {max_length} tokens."
+            )
         return {
             "/".join([task, *key.removesuffix(",none").split(",")]): float(value)  # type: ignore[arg-type]
             for task, scores in found["results"].items()
@@ -147,7 +149,9 @@ def _find(config: BenchmarkConfig) -> tuple[Any, list[str]]:
     manager = TaskManager(include_path=folder, include_defaults=False)
     if not set(patterns) <= set(manager.all_subtasks) or any(map(_is_group, files)):
         manager = TaskManager(include_path=folder)
-    names = [name for pattern in patterns for name in manager.match_tasks([pattern]) or _refuse(pattern, manager.all_tasks)]
+    names = [
+        name for pattern in patterns for name in manager.match_tasks([pattern]) or _refuse(pattern, manager.all_tasks)
+    ]
     return manager, [*dict.fromkeys(names), *files]
 
 

@@ -41,6 +41,12 @@ class Console:
             self._step(record, progress)
         elif "valid_loss" in record or "test_loss" in record:
             self._validation(record, "valid" if event is None else "test")
+        elif "lm_eval_seconds" in record:
+            scores = {key[8:]: v for key, v in record.items() if key.startswith("lm_eval/") and "_stderr" not in key}
+            say(
+                f"benchmarks at iteration {record['iteration']}: "
+                + ", ".join(f"{k} {v:.4f}" for k, v in scores.items())
+            )
         elif event == "completions":
             for sample in record["samples"]:
                 say(f"  {sample['prompt'][-100:]!r} -> {sample['completion'][:400]!r} (reward {sample['reward']:.4g})")
