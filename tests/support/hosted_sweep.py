@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard
+from tests.support import insides
 from tests.support.hosted import VOCAB_SIZE, auto_class, tiny_model
 
 END, LR, TOLERANCE = VOCAB_SIZE - 1, 4.0, 1e-3
@@ -125,8 +126,9 @@ def _step(work, flags, model):
     config = FLAGS | flags | {"hf_model": work / "model", "export_hf": work / "export"}
     with anyshard.Trainer(config, [lambda _, record: records.append(record)]) as trainer:
         trainer.train()
+        remarks = dict(insides.plan_of(trainer).model.remarks())
     (step,) = (record for record in records if "loss" in record)
-    return model and compare(model, work / "export", step["loss"])
+    return model and compare(model, work / "export", step["loss"]) | remarks
 
 
 def _barrier():

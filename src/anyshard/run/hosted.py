@@ -31,6 +31,10 @@ def adapted(flags: ModelConfig, stored: Architecture, source: str, stored_wins: 
     assert stored.hosted is not None
     config, defaults = config_of(stored.hosted), flatten(ModelConfig())
     given = {name: value for name, value in flatten(flags).items() if value != defaults[name]}
+    coefficients = flags.experts.moe_aux_loss_coeff
+    unbalanced = bool(coefficients) and not any(coefficients)
+    if unbalanced:
+        del given["moe_aux_loss_coeff"]
     refused = [
         dashed(name)
         for name, value in given.items()
@@ -44,6 +48,8 @@ def adapted(flags: ModelConfig, stored: Architecture, source: str, stored_wins: 
             "config.json for another model."
         )
     changes = _dropout(flags, config)
+    if unbalanced and getattr(config, "output_router_logits", False):
+        changes["output_router_logits"] = False
     positions = flags.max_position_embeddings or stored.max_positions
     if positions != stored.max_positions:
         changes[config.attribute_map.get("max_position_embeddings", "max_position_embeddings")] = positions
