@@ -24,9 +24,12 @@ from anyshard.config.architecture import Architecture, Lora, pattern_of
 from anyshard.config.layers import Delta, Experts, Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
+from anyshard.kernels.divergence import Shaping
 from anyshard.kernels.reference import ACTIVATIONS
 from anyshard.kernels.sequences import Sequences
 from anyshard.kernels.triton.delta import delta_rule
+from anyshard.kernels.triton.divergence import Divergence
+from anyshard.kernels.triton.softmax import Softmax
 from benchmarks.meta_step import meta_batch, meta_engine, step, training
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -121,7 +124,19 @@ def compile_for(capability: int, everything: bool, delta: bool = False) -> list[
             step(engine, [meta_batch(2, [200, 309], **extras)])
             if run.architecture.delta:
                 _generate(run.architecture.delta, run.dtype)
+        if not delta:
+            _other_losses()
     return [_describe(compiled, capability) for compiled in built.values()]
+
+
+def _other_losses() -> None:
+    """Launch what a plain cross-entropy does not: the entropy, its gradient, and each divergence."""
+    logits, values = torch.empty(64, 151936, dtype=torch.bfloat16, device="meta"), torch.empty(64, device="meta")
+    softmax = Softmax(logits, values.long(), 0, 1.0)
+    softmax.gradient(values, values, softmax.entropy(), values)
+    for beta, cap in ((0.0, None), (0.3, 30.0), (1.0, None)):
+        divergence = Divergence(logits, logits, (Shaping(2.0, cap), Shaping(2.0, cap)), beta)
+        divergence.gradient(divergence.terms(divergence.log_sums)[1], values)
 
 
 def _generate(shape: Delta, dtype: torch.dtype) -> None:

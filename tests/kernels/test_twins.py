@@ -8,6 +8,7 @@ import torch
 
 from anyshard.kernels import reference
 from anyshard.kernels.cuda.products import CudaProducts
+from anyshard.kernels.divergence import PlainDivergence, Shaping
 from anyshard.kernels.interface import AdamStep, NormWeights, Rotation
 from tests.support.kernels import TOLERANCES, assert_close, assert_twins, normal
 
@@ -143,6 +144,25 @@ def test_the_entropy_and_the_log_sum_of_a_softmax(kernel, device, cap, temperatu
         assert_close(entropy := softmax.entropy(), expected.entropy().float(), 1e-5)
         gradient = softmax.gradient(softmax.sums[0], weights, weights + of_sum - of_entropy * entropy, -of_entropy)
         assert_close(gradient, exact.grad.float(), 2e-5)
+
+
+@pytest.mark.parametrize(("beta", "cap"), [(0.0, None), (0.3, 3.0), (0.5, None), (1.0, 30.0)])
+def test_the_divergences_of_two_softmaxes(device, beta, cap):
+    from anyshard.kernels.triton.divergence import Divergence
+
+    (student, teacher), weights = (4 * normal(2, 7, 131)).to(device), normal(7).to(device)
+    student[0, :2], teacher[1, :2] = torch.tensor([-90, 90]), torch.tensor([-90, 90])
+    exact = student.double().requires_grad_()
+    q = torch.distributions.Categorical(logits=(cap * torch.tanh(exact / cap) if cap else exact) / 0.7)
+    p, kl = torch.distributions.Categorical(logits=teacher.double() / 1.5), torch.distributions.kl_divergence
+    mixture = torch.distributions.Categorical(logits=(beta * p.probs + (1 - beta) * q.probs).log())
+    expected = {0: kl(p, q), 1: kl(q, p)}.get(beta, beta * kl(p, mixture) + (1 - beta) * kl(q, mixture))
+    expected.backward(weights.double())
+    for kind in (Divergence, PlainDivergence):
+        divergence = kind(student.clone(), teacher.clone(), (Shaping(0.7, cap), Shaping(1.5, None)), beta)
+        values, means = divergence.terms(divergence.log_sums)
+        assert_close(values, expected.float(), 1e-5)
+        assert_close(divergence.gradient(means, weights), exact.grad.float(), 2e-5)
 
 
 @pytest.mark.parametrize("name", reference.ACTIVATIONS)

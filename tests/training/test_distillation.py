@@ -71,9 +71,10 @@ def assert_matches_trl(ours, folder, student, teacher, settings):
     assert_same_gradients(ours.gradients, open_checkpoint(folder / student).architecture, models[0])
 
 
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
-def test_losses_and_gradients_match_trl(folder, case):
-    ours = run(flags_of(folder, *case) | PLAIN_SGD | {"train_iters": 1, "micro_batch_size": 3})
+def test_losses_and_gradients_match_trl(folder, case, kernels):
+    ours = run(flags_of(folder, *case) | PLAIN_SGD | {"train_iters": 1, "micro_batch_size": 3, "kernels": kernels})
     assert_matches_trl(ours, folder, *case)
 
 

@@ -84,6 +84,7 @@ def _triton_operations() -> dict[str, Any]:
         adamw,
         convolution,
         delta,
+        divergence,
         dropout,
         latent_rotation,
         norm,
@@ -100,6 +101,7 @@ def _triton_operations() -> dict[str, Any]:
         "activate": activation.activate,
         "dropout": dropout.dropout,
         "softmax": softmax.Softmax,
+        "divergence": divergence.Divergence,
         "convolve": convolution.convolve,
         "delta_rule": delta.delta_rule,
         "gated_norm": convolution.gated_norm,
@@ -158,7 +160,7 @@ class _Chooser:
             check = partial(self._checker.operation, operation, kernel)
             if operation in names and self._passes(f"the {name} kernel for {TITLES[operation]}", check):
                 names[operation], changes[operation] = name, kernel
-        if "softmax" in changes:
+        if "softmax" in changes and ("divergence" in changes or "divergence" not in names):
             changes["logit_blocks"] = logit_blocks.IN_PLACE
         if self._config.compile:
             for operation in compiled.OPERATIONS:

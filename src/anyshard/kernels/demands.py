@@ -22,6 +22,8 @@ class Demands:
     adamw: bool = False
     precision: PrecisionConfig | None = None
     """For its FP8 flags."""
+    distillation: float | None = None
+    """The beta of its divergence, if it has a teacher."""
 
     @property
     def operations(self) -> list[str]:
@@ -41,6 +43,8 @@ class Demands:
                 names.append("dropout")
         if a and a.lora and a.lora.base_bits:
             names.append("dequantize")
+        if self.distillation is not None:
+            names.append("divergence")
         if self.adamw:
             names.append("adamw")
         return names

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anyshard.config.layers import Delta
 from anyshard.kernels import quantized_base
+from anyshard.kernels.divergence import PlainDivergence, Shaping
 from anyshard.kernels.fp8 import Fp8, Quantized
 from anyshard.kernels.logit_blocks import LogitBlocks
 from anyshard.kernels.mask import AttentionMask
@@ -165,6 +166,22 @@ class Softmax(Protocol):
         """
 
 
+class Divergence(Protocol):
+    """A student's and a teacher's block of the vocabulary, for a chunk of n tokens. Call each method once, in order."""
+
+    log_sums: Tensor
+    """[2, n], float32: the student's and the teacher's log of the sum of exponentials."""
+
+    def terms(self, log_sums: Tensor) -> Tensor:
+        """log_sums: over the whole vocabulary -> [2, n], float32: the block's part of the divergence, and of a mean."""
+
+    def gradient(self, means: Tensor, weights: Tensor) -> Tensor:
+        """Return the gradient of the student's logits, for the sum of weights: [n] times divergences.
+
+        means: [n], the second of the `terms`, summed over the whole vocabulary.
+        """
+
+
 QueryKeyValue = tuple[Tensor, Tensor, Tensor]
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, AttentionMask], Tensor]
 
@@ -210,6 +227,8 @@ class Kernels:
     gated_norm: GatedNorm
     dequantize: Callable[[Tensor, int, int, torch.dtype], Tensor] = quantized_base.dequantize
     """The codes of a frozen matrix, their bits, and the width and type of the result; see `quantized_base.py`."""
+    divergence: Callable[[Tensor, Tensor, tuple[Shaping, Shaping], float], Divergence] = PlainDivergence
+    """A student's and a teacher's logits: [n, rows], which it may overwrite, their shapings, and `Target.beta`."""
     fp8: Fp8 | None = None
     grouped_fp8: GroupedFp8 | None = None
     """Given with `fp8`, whose settings it follows."""
@@ -245,6 +264,7 @@ TITLES = {
     "activate": "activations",
     "dropout": "dropout",
     "softmax": "loss",
+    "divergence": "distillation",
     "convolve": "convolutions",
     "delta_rule": "the delta rule",
     "gated_norm": "gated norms",

@@ -13,9 +13,11 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.layers import Delta
 from anyshard.kernels import fp8
 from anyshard.kernels.demands import Demands
+from anyshard.kernels.divergence import Shaping
 from anyshard.kernels.interface import (
     AdamStep,
     AttentionKernel,
+    Divergence,
     GroupedFp8,
     GroupedProducts,
     Groups,
@@ -43,7 +45,7 @@ class Inputs:
     def __init__(self, demands: Demands, device: torch.device, twin: bool) -> None:
         self.device, self.rounding, self.dtype = device, demands.dtype, torch.float32 if twin else demands.dtype
         self._architecture, self._leaves = demands.architecture, list[Tensor]()
-        self.generates = demands.row_length is None
+        self.generates, self.beta = demands.row_length is None, demands.distillation
         self._generator = torch.Generator().manual_seed(0)
 
     @property
@@ -156,6 +158,14 @@ def _softmax(kernel: Callable[..., Softmax], inputs: Inputs) -> list[Tensor]:
     results = [*softmax.sums, softmax.gradient(softmax.sums[0] + 0.5, inputs.values(_TOKENS).float())]
     softmax = kernel(inputs.values(_TOKENS, rows), labels, rows // 2, 0.5, 1.5 if inputs.model.logit_cap else None)
     return [*results, softmax.entropy(), softmax.gradient(softmax.sums[0] + 0.5, *inputs.values(3, _TOKENS).float())]
+
+
+def _divergence(kernel: Callable[..., Divergence], inputs: Inputs) -> list[Tensor]:
+    shape = _TOKENS, min(inputs.model.vocab_size, _MOST_LOGITS)
+    shapings = Shaping(0.5, 1.5 if inputs.model.logit_cap else None), Shaping(0.7, CAP)
+    divergence = kernel(inputs.values(*shape), inputs.values(*shape), shapings, inputs.beta)
+    terms = divergence.terms(divergence.log_sums + 0.5)
+    return [*divergence.log_sums, *terms, divergence.gradient(terms[1], inputs.values(_TOKENS).float())]
 
 
 def _few_delta_heads(inputs: Inputs) -> tuple[Delta, Sequences]:
@@ -294,6 +304,7 @@ TRIALS: dict[str, Callable[[Any, Inputs], list[Tensor]]] = {
     "activate": _activate,
     "dropout": _dropout,
     "softmax": _softmax,
+    "divergence": _divergence,
     "convolve": _convolve,
     "delta_rule": _delta_rule,
     "gated_norm": _gated_norm,

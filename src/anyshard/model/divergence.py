@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyshard.kernels.divergence import PlainDivergence, Shaping
-from anyshard.kernels.interface import Softmax
+from anyshard.kernels.divergence import Shaping
+from anyshard.kernels.interface import Divergence, Softmax
 from anyshard.model.vocabulary import Logits, VocabParallelHead, joined_statistics
 
 _SETS_OF_LOGITS = 3
@@ -74,7 +74,7 @@ class _Chunk:
     def __init__(self, head: VocabParallelHead, hidden: Tensor, labels: Tensor, target: Target, keep: bool) -> None:
         """keep: whether the cross-entropy's softmax will be needed for the gradient."""
         self._hidden, teacher, kernels = hidden, target.head, head.kernels
-        self._blocks: list[tuple[slice, PlainDivergence | None, Softmax | None]] = []
+        self._blocks: list[tuple[slice, Divergence | None, Softmax | None]] = []
         shapings = _shaping(head, target.temperature), _shaping(teacher, target.temperature)
         # A rank may have only padding, and then no block of its own to compare.
         nothing = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
@@ -86,7 +86,7 @@ class _Chunk:
             if len(matrix):
                 bias = None if teacher.bias is None else teacher.bias[rows]
                 theirs = kernels.products.multiply(target.hidden, matrix, bias)
-                divergence = PlainDivergence(products[:, : len(matrix)], theirs, shapings, target.beta)
+                divergence = kernels.divergence(products[:, : len(matrix)], theirs, shapings, target.beta)
                 log_sums.append(divergence.log_sums)
             self._blocks.append((rows, divergence, softmax if keep else None))
         self.statistics = joined_statistics(sums, head.group)

@@ -42,6 +42,8 @@ _ONLY_FOR_TRANSFORMERS = {
     "export_peft": "call anyshard.load_weights on the checkpoint",
     "hf_model": "load it in the function that builds the model",
     "decoupled_lr": "drop it",
+    "z_loss_coeff": "add the term in the task's loss",
+    "teacher_model": "run the teacher in the task's loss",
     "data_order": "drop it",
     "bitwise": "drop it",
     "fp8": "drop it",

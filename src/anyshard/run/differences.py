@@ -58,9 +58,8 @@ def _compared(config: TrainConfig) -> dict[str, Any]:
             for name in flatten(getattr(config, section)):
                 del flags[name]
     # Where these are not given, the checkpoint's hold.
-    kept = {*flatten(config.schedule), *flatten(config.tokenizer), "seq_length", "teacher_model"} - {
-        "chat_template_kwargs"
-    }
+    kept = {*flatten(config.schedule), *flatten(config.tokenizer), "seq_length"} - {"chat_template_kwargs"}
+    kept.add("teacher_model")
     return {
         name: value
         for name, value in flags.items()

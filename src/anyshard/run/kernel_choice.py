@@ -5,8 +5,10 @@ import dataclasses
 import torch
 
 from anyshard.comm.group import Group
+from anyshard.config.architecture import Architecture
 from anyshard.kernels.choice import EMULATED, choose_kernels
 from anyshard.kernels.demands import Demands
+from anyshard.layout.grid import Layout
 from anyshard.run.plan import RunPlan
 
 
@@ -16,20 +18,27 @@ def demands_of(plan: RunPlan) -> Demands:
         plan.model.demands(),
         prefixes=config.data.prefixlm or objective == "prefix-lm",
         trees=objective == "rl",
-        strips=_needs_strips(plan),
+        strips=_needs_strips(plan.model.architecture, plan.execution.layout),
         adamw=plan.trains and config.optimizer.name in ("adam", "muon"),
         precision=config.precision,
+        distillation=config.distillation.beta if objective == "distill" else None,
     )
 
 
-def _needs_strips(plan: RunPlan) -> bool:
-    layout, a = plan.execution.layout, plan.model.architecture
+def _needs_strips(a: Architecture | None, layout: Layout) -> bool:
     return a is not None and layout.cp > 1 and a.num_heads % (layout.tp * layout.cp) > 0
 
 
 def with_kernels(plan: RunPlan, device: torch.device, ranks: Group | None = None) -> RunPlan:
     """All of `ranks` call this together. Without them, the kernels are named but not tried."""
     plan = dataclasses.replace(plan, kernels=choose_kernels(demands_of(plan), device, plan.config.parallel, ranks))
+    if teacher := plan.teacher:
+        # It may have other kinds of layers than the student. It never takes FP8, which would blur what it teaches.
+        strips = _needs_strips(teacher.model.architecture, teacher.layout)
+        demands = dataclasses.replace(teacher.model.demands(), prefixes=plan.config.data.prefixlm, strips=strips)
+        teacher = dataclasses.replace(teacher, kernels=choose_kernels(demands, device, teacher.parallel, ranks))
+        warnings = tuple(dict.fromkeys([*plan.kernels.warnings, *teacher.kernels.warnings]))
+        plan = dataclasses.replace(plan, teacher=teacher, kernels=dataclasses.replace(plan.kernels, warnings=warnings))
     return dataclasses.replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *_notes(plan)])))
 
 

@@ -15,6 +15,8 @@ from anyshard.config.train import TrainConfig
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.data.text.tokenizer_files import from_files
 from anyshard.errors import InputError
+from anyshard.kernels.interface import Kernels
+from anyshard.kernels.reference import REFERENCE
 from anyshard.layout.grid import Layout
 from anyshard.model.choice import model_of
 from anyshard.model.protocol import Model
@@ -37,6 +39,8 @@ class TeacherPlan:
     parallel: ParallelConfig
     layout: Layout
     warnings: tuple[str, ...]
+    kernels: Kernels = REFERENCE
+    """Left to `with_kernels`, as the student's are."""
 
     def memory_bytes(self, student: ParallelConfig, tokens: int) -> int:
         """Estimate what it adds to a rank: its weights, its output matrix once more, and a step's hidden states."""

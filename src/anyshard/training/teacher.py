@@ -32,7 +32,8 @@ class Teacher:
         assert plan.teacher is not None
         source, self._world, self._dtype = plan.teacher.source, world, plan.dtype
         self._architecture, self._student = source.transformer, student
-        self.engine = load_model(plan, source, plan.teacher.parallel, world, resources)
+        own_plan = dataclasses.replace(plan, kernels=plan.teacher.kernels)
+        self.engine = load_model(own_plan, source, plan.teacher.parallel, world, resources)
         base = base_for(plan, plan.teacher.stored, self._architecture, world, frozen=True)
         self.companion = Companion(self.engine, self._architecture, base)
         self._head = self._empty_head()

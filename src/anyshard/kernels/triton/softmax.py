@@ -14,7 +14,7 @@ _SUM_COLUMNS, _GRADIENT_COLUMNS = 4096, 2048
 
 
 @inlined
-def _capped(x, CAP: tl.constexpr):
+def capped_logits(x, CAP: tl.constexpr):
     if CAP is not None:
         x = CAP * tanh(x * (1 / CAP))
     return x
@@ -31,14 +31,14 @@ def softmax_sums(
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         x = tl.load(logits + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-        x = tl.where(column < WIDTH, _capped(x, CAP) * sharpness, float("-inf"))
+        x = tl.where(column < WIDTH, capped_logits(x, CAP) * sharpness, float("-inf"))
         higher = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher), 1, keep_dims=True)
         peak = higher
     label = tl.load(labels + row) - first_id
     label_logit = tl.load(logits + row * WIDTH + label, (label >= 0) & (label < WIDTH), 0.0).to(tl.float32)
     tl.store(sums + row, peak + tl.log(total))
-    tl.store(sums + rows + row, _capped(label_logit, CAP) * sharpness)
+    tl.store(sums + rows + row, capped_logits(label_logit, CAP) * sharpness)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,7 +51,7 @@ def softmax_entropy(
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         x = tl.load(logits + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-        x = tl.where(column < WIDTH, _capped(x, CAP) * sharpness - log_sum, 0.0)
+        x = tl.where(column < WIDTH, capped_logits(x, CAP) * sharpness - log_sum, 0.0)
         total -= tl.sum(tl.exp(x) * x, 1, keep_dims=True)
     tl.store(entropies + row, total)
 
@@ -64,7 +64,7 @@ def softmax_gradient(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, at = (row < rows) & (column < WIDTH), logits_ + row * WIDTH + column
-    capped = _capped(tl.load(at, inside, 0.0).to(tl.float32), CAP)
+    capped = capped_logits(tl.load(at, inside, 0.0).to(tl.float32), CAP)
     x = capped * sharpness - tl.load(log_sums + row, row < rows, 0.0)
     label = (tl.load(labels + row, row < rows, 0) - first_id).to(tl.int32)
     x, weight = tl.where(inside, x, 0.0), tl.load(weights + row, row < rows, 0.0) * sharpness
