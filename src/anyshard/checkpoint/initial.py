@@ -53,7 +53,7 @@ class Initializer:
         kept = {
             name
             for name, spec in after.items()
-            if name in before and (spec.dims[0].name == IDS or spec.shape == before[name].shape)
+            if name in before and (spec.shape == before[name].shape or spec.dims[0].name == IDS)
         }
         pieces = {name: list(held) for name, held in stored.pieces.items() if weight_name(name) in kept}
         for name, spec in after.items():

@@ -50,6 +50,8 @@ def adapted(flags: ModelConfig, stored: Architecture, source: str, stored_wins: 
     changes = _dropout(flags, config)
     if unbalanced and getattr(config, "output_router_logits", False):
         changes["output_router_logits"] = False
+    if "init_method_std" in given:
+        changes |= {key: flags.init_method_std for key in ("initializer_range", "init_std") if hasattr(config, key)}
     positions = flags.max_position_embeddings or stored.max_positions
     if positions != stored.max_positions:
         changes[config.attribute_map.get("max_position_embeddings", "max_position_embeddings")] = positions

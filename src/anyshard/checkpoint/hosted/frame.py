@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from anyshard.config.architecture import Architecture
 from anyshard.config.hosted import Hosted
 from anyshard.errors import InputError
 from anyshard.model.hosted.anatomy import anatomy_of
-from anyshard.model.hosted.classes import config_of
+from anyshard.model.hosted.classes import building, config_of
 from anyshard.model.hosted.describe import architecture_of
 
 
@@ -42,6 +45,40 @@ def frame_of(hosted: Hosted, module: Any, wraps: bool) -> Frame:
             "train it as a module of your own (docs/own-models.md)."
         )
     return Frame(module, keys)
+
+
+def check_same_logits(wrapper: Any, a: Architecture) -> None:
+    """A wrapper has a head of its own, and may leave out the scale or the cap that its text model's class applies."""
+    head, hidden = wrapper.get_output_embeddings(), torch.linspace(-40, 40, 8).view(1, 1, 8)
+    children = dict(wrapper.named_children())
+    if (a.logit_scale, a.logit_cap) == (1, None) or children.get("lm_head") is not head or "model" not in children:
+        return
+    head.forward, wrapper.model.forward = lambda states: states, lambda *_, **__: _Answer(hidden)
+    try:
+        with building(wrapper.config.model_type):
+            found = wrapper(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits
+    finally:
+        del head.forward, wrapper.model.forward
+    expected = hidden * a.logit_scale
+    expected = a.logit_cap * torch.tanh(expected / a.logit_cap) if a.logit_cap else expected
+    if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-4):
+        raise InputError(
+            f"{type(wrapper).__name__} scales its logits otherwise than its text model does alone, so what is "
+            "trained would not be what is served; train it as a module of your own (docs/own-models.md)."
+        )
+
+
+class _Answer:
+    """What any base model might return."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 def current(a: Architecture) -> Hosted:

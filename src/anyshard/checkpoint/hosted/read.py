@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.hosted.conversions import loaded
-from anyshard.checkpoint.hosted.frame import Frame, frame_of
+from anyshard.checkpoint.hosted.frame import Frame, check_same_logits, frame_of
 from anyshard.checkpoint.hosted.identify import Json, wrapper_module
 from anyshard.checkpoint.hosted.initial import ClassValues
 from anyshard.checkpoint.hosted.lazy import Lazy
@@ -50,6 +50,8 @@ def read_hosted(folder: AnyPath, config: Json, hosted: Hosted, stored: Mapping[s
         raise DamagedCheckpointError(f"{folder} does not fit its config.json: {error}.") from None
     hosted, tensors = _logical(hosted, frame, found.tensors)
     a = architecture_of(hosted)
+    if wrapper is not None:
+        check_same_logits(wrapper, a)
     if score is not None:
         _check_labels(score.shape[0])
         tensors[SCORE] = score
