@@ -48,7 +48,11 @@ def table(found: dict[str, Any]) -> str:
         result = verdict["verdict"] + (f": {verdict['detail']}" if "detail" in verdict else "")
         error = f"{verdict['gradient_error']:.0e}" if "gradient_error" in verdict else ""
         lines.append(f"| `{name}` | {'yes' if name in (*FAMILIES, *WRAPPERS) else ''} | {result} | {error} |")
-    lines += ["", "transformers lists these as causal language models too. They are no decoder-only models of text:", ""]
+    lines += [
+        "",
+        "transformers lists these as causal language models too. They are no decoder-only models of text:",
+        "",
+    ]
     for reason in dict.fromkeys(NOT_TEXT_DECODERS.values()):
         names = ", ".join(f"`{name}`" for name, own in NOT_TEXT_DECODERS.items() if own == reason)
         lines.append(f"- Each of {names} is {reason}.")
