@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from anyshard.checkpoint.huggingface.files import PROCESSOR_FILES, locate, read_assets
+from anyshard.checkpoint.huggingface.peft import adapter_folder
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.data import TokenizerConfig
 from anyshard.config.fields import flatten
@@ -20,7 +21,7 @@ def tokenizer_and_assets(
     assets = dict(checkpoint.assets) if checkpoint else {}
     tokenizer = None if hf_model and not assets else load_tokenizer(flags, assets)
     if tokenizer is None and hf_model:
-        assets = read_assets(locate(hf_model, weights=False)) | assets
+        assets = read_assets(adapter_folder(hf_model) or locate(hf_model, weights=False)) | assets
         tokenizer = load_tokenizer(flags, assets)
     if tokenizer is None and checkpoint:
         stored = {name: checkpoint.settings.get(name) for name in flatten(TokenizerConfig())}

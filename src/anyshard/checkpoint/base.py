@@ -22,10 +22,10 @@ _IN_HUB_CACHE = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<revision>[
 
 def pin(source: Checkpoint, names: Sequence[str], group: Group) -> Base:
     """Record where the named tensors lie and what they hold. The ranks of a host group share the reading."""
-    if source.base:
-        # What `source` holds itself is saved again, so that no checkpoint needs a chain of others.
-        known = source.base.tensors
-        return dataclasses.replace(source.base, tensors={name: known[name] for name in names if name in known})
+    base = unchecked(source, names)
+    names = [name for name, (_, checksums) in base.tensors.items() if not checksums]
+    if not names:
+        return base
 
     def own_checksums() -> dict[str, list[str]]:
         own = names[group.rank :: group.size]
@@ -35,10 +35,24 @@ def pin(source: Checkpoint, names: Sequence[str], group: Group) -> Base:
         }
 
     sums = {name: blocks for part in group.gather_json(group.together(own_checksums)) for name, blocks in part.items()}
+    checked = {name: (source.shape(name), tuple(sums[name])) for name in names}
+    return dataclasses.replace(base, tensors={**base.tensors, **checked})
+
+
+def unchecked(source: Checkpoint, names: Sequence[str]) -> Base:
+    """Say where the named tensors lie, with no checksums for those that have none yet."""
+    if source.base:
+        # What `source` holds itself is saved again, so that no checkpoint needs a chain of others.
+        known = source.base.tensors
+        return dataclasses.replace(source.base, tensors={name: known[name] for name in names if name in known})
     path = source.path.resolve()
-    cached = _IN_HUB_CACHE.fullmatch(str(path))
-    hub_name = f"{cached['name'].replace('--', '/')}@{cached['revision']}" if cached else None
-    return Base(path, hub_name, {name: (source.shape(name), tuple(sums[name])) for name in names})
+    return Base(path, hub_name_of(str(path)), {name: (source.shape(name), ()) for name in names})
+
+
+def hub_name_of(path: str) -> str | None:
+    """Return NAME@REVISION of a folder in the hub's cache."""
+    cached = _IN_HUB_CACHE.fullmatch(path.rstrip("/"))
+    return f"{cached['name'].replace('--', '/')}@{cached['revision']}" if cached else None
 
 
 def with_base(checkpoint: Checkpoint, open_other: Callable[[str | AnyPath], Checkpoint]) -> Checkpoint:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from anyshard.checkpoint.base import with_base
+from anyshard.checkpoint.huggingface.peft import ADAPTER_CONFIG, adapter_folder, open_peft
 from anyshard.checkpoint.huggingface.read import is_huggingface, open_huggingface
 from anyshard.checkpoint.implementation import as_implemented, implementation_of, with_trust
 from anyshard.checkpoint.megatron.read import is_megatron, open_megatron
@@ -19,13 +20,22 @@ from anyshard.store.paths import AnyPath, path_of
 def holds_checkpoint(path: AnyPath) -> bool:
     """Whether there is a checkpoint of any format at `path`, whole or damaged."""
     found = is_native(path) or bool(iterations_in(path)) or (path / TRACKER).exists()
-    return found or is_huggingface(path) or is_megatron(path)
+    return found or is_huggingface(path) or is_megatron(path) or (path / ADAPTER_CONFIG).is_file()
 
 
 def open_checkpoint(
-    path: str | AnyPath, iteration: CheckpointStep | None = None, *, implementation: Implementation = AUTO
+    path: str | AnyPath,
+    iteration: CheckpointStep | None = None,
+    *,
+    implementation: Implementation = AUTO,
+    base: str | None = None,
 ) -> Checkpoint:
-    """Open a run's newest checkpoint, one iteration's folder, or a Hugging Face model by folder or name."""
+    """Open a run's newest checkpoint, one iteration's folder, or a Hugging Face model by folder or name.
+
+    base: if those are PEFT's adapters, the model to take in place of the one that they name.
+    """
+    if (path_of(path).exists() or _looks_like_model_name(str(path))) and (folder := adapter_folder(path)):
+        return _open_adapters(folder, implementation, base)
     if isinstance(iteration, str):
         newest = _open_own(path, None, implementation)
         if newest.progress is None or newest.progress.best_iteration is None:
@@ -33,6 +43,23 @@ def open_checkpoint(
         path, iteration = newest.path.parent, newest.progress.best_iteration
     own = with_trust(_open_own(path, iteration, implementation), implementation.trust_remote_code)
     return as_implemented(_with_base(own), implementation)
+
+
+def open_hf_model(name_or_folder: str, *, implementation: Implementation = AUTO) -> Checkpoint:
+    """Open what --hf-model names: a whole model, or PEFT's adapters on their base."""
+    if folder := adapter_folder(name_or_folder):
+        return _open_adapters(folder, implementation, None)
+    return open_huggingface(name_or_folder, implementation=implementation)
+
+
+def _open_adapters(folder: AnyPath, implementation: Implementation, base: str | None) -> Checkpoint:
+    def open_base(place: str) -> Checkpoint:
+        if not path_of(place).exists():
+            return open_huggingface(place, implementation=implementation)
+        own = with_trust(_open_own(place, None, implementation), implementation.trust_remote_code)
+        return as_implemented(_with_base(own), implementation)
+
+    return open_peft(folder, open_base, base)
 
 
 def open_companion(checkpoint: Checkpoint, role: str) -> Checkpoint:
@@ -70,13 +97,14 @@ def whole_checkpoints(
     warn: Callable[[str], None],
     *,
     implementation: Implementation = AUTO,
+    base: str | None = None,
 ) -> Iterator[Checkpoint]:
     """Yield the checkpoints that a resume may use, best first, passing over those that show damage when opened.
 
     The caller asks for the next one if it finds damage while reading. A chosen iteration has no stand-in.
     """
     if iteration is not None or not _is_native_run(path):
-        yield open_checkpoint(path, iteration, implementation=implementation)
+        yield open_checkpoint(path, iteration, implementation=implementation, base=base)
         return
     if tracked_iteration(path) is None:
         warn(f"{path / TRACKER} is missing or damaged; using the newest checkpoint in the folder.")

@@ -5,10 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.quantized_base import as_computed
+from anyshard.checkpoint.quantized_base import as_computed, turned
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.config.lora import Adapter
 from anyshard.layout.boxes import Box
+from anyshard.model.hosted.adapters import sites_of
 from anyshard.model.tensors import EMBEDDING
 from anyshard.model.token_rows import rows_name
 
@@ -23,7 +24,8 @@ def merged(source: Checkpoint) -> Checkpoint:
     source = as_computed(source)
     pieces = {name: source.pieces[name] for name in source.weight_names if ".lora_" not in name}
     for adapter in adapters_in(source):
-        pieces[f"{adapter.module}.weight"] = [_merged_piece(source, adapter, lora.scale(adapter))]
+        piece = _merged_piece(source, adapter, lora.scale(adapter))
+        pieces[piece.name] = [piece]
     for table in (name for name in (EMBEDDING, "head.weight") if rows_name(name) in source.pieces):
         pieces[table] = [_table_with_rows(source, table, lora.tokens)]
     return dataclasses.replace(
@@ -44,7 +46,9 @@ def adapters_in(source: Checkpoint) -> list[Adapter]:
 
 
 def _merged_piece(source: Checkpoint, adapter: Adapter, scale: float) -> Piece:
-    name, rank = f"{adapter.module}.weight", adapter.rank
+    hosted = source.transformer.hosted
+    site = sites_of(hosted)[adapter.module] if hosted else None
+    name, rank = site.weight if site else f"{adapter.module}.weight", adapter.rank
 
     def copy_to(part: Box, out: Tensor) -> None:
         if len(part.size) == 2:
@@ -55,9 +59,12 @@ def _merged_piece(source: Checkpoint, adapter: Adapter, scale: float) -> Piece:
 
     def merge(part: Box, expert: tuple[int, ...], out: Tensor) -> None:
         """part: of [out, in], or of one expert's [1, ..., out, in]."""
+        weight = source.read(name, part, torch.float64)
+        if site and site.transposed:
+            part, weight, out = turned(part), weight.mT, out.mT
         up = source.read(adapter.up, part.narrow(len(part.size) - 1, range(rank)), torch.float64)
         columns = Box((*expert, 0, part.offset[-1]), (*part.size[: len(expert)], rank, part.size[-1]))
-        down, weight = source.read(adapter.down, columns, torch.float64), source.read(name, part, torch.float64)
+        down = source.read(adapter.down, columns, torch.float64)
         # In float64, so that the rounded sum does not depend on how the reader cuts its boxes.
         weight.flatten(0, -2).addmm_(up.flatten(0, -2), down.flatten(0, -2), alpha=scale)
         out.copy_(weight.float())

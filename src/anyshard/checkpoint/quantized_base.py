@@ -63,7 +63,7 @@ def _copy_codes(source: Checkpoint, spec: TensorSpec, box: Box, out: Tensor) -> 
     weights = range(blocks.start * BLOCK, min(blocks.stop * BLOCK, block_width(spec)))
     skipped = box.offset[last] - blocks.start * size
     for place, matrix in _matrices(box.narrow(last, weights)):
-        values = source.read(spec.name, _turned(matrix) if is_turned(spec) else matrix).flatten(0, -2)
+        values = source.read(spec.name, turned(matrix) if is_turned(spec) else matrix).flatten(0, -2)
         values = (values.T if is_turned(spec) else values).to(out.device)
         rows = max(1, _ELEMENTS_AT_ONCE // len(weights))
         for part, target in zip(values.split(rows), out[place].split(rows)):
@@ -73,7 +73,7 @@ def _copy_codes(source: Checkpoint, spec: TensorSpec, box: Box, out: Tensor) -> 
 def _copy_values(source: Checkpoint, spec: TensorSpec, box: Box, out: Tensor) -> None:
     assert spec.bits
     if is_turned(spec):
-        box, out = _turned(box), out.mT
+        box, out = turned(box), out.mT
     size, last = block_bytes(spec.bits), len(box.size) - 1
     blocks = _covering(box.along(last), BLOCK)
     skipped = box.offset[last] - blocks.start * BLOCK
@@ -86,7 +86,7 @@ def _covering(span: range, size: int) -> range:
     return range(span.start // size, -(-span.stop // size))
 
 
-def _turned(box: Box) -> Box:
+def turned(box: Box) -> Box:
     return Box((*box.offset[:-2], box.offset[-1], box.offset[-2]), (*box.size[:-2], box.size[-1], box.size[-2]))
 
 

@@ -100,7 +100,8 @@ def verify(path: str, flags: ReadFlags) -> int:
     verify_checkpoint(checkpoint)
     if checkpoint.unreadable_state:
         warn(f"the optimizer state cannot be read: {checkpoint.unreadable_state}.")
-    limit = " The format has no checksums, so a changed value would go unseen." if checkpoint.format == "hf" else ""
+    unchecked = checkpoint.format in ("hf", "peft")
+    limit = " The format has no checksums, so a changed value would go unseen." if unchecked else ""
     whole = {"path": str(checkpoint.path), "format": checkpoint.format, "whole": True}
     print(json.dumps(whole) if flags.json else f"{checkpoint.path} is whole.{limit}")
     return 0

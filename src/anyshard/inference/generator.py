@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 
 from anyshard.checkpoint.huggingface.write import wrapper_prefix
+from anyshard.checkpoint.quantized_base import with_codes
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
@@ -186,7 +187,7 @@ class Generator:
     def load(self, source: Checkpoint) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
         with self.updating():
-            source.read_all(self.weights())
+            with_codes(source, self.architecture).read_all(self.weights())
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_token: OnToken | None = None
@@ -277,6 +278,9 @@ class Generator:
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
         held = sum(bucket.weights.nbytes for bucket in self._parameters.buckets) * self.mesh.layout.world_size
+        if (lora := self.architecture.lora) and lora.base_bits:
+            # The copy is not quantised.
+            held *= 8 * self.dtype.itemsize // lora.base_bits
         if held < _PACKED_SHARE_OF_MEMORY * usable_memory():
             for stage in self._model.stages.values():
                 for module in stage.modules():

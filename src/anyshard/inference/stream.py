@@ -16,6 +16,7 @@ from anyshard.checkpoint.lora import merged
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.errors import InputError
 from anyshard.inference.sync import LiveModel
+from anyshard.layout.codes import matrix_name
 from anyshard.model.tensors import model_tensors
 
 
@@ -35,7 +36,7 @@ def stream_weights(
     family, views, weights = choose_family(plain)[0], huggingface_views(plain), source.weights()
     if (prefix := getattr(source, "wrapper_prefix", None)) and family.model_type == architecture.family:
         views = {wrapped_name(family, name, prefix): view for name, view in views.items()}
-    dtype = dtype or weights[0].tensor.dtype
+    dtype = dtype or next(box.tensor.dtype for box in weights if box.tensor.is_floating_point())
     serving = True
 
     def tensors(live: Checkpoint) -> Iterator[tuple[str, Tensor]]:
@@ -46,7 +47,9 @@ def stream_weights(
 
     about = Checkpoint("live", Path("the running model"), architecture, {})
     specs, mesh = model_tensors(architecture), source.mesh
-    held = [box for box in weights if (mesh.experts if specs[box.name].per_expert else mesh.dense).is_first]
+    held = [
+        box for box in weights if (mesh.experts if specs[matrix_name(box.name)].per_expert else mesh.dense).is_first
+    ]
     try:
         read_on_first_rank(
             source.mesh.host, held, about, lambda live: receive(tensors(merged(indexed_by_expert(live))))

@@ -13,6 +13,7 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.fields import defaults_tagged
 from anyshard.errors import InputError
 from anyshard.inference.generator import Generator
+from anyshard.layout.codes import matrix_name
 from anyshard.model.tensors import model_tensors
 from anyshard.state.param import Held
 
@@ -77,7 +78,9 @@ class WeightSync:
         check_compatible(source, target)
         specs = model_tensors(source)
         models = (self._source, self._target)
-        sides = [[box for box in model.weights() if box.name in specs] if model else [] for model in models]
+        sides = [
+            [box for box in model.weights() if matrix_name(box.name) in specs] if model else [] for model in models
+        ]
 
         # Without LoRA all of them change: an expert bias does so without a gradient.
         changing = {name for name, spec in specs.items() if spec.trainable or not source.lora}

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshard.checkpoint.ema import averaged_weights
-from anyshard.checkpoint.formats import holds_checkpoint, open_checkpoint, whole_checkpoints
-from anyshard.checkpoint.huggingface.read import open_huggingface
+from anyshard.checkpoint.formats import holds_checkpoint, open_checkpoint, open_hf_model, whole_checkpoints
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.data import PATH_FLAGS
 from anyshard.config.progress import Progress
@@ -54,7 +53,11 @@ def _origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origi
         if not load.exists():
             raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
         for checkpoint in whole_checkpoints(
-            path_of(flags.load), flags.ckpt_step, warn, implementation=config.model.implementation
+            path_of(flags.load),
+            flags.ckpt_step,
+            warn,
+            implementation=config.model.implementation,
+            base=config.model.hf_model,
         ):
             yield _as_flags_say(config, checkpoint)
     elif flags.pretrained_checkpoint:
@@ -67,7 +70,7 @@ def _origins(config: TrainConfig, warn: Callable[[str], None]) -> Iterator[Origi
         raise InputError(f"there is no checkpoint to load in {flags.load or flags.save or '--load'}; check the path.")
     else:
         yield Origin(
-            open_huggingface(config.model.hf_model, implementation=config.model.implementation)
+            open_hf_model(config.model.hf_model, implementation=config.model.implementation)
             if config.model.hf_model
             else None
         )

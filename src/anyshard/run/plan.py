@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from anyshard.checkpoint.assets import tokenizer_and_assets, tokenizer_doubts, with_stops
+from anyshard.checkpoint.huggingface.peft import adapter_folder
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.megatron.run_state import BALANCES_MICRO_BATCHES
@@ -214,8 +215,9 @@ def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
 
 
 def _origin_without_weights(config: TrainConfig) -> Origin:
-    if config.model.hf_model and not (config.checkpoint.load or config.checkpoint.save):
-        stored, assets = huggingface_assets(config.model.hf_model, implementation=config.model.implementation)
+    name = config.model.hf_model
+    if name and not (config.checkpoint.load or config.checkpoint.save or adapter_folder(name)):
+        stored, assets = huggingface_assets(name, implementation=config.model.implementation)
         return Origin(dataclasses.replace(Initializer(0).new_model(stored), assets=assets))
     return next(candidate_origins(config, lambda warning: None))
 

@@ -15,7 +15,7 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
     if stored and stored.pieces:
         given = plan.config.checkpoint.load or plan.config.checkpoint.pretrained_checkpoint
         loaded = given and lies_in(stored.path, given)
-        name = plan.config.model.hf_model if stored.format == "hf" and not loaded else None
+        name = plan.config.model.hf_model if stored.format in ("hf", "peft") and not loaded else None
         start = f"weights of {name or stored.path}"
         if plan.origin.progress and plan.trains:
             start = f"resuming {stored.path} ({stored.format}, {stored.layout}) after step {progress.iteration}"
