@@ -1,4 +1,4 @@
-"""The adapter's own logic. `tests/training/test_benchmarks.py` compares it with the harness, where that is installed."""
+"""The adapter's own logic. `tests/training/test_benchmarks.py` compares it with the harness itself."""
 
 import random
 
@@ -56,10 +56,13 @@ def test_a_text_is_scored_in_windows(reader):
 
 def test_generated_text_is_cut_before_its_stop_string(reader):
     answers, model, tokenizer = reader
-    ids = tokenizer.encode("xyz" * 5)[-6:]
-    whole = tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=10)[0, 6:], skip_special_tokens=True)
-    stop = next(character for character in whole[2:] if character != "\ufffd")
-    asked = [("xyz" * 5, {"max_gen_toks": 10, "until": until}) for until in (stop, [""], ["never", stop])]
+    for prompt in (f"{letter}{letter}z" * 5 for letter in "abcdefgh"):
+        drawn = model.generate(torch.tensor([tokenizer.encode(prompt)[-6:]]), max_new_tokens=10)[0, 6:]
+        whole = tokenizer.decode(drawn, skip_special_tokens=True)
+        if stop := whole[2:].replace("\ufffd", "")[:1]:
+            break
+    assert stop
+    asked = [(prompt, {"max_gen_toks": 10, "until": until}) for until in (stop, [""], ["never", stop])]
     assert answers.generate_until(asked) == [whole.split(stop)[0], whole, whole.split(stop)[0]]
 
 

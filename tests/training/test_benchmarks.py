@@ -149,7 +149,8 @@ class TestWithTheHarness:
         assert {name: live[f"lm_eval/{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
         ours, _ = anyshard.spawn(from_python, 2, {"load": str(tmp_path / "run"), "tp": 2}, folder, options)
         for task, answers in responses(theirs).items():
-            assert flattened(ours[task]) == pytest.approx(flattened(answers), rel=1e-4), task
+            expected = [pytest.approx(x, rel=1e-4) if isinstance(x, float) else x for x in flattened(answers)]
+            assert flattened(ours[task]) == expected, task
 
     def test_eval_measures_data_and_tasks_together_and_leaves_the_seeds_alone(self, tmp_path):
         save_reader(tmp_path / "model")

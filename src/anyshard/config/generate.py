@@ -6,7 +6,7 @@ from anyshard.config.data import TokenizerConfig
 from anyshard.config.fields import Section, flag
 from anyshard.config.hosted import Implementation
 from anyshard.config.parallel import ParallelConfig
-from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag
+from anyshard.config.run import CheckpointStep, ignored_arguments_flag, step_flag, use_ema_flag
 from anyshard.errors import InputError
 
 
@@ -21,6 +21,7 @@ class SourceConfig(Section):
     ckpt_step: CheckpointStep | None = step_flag("The iteration of --load to take, if not the newest.")
     ignore_checkpoint_args: tuple[str, ...] = ignored_arguments_flag()
     true_vocab_size: int | None = flag(None, "Drop a Megatron checkpoint's padding: the rows from this one on.", low=1)
+    use_ema: bool = use_ema_flag()
     implementation: Implementation = field(default_factory=Implementation, kw_only=True)
 
     def check(self) -> None:

@@ -56,6 +56,7 @@ from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
 from anyshard.state.param import Held
 from anyshard.state.parameters import Parameters
+from anyshard.terminal import warn
 
 __all__ = ["Completion", "Generator", "Request", "Sampling"]
 
@@ -119,6 +120,8 @@ class Generator:
         with contextlib.ExitStack() as resources:
             world = resources.enter_context(contextlib.closing(World(config.layout.parallel)))
             checkpoint, architecture, tokenizer = world.host.together(lambda: open_model(config))
+            for note in checkpoint.notes if world.rank == 0 else ():
+                warn(note)
             generator = cls.on_ranks(architecture, torch.float32, config.layout, world, range(world.size))
             assert generator is not None
             resources.push(generator._resources)

@@ -1,6 +1,7 @@
 """Finding the model and the tokenizer that a generator's flags name."""
 
 from anyshard.checkpoint.assets import tokenizer_and_assets
+from anyshard.checkpoint.ema import averaged_weights
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.huggingface.read import open_huggingface
 from anyshard.checkpoint.stored import Checkpoint
@@ -17,7 +18,11 @@ def open_model(config: GeneratorConfig) -> tuple[Checkpoint, Architecture, Token
     flags = config.source
     if flags.load and not path_of(flags.load).exists():
         raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
-    checkpoint = open_checkpoint(flags.load, flags.ckpt_step) if flags.load else open_huggingface(flags.hf_model or "")
+    if flags.load:
+        checkpoint = open_checkpoint(flags.load, flags.ckpt_step, implementation=flags.implementation)
+    else:
+        checkpoint = open_huggingface(flags.hf_model or "", implementation=flags.implementation)
+    checkpoint = averaged_weights(checkpoint) if flags.use_ema else checkpoint
     checkpoint.check_understood(flags.ignore_checkpoint_args)
     rows = checkpoint.transformer.vocab_size
     if not checkpoint.pieces:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -151,6 +152,6 @@ def _layout(config: TrainConfig) -> LayoutConfig:
     flags, parallel = config.benchmarks, config.parallel
     if flags.lm_eval_tp or flags.lm_eval_pp:
         tp, pp = flags.lm_eval_tp or 1, flags.lm_eval_pp or 1
-        sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "nproc_per_node": None}
-        parallel = dataclasses.replace(parallel, **UNSPLIT | sizes)
+        sizes: dict[str, Any] = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+        parallel = dataclasses.replace(parallel, **UNSPLIT | sizes, nproc_per_node=None)
     return LayoutConfig(CapacityConfig(cache_gib=flags.lm_eval_cache_gib), parallel)

@@ -104,12 +104,16 @@ class Tasks:
             self._warned.add(message)
             self._warn(message)
 
+    def _pass_on(self, heard: "_Heard") -> None:
+        for text in list(heard.texts)[:_MOST_WARNINGS]:
+            self._warn_once(f"lm-eval: {text}")
+
     @contextlib.contextmanager
     def _contained(self) -> Iterator[None]:
         """Keep the harness's seeds, progress bars and pools of processes out of the run. Its warnings are passed on."""
         heard = _Heard(logging.WARNING)
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: [self._warn_once(f"lm-eval: {text}") for text in list(heard.texts)[:_MOST_WARNINGS]])
+            stack.callback(self._pass_on, heard)
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             random.seed(_SEED)
