@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from anyshard.alignment.plan import PromptStream
-from anyshard.alignment.trajectory import Trajectory
+from anyshard.alignment.trajectory import Trajectory, Turn
 from anyshard.config.alignment import RolloutConfig
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.inference.generator import Generator, Request, Sampling
@@ -25,12 +25,11 @@ class Drawer:
             for prompt, number, sample in asked
         ]
         sampling = Sampling(temperature=temperature, top_k=flags.top_k, top_p=flags.top_p, stop_ids=tokenizer.stop_ids)
-        return [
-            Trajectory(
-                prompt, done.tokens, done.log_probs, tokenizer.decode(done.tokens, True), done.finished_by == "stop"
-            )
-            for (prompt, _, _), done in zip(asked, self._generator.generate(requests, sampling))
-        ]
+        drawn = []
+        for (prompt, _, _), done in zip(asked, self._generator.generate(requests, sampling)):
+            turn = Turn(done.tokens, done.log_probs, tokenizer.decode(done.tokens, True), done.finished_by == "stop")
+            drawn.append(Trajectory(prompt, [turn], done.finished_by))
+        return drawn
 
 
 def _seed(*identity: object) -> int:
