@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from anyshard.alignment.rollouts import Rollouts
-from anyshard.alignment.user_code import load_file, split_name
 from anyshard.config.alignment import RlConfig
 from anyshard.errors import InputError
+from anyshard.extension.user_code import load_file, split_name
 
 SHIPPED = ("ppo", "grpo", "online-dpo")
 

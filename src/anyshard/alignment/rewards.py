@@ -16,7 +16,6 @@ from torch import Tensor
 from anyshard.alignment.final_number import final_number_reward
 from anyshard.alignment.objectives import read_everywhere
 from anyshard.alignment.trajectory import Trajectory
-from anyshard.alignment.user_code import describe_error, load_file, split_name, users_frames
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.stored import Checkpoint
@@ -29,6 +28,7 @@ from anyshard.data.sample import Row, Sample
 from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.engine.loader import micro_batches
 from anyshard.errors import InputError
+from anyshard.extension.user_code import describe_error, load_file, split_name, users_frames
 from anyshard.objectives.preferences import RowScorer
 from anyshard.run.plan import RunPlan
 from anyshard.training.companions import load_model

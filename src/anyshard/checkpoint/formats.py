@@ -34,6 +34,7 @@ def open_checkpoint(
 
     base: if those are PEFT's adapters, the model to take in place of the one that they name.
     """
+    _ = implementation.extensions.loaded  # A file that cannot be run is refused even where nothing needs it.
     if (path_of(path).exists() or _looks_like_model_name(str(path))) and (folder := adapter_folder(path)):
         return _open_adapters(folder, implementation, base)
     if isinstance(iteration, str):
@@ -42,7 +43,7 @@ def open_checkpoint(
             raise InputError(f"--ckpt-step best needs a run that was trained with --keep-best, which {path} was not.")
         path, iteration = newest.path.parent, newest.progress.best_iteration
     own = with_trust(_open_own(path, iteration, implementation), implementation.trust_remote_code)
-    return as_implemented(_with_base(own), implementation)
+    return as_implemented(_with_base(own.with_extensions(implementation.extensions)), implementation)
 
 
 def open_hf_model(name_or_folder: str, *, implementation: Implementation = AUTO) -> Checkpoint:
@@ -57,13 +58,14 @@ def _open_adapters(folder: AnyPath, implementation: Implementation, base: str | 
         if not path_of(place).exists():
             return open_huggingface(place, implementation=implementation)
         own = with_trust(_open_own(place, None, implementation), implementation.trust_remote_code)
-        return as_implemented(_with_base(own), implementation)
+        return as_implemented(_with_base(own.with_extensions(implementation.extensions)), implementation)
 
     return open_peft(folder, open_base, base)
 
 
 def open_companion(checkpoint: Checkpoint, role: str) -> Checkpoint:
-    return _with_base(with_trust(checkpoint.companions[role], implementation_of(checkpoint).trust_remote_code))
+    same = implementation_of(checkpoint)
+    return _with_base(with_trust(checkpoint.companions[role], same.trust_remote_code).with_extensions(same.extensions))
 
 
 def _with_base(checkpoint: Checkpoint) -> Checkpoint:

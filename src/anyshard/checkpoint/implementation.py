@@ -51,7 +51,9 @@ def implementation_of(checkpoint: Checkpoint) -> Implementation:
     """Return the one under which its base, or its companions, fit it."""
     if (a := checkpoint.architecture) is None:
         return Implementation()
-    return Implementation("transformers" if a.hosted else "native", isinstance(a.hosted, Trusted))
+    return Implementation(
+        "transformers" if a.hosted else "native", isinstance(a.hosted, Trusted), a.extensions.files, a.extensions
+    )
 
 
 def alike(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:

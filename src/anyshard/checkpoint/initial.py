@@ -16,6 +16,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.hosted.initial import class_pieces
 from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece
+from anyshard.checkpoint.users_layers import constructed_piece
 from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import STATE_KINDS
 from anyshard.errors import DamagedCheckpointError
@@ -84,6 +85,8 @@ class Initializer:
         return dataclasses.replace(stored, pieces={**adapters, **stored.pieces, **_zero_state(stored, new)})
 
     def _piece(self, architecture: Architecture, spec: TensorSpec) -> Piece:
+        if spec.init == "module":
+            return constructed_piece(architecture, spec, self.seed)
         std, uniform = self.std, spec.init == "adapter" or (self.xavier and spec.init in ("projection", "residual"))
         if spec.init == "adapter":
             std = (3 * spec.shape[-1]) ** -0.5

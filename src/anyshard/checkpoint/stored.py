@@ -11,6 +11,7 @@ from torch import Tensor
 from anyshard.config.architecture import Architecture
 from anyshard.config.progress import Progress
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.extension.bundle import Extensions
 from anyshard.layout.boxes import Box, Shape
 from anyshard.layout.grid import Layout
 from anyshard.layout.reshard import UncoveredError, cover
@@ -144,6 +145,12 @@ class Checkpoint:
         out = torch.empty(box.size, dtype=dtype or self.dtype(name))
         self.read_into(name, box, out)
         return out
+
+    def with_extensions(self, extensions: Extensions) -> "Checkpoint":
+        """Return it with the users' classes that the names in its architecture stand for."""
+        if self.architecture is None:
+            return self
+        return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, extensions=extensions))
 
     def with_vocab_size(self, vocab_size: int) -> "Checkpoint":
         """Return the same checkpoint without the vocabulary rows from `vocab_size` on."""

@@ -10,8 +10,9 @@ from anyshard.config.fields import defaults_tagged, tagged
 from anyshard.config.hosted import Hosted
 from anyshard.config.layers import Balancing, Delta, Experts, Latent
 from anyshard.config.lora import Lora as Lora
-from anyshard.config.records import fits, later_field, read_record, write_record
+from anyshard.config.records import fits, later_field, read_record, unstored_field, write_record
 from anyshard.errors import InputError
+from anyshard.extension.bundle import NO_EXTENSIONS, Extensions
 
 MAX_LAYERS = 10_000
 Activation = Literal["gelu", "gelu_tanh", "silu", "relu", "squared_relu", "identity", "quick_gelu"]
@@ -177,6 +178,8 @@ class Architecture:
 
     hosted: Hosted | None = later_field(None, version=5)
     """Set if the layers are those of a class of `transformers`."""
+    extensions: Extensions = unstored_field(NO_EXTENSIONS)
+    """Where the classes of users' layers and families are found."""
 
     def __post_init__(self) -> None:
         for each in dataclasses.fields(self):
@@ -282,7 +285,7 @@ class Architecture:
 
     def idle_fields(self, other: "Architecture") -> set[str]:
         """Return the fields in which the two may differ and still give the same logits."""
-        names = set(defaults_tagged(self, "stored", "dropout", "training"))
+        names = set(defaults_tagged(self, "stored", "unstored", "dropout", "training"))
         if self.positions != "rope" or other.positions != "rope":
             names.update(defaults_tagged(self, "rope"))
         if not self.lm_head:

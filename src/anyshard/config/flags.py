@@ -16,7 +16,7 @@ from anyshard.terminal import warn
 T = TypeVar("T")
 MAX_CONFIG_BYTES = 1 << 20
 _FLAG = re.compile(r"--[A-Za-z][\w-]*(=|$)")
-_REPEATABLE = ("config", "prompt")
+_REPEATABLE = ("config", "prompt", "extension")
 
 Translate = Callable[[dict[str, Any], list[str]], dict[str, Any]]
 """Rewrites other systems' flags into a config's own names, appending what it refuses to the list."""
@@ -158,6 +158,8 @@ def argv_layers(argv: Sequence[str], unknown: list[str] | None = None) -> list[M
         raise InputError("--config needs the path of a YAML file.")
     files = [read_yaml(path) for name, words in flags if name == "--config" for path in words]
     typed = [{name: words} for name, words in flags if name != "--config"]
+    if extensions := [words for name, words in flags if name == "--extension"]:
+        typed.append({"--extension": Words(word for words in extensions for word in words)})
     return [*files, *typed]
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from anyshard.config.fields import Section, flag
+from anyshard.config.records import unstored_field
 from anyshard.errors import InputError
+from anyshard.extension.bundle import NO_EXTENSIONS, Extensions
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +42,16 @@ class Implementation(Section):
         "auto", "Whose layers run. auto: the built-in ones where they can, else the class of transformers."
     )
     trust_remote_code: bool = flag(False, "Run the Python files that come with a Hugging Face model.")
+    extension: tuple[str, ...] = flag(
+        (),
+        "Run a Python file of your own objectives, update rule, layers, families or callbacks. The flag repeats.",
+        form="local",
+    )
+    extensions: Extensions = unstored_field(NO_EXTENSIONS)
+    """What those files define, and what a script has given."""
 
     def check(self) -> None:
+        object.__setattr__(self, "extensions", self.extensions.with_files(self.extension))
         if self.trust_remote_code and self.model_impl == "native":
             raise InputError("--model-impl native runs no code of the model's; drop it, or --trust-remote-code.")
 

@@ -6,11 +6,16 @@ from typing import Literal
 
 from anyshard.config.fields import Section, dashed, flag
 from anyshard.config.param_groups import ParamGroup, parse_group
+from anyshard.config.records import unstored_field
 from anyshard.errors import InputError
+from anyshard.extension.bundle import NO_EXTENSIONS, Extensions
+from anyshard.extension.kinds import UpdateRule
 
 _ADAM_STATE, MUON_STATE = ("exp_avg", "exp_avg_sq"), ("momentum",)
 STATE_KINDS = {"adam": _ADAM_STATE, "lamb": _ADAM_STATE, "sgd": ("momentum",), "muon": (*_ADAM_STATE, *MUON_STATE)}
 """The tensors that each optimizer keeps. Under muon a weight has Adam's or Muon's; see `optim.groups.treatment_of`."""
+USERS_RULE = "extension "
+"""Begins the stored name of a user's update rule."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ class OptimizerConfig(Section):
     )
     muon_no_split_qkv: bool = flag(False, "Take query, key and value as one matrix, not three.")
     muon_split_gate_up: bool = flag(False, "Take an MLP's gate and up as two matrices, not one.")
+    extensions: Extensions = unstored_field(NO_EXTENSIONS)
+    """Those of the `TrainConfig` that it is a section of."""
 
     def check(self) -> None:
         # Parsing them now refuses a malformed group with the other flags.
@@ -84,6 +91,16 @@ class OptimizerConfig(Section):
         """The patterns of --freeze, which may also have been joined by commas."""
         patterns = (pattern.strip() for word in self.freeze for pattern in word.split(","))
         return () if self.freeze == ("none",) else tuple(patterns)
+
+    @property
+    def rule(self) -> UpdateRule | None:
+        """A user's, which takes the place of AdamW for the tensors that it updates."""
+        return self.extensions.loaded.rule
+
+    @property
+    def stored_name(self) -> str:
+        """Whose state a checkpoint holds."""
+        return USERS_RULE + type(self.rule).__name__ if self.rule else self.name
 
     @cached_property
     def groups(self) -> tuple[ParamGroup, ...]:

@@ -21,6 +21,11 @@ def later_field(default: T, version: int, tags: tuple[str, ...] = ()) -> T:
     return dataclasses.field(default=default, metadata={"version": version, "tags": tags})
 
 
+def unstored_field(default: T) -> T:
+    """Declare a field that travels with a record in memory, and is neither stored nor compared."""
+    return dataclasses.field(default=default, compare=False, repr=False, metadata={"tags": ("unstored",)})
+
+
 def write_record(record: Any) -> Any:
     if dataclasses.is_dataclass(record):
         return {field.name: write_record(getattr(record, field.name)) for field in _stored_fields(record)}
@@ -40,9 +45,8 @@ def version_needed(*records: Any) -> int:
 
 
 def _stored_fields(record: Any) -> list[dataclasses.Field[Any]]:
-    return [
-        f for f in dataclasses.fields(record) if "version" not in f.metadata or getattr(record, f.name) != f.default
-    ]
+    fields = (f for f in dataclasses.fields(record) if "unstored" not in f.metadata.get("tags", ()))
+    return [f for f in fields if "version" not in f.metadata or getattr(record, f.name) != f.default]
 
 
 def read_record(kind: type[T], values: Any) -> T:

@@ -1,7 +1,8 @@
 """All the settings of a training run."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,6 +19,10 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.config.planner import PlannerConfig
 from anyshard.config.preference import PreferenceConfig
 from anyshard.config.run import CheckpointConfig, LogConfig, RunConfig
+from anyshard.extension.bundle import Callback, Extensions
+
+Extension = type | str | os.PathLike[str]
+"""A user's class, or a file of them."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,15 @@ class TrainConfig:
     """The flags that were named, even if with their default value."""
     _open_layers: tuple[Mapping[str, Any], ...] | None = field(default=None, repr=False, compare=False)
     """The flags as given, kept only while nothing has decided the dialect."""
+
+    def __post_init__(self) -> None:
+        if self.optimizer.extensions is not self.extensions:
+            object.__setattr__(self, "optimizer", dataclasses.replace(self.optimizer, extensions=self.extensions))
+
+    @property
+    def extensions(self) -> Extensions:
+        """The files of --extension, and what a script has given."""
+        return self.model.implementation.extensions
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -87,6 +101,12 @@ class TrainConfig:
         now, defaults = self.to_dict(), type(self)().to_dict()
         return self.replace(**{n: v for n, v in values.items() if n not in self._given and now[n] == defaults[n]})
 
+    def with_extensions(self, given: Iterable[Extension], callbacks: Sequence[Callback] = ()) -> Self:
+        """Return a copy that has these too."""
+        if not (given or callbacks):
+            return self
+        return self._holding(self.extensions.including(given, callbacks))
+
     def was_given(self, name: str) -> bool:
         return name in self._given
 
@@ -97,4 +117,10 @@ class TrainConfig:
         """Return a copy with some flags changed."""
         changed = from_values(type(self), self.to_dict(), changes)
         kept = {name: getattr(self, name) for name in ("notes", "warnings", "_given", "_open_layers")}
-        return dataclasses.replace(changed, **kept)
+        return dataclasses.replace(changed, **kept)._holding(self.extensions.with_files(changed.extensions.files))
+
+    def _holding(self, extensions: Extensions) -> Self:
+        if extensions is self.extensions:
+            return self
+        own = dataclasses.replace(self.model.implementation, extension=extensions.files, extensions=extensions)
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, implementation=own))

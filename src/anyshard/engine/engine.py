@@ -20,7 +20,9 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.optimizer import OptimizerConfig
 from anyshard.config.parallel import ParallelConfig
 from anyshard.engine.ballot import Ballot
+from anyshard.engine.extended import Extended, reported
 from anyshard.engine.objective import Objective, Preparing
+from anyshard.extension.bundle import NO_EXTENSIONS
 from anyshard.kernels.interface import Kernels
 from anyshard.layout.codes import is_codes
 from anyshard.layout.grid import Layout
@@ -70,6 +72,8 @@ class Engine:
         """Set by an owner whose micro-batches never cut a run of this many consecutive samples."""
         self.counts_zeros = False
         """Turned on, steps count what `zeros_in_gradient` returns, before the update spoils the gradients."""
+        self.extensions = NO_EXTENSIONS
+        """Set by the owner of the model that a run trains. Their objectives join whichever it is given."""
         self._zeros = torch.zeros((), dtype=torch.int64, device=mesh.device)
         self.changed = False
         """Set just before an update touches the weights. The owner clears it once its own records have followed."""
@@ -83,7 +87,8 @@ class Engine:
         )
         self.staged.after_allocation()
         self.parameters.optimizer_state.unfrozen_at = unfrozen_at or {}
-        self._rule = make_rule(optimizer, mesh, self.parameters, kernels, specs) if optimizer else None
+        self._faults = faults = staged.terms.faults
+        self._rule = make_rule(optimizer, mesh, self.parameters, kernels, specs, faults) if optimizer else None
         if optimizer and optimizer.ema_decay and self._rule:
             self.parameters.optimizer_state.allocate_averages()
             self._rule = with_averaging(optimizer, self._rule)
@@ -106,12 +111,17 @@ class Engine:
         ballot: Ballot | None = None,
     ) -> StepResult:
         """Make update `number`, unless the loss or a gradient is not finite on some rank."""
+        objective, changed = self._extended(objective), self.changed
         *values, tokens, norm = self.launch_step(batches, objective, rates, number, loss_scale, ballot).tolist()
         names = (*objective.metrics, *self.staged.terms.names)
         tallied = len(names) + self._tallies
         if ballot:
             ballot.count(values[tallied:])
         result = StepResult(_with_loss(objective, dict(zip(names, values))), norm, int(tokens))
+        if self._runs_users_code and (result.skipped or self._faults.stopped_update):
+            self.changed = changed
+            self._raise_faults()
+            self.changed = True
         result.metrics.update(self.staged.follow(values[len(names) : tallied], updated=not result.skipped))
         self.staged.after_step(batches, updated=not result.skipped)
         return result
@@ -147,11 +157,14 @@ class Engine:
             self.staged.units[-1].ends_with(loss)
             return loss
 
+        self._faults.gradients_may_overflow = loss_scale != 1
         self.parameters.begin_step(len(batches), loss_scale)
         terms.begin(lambda: per()[-1] * loss_scale)
         self._run(self.config.pipeline_schedule or "1f1b", batches, finish, self.dropout)
         per_token, squares = per()[-1], self.parameters.finish_gradients()
         with record_function("anyshard.optimizer"), torch.no_grad():
+            if self._runs_users_code:
+                squares = squares.masked_fill(self._faults.flag(device), math.nan)
             votes = torch.tensor(ballot.cast() if ballot else [], dtype=torch.float64).to(device, non_blocking=True)
             tokens = totals[-1:] * (self.mesh.rank == 0)
             tallies = self.staged.tallies(device)
@@ -174,6 +187,7 @@ class Engine:
 
     def evaluate(self, rounds: Iterable[Sequence[Any]], objective: Objective) -> dict[str, float]:
         """Return the objective's metrics over all the rounds of micro-batches, and the scored "tokens"."""
+        objective = self._extended(objective)
         totals, device = self._counts([], objective), self.mesh.device
         sums = self.parameters.sums
         shares, per = torch.zeros_like(totals), dict.fromkeys(objective.metrics, torch.ones((), device=device))
@@ -194,6 +208,8 @@ class Engine:
     def forward(self, batches: Sequence[Any], finish: Callable[[Any, Any], None]) -> None:
         """Run without dropout or gradients. The last stage's ranks get `finish(output, batch)` calls, in order."""
         self._run("forward", batches, finish, training=False)
+        if self._runs_users_code:
+            self._raise_faults()
 
     def load(self, source: Checkpoint, optimizer: bool = False) -> None:
         """Read just this rank's boxes from a checkpoint of any format and layout."""
@@ -215,6 +231,17 @@ class Engine:
     def zeros_in_gradient(self) -> int:
         return int(self.mesh.host.all_reduce(self._zeros.to("cpu", copy=True)))
 
+    @property
+    def _runs_users_code(self) -> bool:
+        return bool(self.extensions or (self.architecture and self.architecture.extensions))
+
+    def _extended(self, objective: Objective) -> Objective:
+        own = self.extensions.loaded.objectives
+        return Extended(objective, own, self._faults) if own else objective
+
+    def _raise_faults(self) -> None:
+        self.mesh.host.together(self._faults.raise_first, users_code=True)
+
     def _count_zeros(self) -> None:
         self._zeros.zero_()
         for run in self.parameters.optimizer_state.runs:
@@ -232,9 +259,10 @@ class Engine:
         posts = receives_before(*shape) if self.mesh.backend == "nccl" and layout.pp > 1 else ()
         actions, early = actions_of_rank(*shape), self.config.overlap_p2p_communication and not posts
         queue, done = staged.weight_gradients, self.parameters.end_backward
-        Executor(
-            self.mesh, staged.stages, queue, actions, batches, finish, early, posts, done, self._first_trained
-        ).run()
+        with self._faults.deferred():
+            Executor(
+                self.mesh, staged.stages, queue, actions, batches, finish, early, posts, done, self._first_trained
+            ).run()
         self.parameters.end_passes()
 
     def _start_counting(self, counts: Tensor) -> Wait:
@@ -252,7 +280,7 @@ class Engine:
 
 
 def _with_loss(objective: Objective, metrics: dict[str, float]) -> dict[str, float]:
-    return metrics | {"loss": sum(metrics[name] for name in objective.losses)}
+    return reported(objective, metrics) | {"loss": sum(metrics[name] for name in objective.losses)}
 
 
 def build_engine(

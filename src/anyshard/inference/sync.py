@@ -18,7 +18,7 @@ from anyshard.model.tensors import model_tensors
 from anyshard.state.param import Held
 
 # What leaves the hidden states alone outside training. Heads are compared by their tensors.
-_MAY_DIFFER = {*defaults_tagged(Architecture, "stored", "dropout", "heads"), "max_positions"}
+_MAY_DIFFER = {*defaults_tagged(Architecture, "stored", "unstored", "dropout", "heads"), "max_positions"}
 
 
 class LiveModel(Protocol):

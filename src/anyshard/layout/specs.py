@@ -12,7 +12,10 @@ from anyshard.layout.grid import Coordinate, Layout, Split
 
 Role = Literal["matrix", "adapter", "embedding", "table", "filter", "gain", "bias", "buffer"]
 """What a tensor is for, which decides how the optimizer treats it. An embedding has a row for each token id."""
-Init = Literal["normal", "projection", "residual", "adapter", "zeros", "ones", "taps", "log_rate", "step_bias"]
+Init = Literal[
+    "normal", "projection", "residual", "adapter", "zeros", "ones", "taps", "log_rate", "step_bias", "module"
+]
+"""module: the values that the constructor of a user's layer draws."""
 Partial = Literal["always", "sequence_parallel"] | None
 """When a tensor-parallel rank sees only some of a tensor's uses, so that the gradients of its copies add up."""
 INPUT, OUTPUT = -1, sys.maxsize

@@ -80,14 +80,17 @@ class Sublayer(nn.Module):
 
 def sublayers_of(a: Architecture, layer: int) -> tuple[type[Sublayer], type[Sublayer]]:
     spec = a.block_spec(layer)
-    return _kind(spec.mixer), _kind(spec.feed_forward)
+    return _kinds(spec.mixer)[0], _kinds(spec.feed_forward)[-1]
 
 
-def _kind(spec: SublayerSpec) -> type[Sublayer]:
-    """A checkpoint gives the name, so it can only choose among the package's own files."""
+def _kinds(spec: SublayerSpec) -> list[type[Sublayer]]:
+    """Return a file's class, or its two if it has one for each branch of a block.
+
+    A checkpoint gives the name, so it can only choose among the package's own files.
+    """
     module = f"anyshard.model.sublayers.{spec.name}"
     if spec.name.isidentifier() and not spec.name.startswith("_") and importlib.util.find_spec(module):
-        for kind in vars(importlib.import_module(module)).values():
-            if inspect.isclass(kind) and issubclass(kind, Sublayer) and kind.__module__ == module:
-                return kind
+        classes = filter(inspect.isclass, vars(importlib.import_module(module)).values())
+        if kinds := [kind for kind in classes if issubclass(kind, Sublayer) and kind.__module__ == module]:
+            return kinds
     raise InputError(f"the model has layers of the kind {spec.name!r:.60}, which this release lacks; upgrade anyshard.")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard.extension.faults import Faults
 from anyshard.state.sums import Sums
 
 
@@ -27,6 +28,8 @@ class Terms:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = tuple(dict.fromkeys(names))
+        self.faults = Faults()
+        """Those of users' layers, which share it with the rest of the step."""
         self._weight: Callable[[], Tensor] | None = None
         self._totals: dict[Hashable, tuple[str, Tensor]] = {}
 

@@ -27,6 +27,8 @@ def treatment_of(config: OptimizerConfig, spec: TensorSpec) -> Treatment:
     wd_mult = group.wd_mult
     if wd_mult is None and config.apply_wd_to_qk_layernorm and is_qk_norm(spec):
         wd_mult = 1.0
+    if config.rule and not group.adam and (config.rule.matrix is None or is_block_matrix(spec)):
+        return Treatment(tuple(config.rule.state), True, group.lr_mult, wd_mult, group.weight_decay)
     if config.name == "muon" and is_block_matrix(spec) and not group.adam:
         return Treatment(MUON_STATE, True, group.lr_mult * config.muon_lr_mult, wd_mult, group.weight_decay)
     kinds = STATE_KINDS["adam" if config.name == "muon" else config.name]

@@ -10,11 +10,13 @@ from torch.optim.sgd import sgd
 
 from anyshard.comm.mesh import Mesh
 from anyshard.config.optimizer import OptimizerConfig
+from anyshard.extension.faults import Faults
 from anyshard.kernels.interface import AdamStep, Kernels
 from anyshard.layout.specs import TensorSpec
 from anyshard.optim.groups import treatment_of
 from anyshard.optim.muon import Muon
 from anyshard.optim.update import Rule, Update
+from anyshard.optim.users_rule import UsersRule
 from anyshard.state.buckets import overlap
 from anyshard.state.optimizer_state import OptimizerState, Updated
 from anyshard.state.parameters import Parameters
@@ -28,7 +30,7 @@ class AdamW:
     def __call__(self, state: OptimizerState, update: Update) -> None:
         settings = self.config.adam_beta1, self.config.adam_beta2, self.config.adam_eps
         for own in state:
-            step = AdamStep(update.number, *update.rates.of(own), *settings, update.divisor, update.skip)
+            step = AdamStep(update.number_for(own), *update.rates.of(own), *settings, update.divisor, update.skip)
             mean, square = own.state["exp_avg"], own.state["exp_avg_sq"]
             self.kernels.adamw(own.master, own.gradients, mean, square, own.weights, step)
 
@@ -92,13 +94,13 @@ class Lamb:
 
         Each operation rounds once. A fused one would round differently at the ends of each thread's share.
         """
-        beta1, beta2 = self._config.adam_beta1, self._config.adam_beta2
+        beta1, beta2, number = self._config.adam_beta1, self._config.adam_beta2, update.number_for(own)
         gradient = own.gradients.div_(update.divisor).masked_fill_(update.skip.bool(), 0)
         mean, square = own.state["exp_avg"], own.state["exp_avg_sq"]
         mean.add_((gradient - mean).mul_(go * (1 - beta1)))
         square.add_(gradient.square_().sub_(square).mul_(go * (1 - beta2)))
-        root = torch.div(square, 1 - beta2**update.number, out=gradient).sqrt_().add_(self._config.adam_eps)
-        direction = torch.div(mean, root, out=root).div_(1 - beta1**update.number)
+        root = torch.div(square, 1 - beta2**number, out=gradient).sqrt_().add_(self._config.adam_eps)
+        direction = torch.div(mean, root, out=root).div_(1 - beta1**number)
         return direction.add_(own.master * update.rates.of(own)[1])
 
 
@@ -110,10 +112,17 @@ def _within(own: Updated, elements: range, offset: int) -> slice:
 
 
 def make_rule(
-    config: OptimizerConfig, mesh: Mesh, parameters: Parameters, kernels: Kernels, specs: Iterable[TensorSpec]
+    config: OptimizerConfig,
+    mesh: Mesh,
+    parameters: Parameters,
+    kernels: Kernels,
+    specs: Iterable[TensorSpec],
+    faults: Faults | None = None,
 ) -> Rule:
     """Give the parameters the rule's state, all zeros, and return the rule. specs: those of the whole model."""
     parameters.optimizer_state.allocate(partial(treatment_of, config))
+    if config.rule:
+        return UsersRule(config, mesh, parameters, specs, AdamW(config, kernels), faults or Faults())
     if config.name == "lamb":
         return Lamb(config, mesh, parameters)
     if config.name == "muon":

@@ -35,6 +35,10 @@ class Update:
     skip: Tensor
     """1.0 to leave weights and state as they are."""
 
+    def number_for(self, own: Updated) -> int:
+        """Return the number of this update for some elements, which may have been frozen at first."""
+        return self.number - own.treatment.missed_steps
+
 
 class Rule(Protocol):
     def __call__(self, state: OptimizerState, update: Update) -> None:

@@ -82,8 +82,9 @@ class Job:
     ) -> ModelCost:
         """Return the model's estimated costs, with the optimizer's."""
         costs = self.model.costs(speeds, on_cpu, tp, sequence_parallel, sizes, cp, ep)
-        optimizer = self.config.optimizer.name
-        state = self._muon.layer_state_bytes if self._muon else 4 * len(STATE_KINDS[optimizer])
+        optimizer, rule = self.config.optimizer.name, self.config.optimizer.rule
+        kinds = rule.state if rule else STATE_KINDS[optimizer]
+        state = self._muon.layer_state_bytes if self._muon else 4 * len(kinds)
         state += 4 if self.config.optimizer.ema_decay else 0
         state += 4 if costs.weight_bytes < 4 else 0
         moved = (6 if optimizer == "lamb" else 1) * (4 + 2 * (state + costs.weight_bytes))

@@ -13,6 +13,7 @@ from anyshard.errors import InputError
 from anyshard.layout.specs import TensorSpec, state_name
 from anyshard.optim.freezing import is_frozen
 from anyshard.optim.groups import group_of, is_qk_norm, muon_tensors, treatment_of
+from anyshard.run.extensions.learning import check_rule
 
 _NUMBERED = re.compile(r"(|.*?\.)(\d{1,9})(\..*)")
 
@@ -26,6 +27,7 @@ def check_optimizer(config: TrainConfig, specs: Iterable[TensorSpec], resumed: C
     averaging = [dashed(name) for name in ("ema_start", "ema_interval", "ema_warmup") if config.was_given(name)]
     if averaging and not optimizer.ema_decay:
         warnings.append(f"without --ema-decay, nothing follows from {', '.join(averaging)}.")
+    check_rule(optimizer, trained, resumed)
     if optimizer.apply_wd_to_qk_layernorm and not any(map(is_qk_norm, trained)):
         warnings.append("--apply-wd-to-qk-layernorm has no effect: the model trains no norm of queries or keys.")
     if optimizer.name != "muon":
@@ -45,8 +47,9 @@ def check_optimizer(config: TrainConfig, specs: Iterable[TensorSpec], resumed: C
 def describe_groups(optimizer: OptimizerConfig, specs: Iterable[TensorSpec]) -> list[str]:
     """Return the summary's lines on which tensors Muon and each group take."""
     trained, lines = [spec for spec in specs if spec.trainable], []
-    if optimizer.name == "muon":
-        lines.append(f"Muon for {list_names(spec.name for spec in muon_tensors(optimizer, trained))}")
+    if optimizer.name == "muon" or optimizer.rule:
+        rule = type(optimizer.rule).__name__ if optimizer.rule else "Muon"
+        lines.append(f"{rule} for {list_names(spec.name for spec in muon_tensors(optimizer, trained))}")
         if rest := [spec.name for spec in trained if not treatment_of(optimizer, spec).muon]:
             lines.append(f"AdamW for {list_names(rest)}")
     for group in optimizer.groups:

@@ -38,6 +38,8 @@ from anyshard.run.class_names import with_class_names, with_stored_classes
 from anyshard.run.depths import export_warnings, on_devices, with_depths
 from anyshard.run.differences import differences
 from anyshard.run.execution import Execution, Hardware, plan_execution
+from anyshard.run.extensions.layers import with_extensions
+from anyshard.run.extensions.learning import check_objectives, describe_extensions, with_objectives
 from anyshard.run.freezing import with_freezing
 from anyshard.run.hosted import adapted
 from anyshard.run.length import BatchSizes
@@ -130,7 +132,7 @@ def plan_run(
     notes, trains = list(config.notes), not (whole or config.run.skip_train)
     progress = starting_progress(config, origin, grid_of(config.parallel, hardware.world_size).dp, notes)
     tokenizer, assets = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
-    architecture = base_architecture(config, origin, tokenizer)
+    architecture = with_extensions(config, base_architecture(config, origin, tokenizer))
     check_precision(architecture, config.precision.uses_fp8)
     progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
     assert progress.seq_length and progress.global_batch_size and progress.seed is not None
@@ -164,6 +166,8 @@ def plan_run(
     architecture = with_heads_for(data.objective, architecture, data.num_labels, not config.data.bert_no_binary_head)
     objective = data.objective if trains else None
     architecture = with_depths(config, architecture, objective, warnings)
+    check_objectives(config, architecture, data.objective)
+    notes += describe_extensions(config)
     last_iteration = progress.iteration
     if trains:
         if data.train is None:
@@ -172,6 +176,7 @@ def plan_run(
         data.check_prompts_fit(config.data, progress.seq_length or 1)
         epoch, fingerprint = data.samples_per_epoch, data.fingerprint
         progress, last_iteration = with_schedule(config, origin, progress, sizes, epoch, fingerprint, notes)
+        progress = with_objectives(config, origin.progress, progress)
         warnings += differences(config, origin, architecture)
     else:
         progress = dataclasses.replace(progress, schedule=None)
@@ -208,7 +213,8 @@ def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
     origin = _origin_without_weights(config)
     config = completed(config, origin)
     tokenizer, _ = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
-    architecture, objective = base_architecture(config, origin, tokenizer), config.data.objective or "causal"
+    architecture = with_extensions(config, base_architecture(config, origin, tokenizer))
+    objective = config.data.objective or "causal"
     architecture = on_devices(with_depths(config, architecture, objective, []), objective)
     global_batch_size = starting_progress(config, origin, replicas, []).global_batch_size or 1
     return model_of(config, architecture, _seq_length(config, origin, architecture)), global_batch_size

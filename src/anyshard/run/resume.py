@@ -4,10 +4,12 @@ import dataclasses
 from typing import Any
 
 from anyshard.config.fields import flatten
+from anyshard.config.optimizer import USERS_RULE
 from anyshard.config.progress import Progress
 from anyshard.config.run import DEFAULT_GLOBAL_BATCH_SIZE
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
+from anyshard.extension.bundle import missing
 from anyshard.optim.loss_scale import starting_scale
 from anyshard.run.lr_schedule import LENGTH_FLAGS
 from anyshard.run.origin import Origin
@@ -63,7 +65,7 @@ def starting_progress(config: TrainConfig, origin: Origin, dp: int, notes: list[
 
 def with_optimizer(config: TrainConfig, origin: Origin, progress: Progress, notes: list[str]) -> tuple[Progress, bool]:
     """Return the progress of the run's optimizer, and whether its state is to be loaded."""
-    name, checkpoint = config.optimizer.name, origin.checkpoint
+    name, checkpoint = config.optimizer.stored_name, origin.checkpoint
     loads = origin.progress is not None and origin.load_optimizer
     if loads and checkpoint:
         if checkpoint.unreadable_state:
@@ -71,10 +73,13 @@ def with_optimizer(config: TrainConfig, origin: Origin, progress: Progress, note
                 f"the optimizer state in {checkpoint.path} cannot be read: {checkpoint.unreadable_state.rstrip('.')}. "
                 "Add --no-load-optim to go on without it."
             )
+        if (stored := progress.optimizer or "").startswith(USERS_RULE) and stored != name:
+            rule = stored.removeprefix(USERS_RULE)
+            raise missing(f"{checkpoint.path} holds the state of the update rule", rule, ", or add --no-load-optim")
         if progress.optimizer not in (None, name):
+            fix = "drop that rule, or add" if config.optimizer.rule else f"give --optimizer {progress.optimizer}, or"
             raise InputError(
-                f"{checkpoint.path} holds the state of {progress.optimizer}, not of {name}; "
-                f"give --optimizer {progress.optimizer}, or --no-load-optim."
+                f"{checkpoint.path} holds the state of {progress.optimizer}, not of {name}; {fix} --no-load-optim."
             )
         if progress.optimizer is None:
             notes.append(f"{checkpoint.path} holds no optimizer state, so the optimizer starts anew.")

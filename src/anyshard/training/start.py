@@ -1,6 +1,7 @@
 """From flags to a planned run and a loaded model, with all ranks agreeing on any failure."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,9 +10,11 @@ from anyshard.comm.group import Group
 from anyshard.comm.world import World
 from anyshard.config.environment import usable_memory
 from anyshard.config.train import TrainConfig
+from anyshard.data.files.cache import IN_MEMORY
 from anyshard.engine.engine import Engine, build_engine
 from anyshard.errors import InputError
 from anyshard.run.execution import Hardware, device_memory
+from anyshard.run.extensions.learning import check_own_model
 from anyshard.run.kernel_choice import with_kernels
 from anyshard.run.origin import Origin, candidate_origins, first_usable
 from anyshard.run.plan import Planner, RunPlan
@@ -29,6 +32,7 @@ def engine_for(plan: RunPlan, world: World) -> Engine:
         plan.model, plan.execution.layout, world, config, optimizer, plan.kernels, plan.progress.unfrozen_at
     )
     engine.counts_zeros = plan.config.log.log_num_zeros_in_grad
+    engine.extensions = plan.config.extensions
     return engine
 
 
@@ -44,10 +48,13 @@ def start_run(
     hardware = dataclasses.replace(hardware_of(world), must_fit=True)
     for warning in world.warnings:
         warn(warning)
+    world.host.together(lambda: config.extensions.loaded)
+    _check_same_objects(config, world.host)
 
     def load(origin: Origin) -> tuple[RunPlan, Engine]:
         world.host.together(lambda: origin.checked(world.rank, world.size))
         plan = world.host.together(lambda: planner(config, origin, hardware))
+        check_own_model(config, plan.model.architecture)
         plan = with_kernels(plan, world.device, world.host)
         world.host.together(lambda: announce(plan))
         for warning in plan.kernels.warnings:
@@ -85,3 +92,14 @@ def _same_everywhere(origin: Origin | None, ranks: Group) -> Origin | None:
 
     ranks.together(compare)
     return origin
+
+
+def _check_same_objects(config: TrainConfig, ranks: Group) -> None:
+    """Under torchrun each rank's script makes its own model and records, which are named by their content."""
+    paths = config.model.hf_model, config.tokenizer.tokenizer_model, config.data.data_path, config.data.valid_data_path
+    own = re.findall(f"{IN_MEMORY}-[0-9a-f]{{32}}", str(paths))
+    if own and any(other != own for other in ranks.gather_json(own)):
+        raise InputError(
+            "the ranks were given different objects as model, tokenizer, train_data or valid_data; "
+            "seed whatever makes them, and give every rank the whole data."
+        )

@@ -11,7 +11,7 @@ from typing import Any, Self
 from anyshard.checkpoint.huggingface.write import wrapper_prefix
 from anyshard.comm.group import is_shared
 from anyshard.comm.world import World
-from anyshard.config.train import TrainConfig
+from anyshard.config.train import Extension, TrainConfig
 from anyshard.engine.ballot import Ballot
 from anyshard.engine.engine import Engine
 from anyshard.engine.updates import Updater
@@ -24,6 +24,7 @@ from anyshard.training.benchmarks import Benchmarks
 from anyshard.training.live import TrainedModel
 from anyshard.training.recipe import Figures, Recipe, Run
 from anyshard.training.relayout import moved, plan_relayout
+from anyshard.training.report.logged import Logged
 from anyshard.training.report.profiling import StepProfiler
 from anyshard.training.report.reporter import Reporter
 from anyshard.training.start import engine_for, start_run
@@ -48,18 +49,21 @@ class Trainer:
         config: TrainConfig | Mapping[str, Any],
         callbacks: Sequence[Callback] = (),
         *,
+        extensions: Sequence[Extension] = (),
         recipe: Recipe | None = None,
     ) -> None:
         """`recipe` is how the other trainers differ, and no part of the public API."""
         config = config if isinstance(config, TrainConfig) else TrainConfig.from_dict(config)
         self._supervisor, self._recipe = SUPERVISOR.get(Supervisor()), recipe or Supervised()
-        config = self._supervisor.admit(config)
+        config = self._supervisor.admit(config.with_extensions(extensions))
         self.callbacks = list(callbacks)
         self._stopper = Stopper(config.run)
         with contextlib.ExitStack() as resources:
             world = resources.enter_context(contextlib.closing(World(config.parallel)))
             self._reporter = resources.enter_context(contextlib.closing(Reporter(config.log, world)))
             self._storage = resources.enter_context(contextlib.closing(Storage(config, world)))
+            self.callbacks += world.host.together(lambda: config.extensions.loaded.callbacks)
+            self._logged = Logged(world.host)
             world.host.together(lambda: self._recipe.check(config))
             self._benchmarks = Benchmarks(config, world, self._reporter.warn) if config.benchmarks.task_names else None
             planner = self._supervisor.fitting(functools.partial(self._recipe.plan, ranks=world.host), world.host)
@@ -189,6 +193,14 @@ class Trainer:
         record = {"event": "relayout", "iteration": self.iteration, "seconds": seconds}
         self._emit(record | layout.record())
 
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add a record of your own to the metrics file, TensorBoard, Weights & Biases and the terminal.
+
+        A callback may call it on any ranks; of several values for one key, the lowest rank's counts.
+        Elsewhere, only rank 0's call does.
+        """
+        self._logged.add(values, self._report_logged)
+
     def stop(self) -> None:
         """Have `train` save and return after the current step. One rank's call is enough."""
         self._stopper.requested = True
@@ -305,11 +317,15 @@ class Trainer:
         self._reporter.report(record, self._run.progress)
         # Only the user's code can fail or ask for a stop on one rank alone, so only it costs a meeting of the hosts.
         if self._run.ballot.carried("callbacks"):
-            self._run.world.host.together(lambda: self._call_back(record), users_code=True)
+            with self._logged.from_all_ranks(self._report_logged):
+                self._run.world.host.together(lambda: self._call_back(record), users_code=True)
             self._run.ballot.expire()
         else:
             self._call_back(record)
         self._supervisor.observe(record)
+
+    def _report_logged(self, values: Figures) -> None:
+        self._reporter.report({"event": "log", "iteration": self.iteration, **values}, self._run.progress)
 
     def _call_back(self, record: Figures) -> None:
         for callback in self.callbacks:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json
+from anyshard.checkpoint.huggingface.users_families import families_with
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
 
@@ -18,7 +18,8 @@ def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
     """
     if architecture.lora:
         raise InputError("a model with LoRA adapters has no Hugging Face family; merge the adapters first.")
-    families = sorted(FAMILIES.values(), key=lambda family: family.model_type != architecture.family)
+    known = families_with(architecture.extensions).values()
+    families = sorted(known, key=lambda family: family.model_type != architecture.family)
     families = [f for f in families if (f.experts if architecture.experts else f.experts_optional or not f.experts)]
     architecture = _with_idle_zeros(architecture.trunk)
     attention_biased = replace(architecture, qkv_bias=True, attention_output_bias=True)
@@ -46,6 +47,8 @@ def choose_family(architecture: Architecture) -> tuple[Family, Architecture]:
 
 def caveats(family: Family, wanted: Architecture, exported: Architecture) -> Iterator[str]:
     """Yield what a user should know of the export that `choose_family` has settled on."""
+    if wanted.family and wanted.family not in families_with(wanted.extensions):
+        yield f"the export is a {family.model_type}; for a {wanted.family:.80}, give the --extension that defines it."
     if exported.head_transform != wanted.head_transform:
         yield (
             "transformers uses one activation throughout BERT, so the masked-LM head of the export has "

@@ -12,18 +12,19 @@ from anyshard.checkpoint.hosted.identify import identify, reads_key
 from anyshard.checkpoint.hosted.read import read_hosted, untrained
 from anyshard.checkpoint.huggingface.depths import copy_views, depth_views, stored_depths, why_not_held
 from anyshard.checkpoint.huggingface.experts import indexed_by_expert
-from anyshard.checkpoint.huggingface.families import FAMILIES
 from anyshard.checkpoint.huggingface.family import Family, Json, NotBuiltInError, Rows
 from anyshard.checkpoint.huggingface.files import CONFIG, locate, read_assets, read_json, weight_files
 from anyshard.checkpoint.huggingface.heads import read_heads
 from anyshard.checkpoint.huggingface.quantized import Scheme, expanded, scheme_of
 from anyshard.checkpoint.huggingface.tensors import Stored, tensors_in
+from anyshard.checkpoint.huggingface.users_families import families_with
 from anyshard.checkpoint.huggingface.wrapper import TEXT_CONFIG, WRAPPERS, text_config, unwrapped_name, wrapper_of
 from anyshard.checkpoint.stored import CARRIED, Checkpoint, Piece, by_name
 from anyshard.checkpoint.views import View
 from anyshard.config.architecture import Architecture
 from anyshard.config.hosted import AUTO, Implementation
 from anyshard.errors import DamagedCheckpointError, InputError
+from anyshard.extension.bundle import Extensions
 from anyshard.layout.boxes import Box, Shape
 from anyshard.model.hosted.classes import CAUSAL
 from anyshard.store.paths import AnyPath, path_of
@@ -56,9 +57,11 @@ def from_stored(
     """Return the model that a config.json and the tensors beside it describe. name: the model's on the hub, if any."""
     wanted, trusted, why = implementation.model_impl, implementation.trust_remote_code, ""
     own_code = trusted and CAUSAL in str(config.get("auto_map"))
-    if wanted == "native" or (wanted == "auto" and not own_code and _is_built_in(config)):
+    if wanted == "native" or (wanted == "auto" and not own_code and _is_built_in(config, implementation.extensions)):
         try:
-            return _built_in(folder, config, stored)
+            return _built_in(folder, config, stored, implementation.extensions).with_extensions(
+                implementation.extensions
+            )
         except NotBuiltInError as error:
             if not reads_key(config, error.key):
                 raise
@@ -71,14 +74,15 @@ def from_stored(
             hosted = identify(config, place, trusted)
             architecture = untrained(config, hosted)
     except InputError as error:
-        raise InputError(f"{why}{error}") from None
+        other = "" if why else " If it is a built-in family under other names, --extension can say so."
+        raise InputError(f"{why}{error}{other}") from None
     checkpoint = read_hosted(folder, config, hosted, stored) if stored else Checkpoint("hf", folder, architecture, {})
     notes = [f"{why}So the class of transformers runs."] if why else []
     return dataclasses.replace(checkpoint, notes=(*notes, *checkpoint.notes))
 
 
-def _built_in(folder: AnyPath, whole: Json, stored: Mapping[str, Stored]) -> Checkpoint:
-    family, config = _read_family(folder, whole)
+def _built_in(folder: AnyPath, whole: Json, stored: Mapping[str, Stored], extensions: Extensions) -> Checkpoint:
+    family, config = _read_family(folder, whole, families_with(extensions))
     with _naming_config(folder):
         family.read_config(config)
     stored, carried = _text_and_rest(folder, family, wrapper_of(whole) is not None, stored)
@@ -102,7 +106,7 @@ def with_carried_depths(source: Checkpoint) -> Checkpoint:
     Their copies of the embedding and the output matrix are dropped, since depths use the model's own.
     """
     a, names = source.transformer, {name.removeprefix(CARRIED) for name in source.carried_names}
-    family = FAMILIES.get(a.family or "")
+    family = families_with(a.extensions).get(a.family or "")
     depths, own = stored_depths(family, a.num_layers, names) if family and not a.hosted else (0, [])
     if not (family and depths):
         return source
@@ -133,8 +137,8 @@ def huggingface_assets(
     return model.transformer, read_assets(folder)
 
 
-def _is_built_in(config: Json) -> bool:
-    return str(config.get("model_type")) in (*FAMILIES, *WRAPPERS)
+def _is_built_in(config: Json, extensions: Extensions) -> bool:
+    return str(config.get("model_type")) in (*families_with(extensions), *WRAPPERS)
 
 
 def _scheme(folder: AnyPath, config: Json) -> Scheme | None:
@@ -168,14 +172,14 @@ def _carried_pieces(stored: Mapping[str, Stored]) -> dict[str, list[Piece]]:
     )
 
 
-def _read_family(folder: AnyPath, config: Json) -> tuple[Family, Json]:
+def _read_family(folder: AnyPath, config: Json, families: Mapping[str, Family]) -> tuple[Family, Json]:
     """Of a wrapper, return its text model's."""
     with _naming_config(folder):
         config = text_config(config)
-    if (model_type := str(config.get("model_type"))) not in FAMILIES:
-        known = ", ".join([*FAMILIES, *WRAPPERS])
+    if (model_type := str(config.get("model_type"))) not in families:
+        known = ", ".join([*families, *WRAPPERS])
         raise NotBuiltInError(f"{folder / CONFIG}: model_type {model_type:.80} is not built in; anyshard has {known}.")
-    return FAMILIES[model_type], config
+    return families[model_type], config
 
 
 def _architecture(folder: AnyPath, family: Family, config: Json, shapes: Mapping[str, Shape] | None) -> Architecture:

@@ -213,6 +213,7 @@ def _states(progress: Progress | None, dialect: str, format: str) -> tuple[str, 
     lacking = {
         "the state of LAMB": progress.optimizer == "lamb",
         "the state of Muon": progress.optimizer == "muon" and format != "megatron-dist",
+        "the state of a user's update rule": progress.optimizer not in STATE_KINDS,
         "Varuna's learning-rate curve": schedule.varuna_batch_size,
         "--lr-decay-style WSD": dialect != "nvidia" and schedule.style == "WSD",
         "--lr-warmup-init": dialect != "nvidia" and schedule.warmup_init,

@@ -29,6 +29,8 @@ VERSION = 3
 _SMALL_INDEX = 1 << 18
 _LARGE_FILE = 1 << 28
 _QUIET_WAIT_SECONDS, _ABANDONED_SECONDS = 5.0, 3600.0
+IN_MEMORY = "in-memory"
+"""The kind of the entries that hold what a script has given as objects."""
 Arrays = Mapping[str, np.ndarray]
 
 

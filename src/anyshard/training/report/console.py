@@ -50,6 +50,10 @@ class Console:
         elif event == "completions":
             for sample in record["samples"]:
                 say(f"  {sample['prompt'][-100:]!r} -> {sample['completion'][:400]!r} (reward {sample['reward']:.4g})")
+        elif event == "log":
+            values = ((key, value) for key, value in record.items() if key not in ("event", "iteration"))
+            shown = (f"{key} {value:.6g}" if isinstance(value, float) else f"{key} {value}" for key, value in values)
+            say(f"at step {record['iteration']}: {', '.join(shown):.500}")
         elif event == "save":
             say(f"{'saving' if self._plan.config.checkpoint.async_save else 'saved'} {record['path']}")
         elif event == "export":
@@ -115,6 +119,8 @@ class Console:
         for key in (key for key in record if good and key.startswith("mtp_")):
             fields.append(f"{key.removesuffix('_loss')} loss: {sum(step[key] for step in good) / len(good):.6E}")
         for key in (key for key in record if good and key.endswith(_BALANCING)):
+            fields.append(f"{key}: {sum(step[key] for step in good) / len(good):.6E}")
+        for key in (key for own in self._plan.config.extensions.loaded.objectives for key in own.coefficients if good):
             fields.append(f"{key}: {sum(step[key] for step in good) / len(good):.6E}")
         # Of the experts' load only the worst layer's, since a model may have sixty.
         for key in (key for key in (*_OF_ALIGNMENT, "expert_load_max") if good and record.get(key) is not None):

@@ -77,7 +77,7 @@ class TensorBoard:
     def report(self, record: dict[str, Any], progress: Progress) -> None:
         is_step, size = "step_seconds" in record, progress.consumed_samples - self._consumed
         self._consumed = progress.consumed_samples
-        if "event" in record or (is_step and progress.iteration % self._log.tensorboard_log_interval):
+        if not _is_plotted(record) or (is_step and progress.iteration % self._log.tensorboard_log_interval):
             return
         both = scalars(record, self._log) | ({"batch-size": size} if is_step else {})
         for tag, value in both.items():
@@ -118,12 +118,16 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="iteration")
 
     def report(self, record: dict[str, Any], progress: Progress) -> None:
-        if "event" not in record:
+        if _is_plotted(record):
             timing = {"iteration-time": record["step_seconds"]} if "step_seconds" in record else {}
             self._run.log({"iteration": progress.iteration, **scalars(record, self._log), **timing})
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _is_plotted(record: dict[str, Any]) -> bool:
+    return record.get("event", "log") == "log"
 
 
 def scalars(record: dict[str, Any], log: LogConfig) -> dict[str, float]:
