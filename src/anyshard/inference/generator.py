@@ -14,6 +14,7 @@ import torch
 from anyshard.checkpoint.huggingface.write import wrapper_prefix
 from anyshard.checkpoint.quantized_base import with_codes
 from anyshard.checkpoint.stored import Checkpoint
+from anyshard.comm.group import Group
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
@@ -40,6 +41,7 @@ from anyshard.inference.requests import (
     final_lengths,
 )
 from anyshard.inference.scoring import score_episodes
+from anyshard.inference.session import Session
 from anyshard.inference.stops import Stops
 from anyshard.inference.text import encode_pair
 from anyshard.inference.trees import Episode
@@ -211,6 +213,17 @@ class Generator:
             completions.append(Completion(tokens, log_probs, "stop" if stops.end(tokens, len(tokens)) else "length"))
         return completions
 
+    @property
+    def ranks(self) -> Group:
+        return self.mesh.host
+
+    def session(self, sampling: Sampling) -> Session:
+        """Return a running batch, which requests join and leave."""
+        return _Batches(self, sampling)
+
+    def release(self) -> None:
+        """Give the cache's memory back."""
+
     def score(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]] | tuple[str, str]]) -> list[Score]:
         """Return the score of each (context, continuation), as ids or as texts, on every rank.
 
@@ -315,3 +328,33 @@ class Generator:
         if rows:
             for tokens, log_probs in group.all_reduce(drawn.to(device)).cpu().split(counts, dim=1):
                 yield tokens.long().tolist(), log_probs.tolist()
+
+
+class _Batches:
+    """A session whose every `advance` finishes all that is pending."""
+
+    def __init__(self, generator: Generator, sampling: Sampling) -> None:
+        self._generator, self._sampling, self._tickets = generator, sampling, itertools.count()
+        self._waiting: dict[int, Request] = {}
+
+    @property
+    def pending(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, request: Request) -> int:
+        final_lengths(self._generator.architecture, [request], self._sampling)
+        self._waiting[ticket := next(self._tickets)] = request
+        return ticket
+
+    def advance(self) -> dict[int, Completion]:
+        waiting, self._waiting = self._waiting, {}
+        return dict(zip(waiting, self._generator.generate(list(waiting.values()), self._sampling)))
+
+    def cancel(self, ticket: int) -> None:
+        self._waiting.pop(ticket, None)
+
+    def release(self) -> None:
+        self._generator.release()
+
+    def close(self) -> None:
+        self._waiting.clear()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from anyshard.config.architecture import Architecture
 from anyshard.errors import InputError
 from anyshard.layout.grid import Layout
@@ -33,6 +35,8 @@ class Sampling:
     stop_ids: Sequence[int] = ()
     stop_strings: Sequence[str] = field(default=(), kw_only=True)
     """A completion ends with the token that completes one of these in its text. The prompt is not searched."""
+    record_routing: bool = field(default=False, kw_only=True)
+    """Fill in `Completion.routing`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_strings, str) or not all(isinstance(text, str) and text for text in self.stop_strings):
@@ -58,6 +62,8 @@ class Completion:
     """
     finished_by: Literal["stop", "length"]
     """length: it reached the limit on new tokens, or the end of the model's context."""
+    routing: np.ndarray | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """If asked of a mixture of experts, [prompt + new tokens - 1, layers with experts, k], int16: the chosen ones."""
 
 
 @dataclass(frozen=True)
