@@ -48,14 +48,13 @@ class Watched(anyshard.RlTrainer):
 
     def __init__(self, config):
         super().__init__(config)
-        self.seen, score = [], self._recipe._learner._score
+        self.seen, learn = [], self._recipe._learner.learn
 
-        def watch(run, drawn, episodes):
-            rollouts = score(run, drawn, episodes)
-            self.seen.append((drawn, rollouts.rewards.tolist()))
-            return rollouts
+        def watch(run, drawn, *args, **kwargs):
+            self.seen.append((drawn, [each.reward for each in drawn]))
+            return learn(run, drawn, *args, **kwargs)
 
-        self._recipe._learner._score = watch
+        self._recipe._learner.learn = watch
         with self:
             self.records = [self.step() for _ in range(config["train_iters"])]
 

@@ -36,7 +36,7 @@ def test_every_drawn_token_is_scored_once_in_order_from_just_its_own_past(groups
     episodes = [Episode(prompt, completion) for prompt, *completions in groups for completion in completions]
     numbers = range(len(episodes))
     batches = [batch for rank in range(dp) for batch in dealer.batches(episodes, numbers, replica(rank, dp, pp))]
-    expected = [(prompt + drawn[:at], token) for prompt, drawn in episodes for at, token in enumerate(drawn)]
+    expected = [(prompt + drawn[:at], token) for prompt, drawn, *_ in episodes for at, token in enumerate(drawn)]
     assert [context for batch in batches for context in contexts(batch)] == expected
     assert [number for batch in batches for number in batch.episodes] == list(numbers)
     assert all(len(batch.episodes) % dealer.group == 0 for batch in batches)

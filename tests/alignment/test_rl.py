@@ -265,7 +265,7 @@ def test_bad_flags_and_models_are_refused_before_any_step(flags, tmp_path, capsy
         (by_model, "there is no reward"),
         ({"reward_function": "final-number"}, "has no number under 'answer'"),
         ({"reward_function": f"{tmp_path}/broken.py:f"}, "ZeroDivisionError: division by zero (line 2)"),
-        ({"algorithm": "reinforce"}, "choose one of ppo, grpo, online-dpo"),
+        ({"algorithm": "reinforce"}, "choose one of ppo, grpo, dapo"),
         ({"algorithm": REWARDS}, "names 0 subclasses"),
         ({"samples_per_prompt": 1}, "set --samples-per-prompt to 2 or more"),
         ({"temperature": 0}, "nothing to explore"),

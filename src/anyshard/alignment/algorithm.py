@@ -3,28 +3,35 @@
 import importlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from anyshard.alignment.rollouts import Rollouts
-from anyshard.config.alignment import RlConfig
+from anyshard.config.alignment import LearningConfig, RlConfig
 from anyshard.errors import InputError
 from anyshard.extension.user_code import load_file, split_name
 
-SHIPPED = ("ppo", "grpo", "online-dpo")
+SHIPPED = ("ppo", "grpo", "dapo", "gspo", "dr-grpo", "rloo", "online-dpo", "distill")
 
 
 class Algorithm(ABC):
     """`prepare` sees a whole step. The losses see one micro-batch and return sums, which the trainer divides."""
 
     samples_per_prompt = 1
-    """The default of the flag, whose value replaces it. So too for `kl_coef`."""
+    """The default of the flag, whose value replaces it. So too for `kl_coef` and `clip_ratio`."""
     kl_coef = 0.0
+    clip_ratio = LearningConfig.clip_ratio
+    clip_asymmetry = 1.0
+    """The default of --clip-ratio-high, over `clip_ratio`."""
     compares_samples = False
     """It needs at least two completions of each prompt."""
     whole_groups = False
     """`loss` needs all completions of a prompt in one micro-batch."""
+    has_teacher = False
+    """It reads `teacher_log_probs`, and so needs --teacher-model and no reward."""
+    prepare_needs: tuple[str, ...] = ("old_log_probs",)
+    """What `prepare` reads of the policy, at the price of a pass: "entropy", and under a lag "old_log_probs"."""
     metrics: tuple[str, ...] = ()
     """The keys that `loss` returns beside "loss"."""
 
@@ -32,10 +39,20 @@ class Algorithm(ABC):
         self.config = config
         self.samples_per_prompt = config.rollout.samples_per_prompt or self.samples_per_prompt
         self.kl_coef = self.kl_coef if config.rl.kl_coef is None else config.rl.kl_coef
+        if config.was_given("clip_ratio") or config.rl.clip_ratio != LearningConfig.clip_ratio:
+            self.clip_ratio = config.rl.clip_ratio
+        if config.distills and not self.has_teacher:
+            raise InputError(f"{config.rl.algorithm} has no use for --teacher-model; give --algorithm distill.")
+        if self.has_teacher and not config.distills:
+            raise InputError(f"{config.rl.algorithm} learns from a teacher; give --teacher-model.")
         if self.compares_samples and self.samples_per_prompt < 2:
             raise InputError(f"{config.rl.algorithm} compares completions; set --samples-per-prompt to 2 or more.")
         if self.kl_coef and config.rl.no_reference:
             raise InputError(f"--kl-coef {self.kl_coef} needs a reference model; set it to 0, or drop --no-reference.")
+
+    def keeps(self, rewards: Sequence[float]) -> bool:
+        """Given the rewards of one prompt's completions, return False to have another prompt drawn in its place."""
+        return True
 
     def prepare(self, rollouts: Rollouts) -> Mapping[str, Tensor]:
         """Return tensors of [n, ...], such as advantages, which the losses find in `rollouts.targets`."""
@@ -52,6 +69,13 @@ class Algorithm(ABC):
     def value_loss(self, values: Tensor, rollouts: Rollouts) -> Tensor:
         """values: [n, T]. Return the sum over tokens. An algorithm that overrides this gets a value model."""
         raise NotImplementedError
+
+    def clipped_loss(self, ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """Return PPO's clipped loss of each probability ratio, and whether the clipping holds it back."""
+        high = self.config.policy_loss.clip_ratio_high
+        high = self.clip_ratio * self.clip_asymmetry if high is None else high
+        free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - self.clip_ratio, 1 + high)
+        return free.maximum(clipped), clipped > free
 
     @property
     def learns_values(self) -> bool:

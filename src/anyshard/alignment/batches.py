@@ -24,12 +24,14 @@ class EpisodeBatch(MicroBatch):
     places: Tensor | None = None
     """[scored]: where each lies in the flattened [n, T] of `rollouts`."""
     count: float = 0.0
+    learned_tokens: float = 0.0
+    """The scored tokens that are not masked."""
 
     def padded(self, values: Tensor) -> Tensor:
         """[scored] -> [n, T]"""
         assert self.rollouts is not None and self.places is not None
         shape = self.rollouts.mask.shape
-        return values.new_zeros(shape.numel()).index_copy(0, self.places, values).view(shape)
+        return values.new_zeros(shape.numel()).index_copy(0, self.places, values).view(shape) * self.rollouts.mask
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from anyshard.alignment.algorithm import Algorithm
 from anyshard.alignment.batches import EpisodeBatch
 from anyshard.alignment.rollouts import Rollouts
 from anyshard.comm.mesh import Mesh
+from anyshard.config.alignment import RlConfig
 from anyshard.engine.objective import Forward
 from anyshard.errors import InputError
 from anyshard.model.heads import Output
@@ -19,8 +20,10 @@ from anyshard.model.heads import Output
 def with_rollouts(batch: EpisodeBatch, rollouts: Rollouts, count: Callable[[Rollouts], float]) -> EpisodeBatch:
     """Give a micro-batch its part of the step's rollouts, which are on the CPU."""
     own, device = rollouts.map(lambda tensor: tensor[batch.episodes.start : batch.episodes.stop]), batch.tokens.device
-    places = own.mask.flatten().nonzero()[:, 0].to(device)
-    return dataclasses.replace(batch, rollouts=own.map(lambda t: t.to(device)), places=places, count=count(own))
+    # A completion that is all masked has a stand-in of one token.
+    places = own.mask.index_fill(1, torch.tensor([0]), 1).flatten().nonzero()[:, 0].to(device)
+    moved, tokens = own.map(lambda tensor: tensor.to(device)), float(own.mask.sum())
+    return dataclasses.replace(batch, rollouts=moved, places=places, count=count(own), learned_tokens=tokens)
 
 
 def read_everywhere(
@@ -39,34 +42,57 @@ def read_everywhere(
 class PolicyObjective:
     losses = ("loss",)
 
-    def __init__(self, algorithm: Algorithm, temperature: float, device: torch.device) -> None:
-        self._algorithm, self._temperature = algorithm, temperature
-        self.metrics = ("loss", *algorithm.metrics)
+    def __init__(
+        self, algorithm: Algorithm, config: RlConfig, device: torch.device, corrects: bool, has_read: bool
+    ) -> None:
+        """corrects: whether tokens get importance weights. has_read: whether the policy has read the rollouts yet."""
+        self._algorithm, self._temperature, self._flags = algorithm, config.rollout.temperature, config.policy_loss
+        self._corrects, self._has_read = corrects, has_read
+        self._own = ("loss", *algorithm.metrics)
+        by_token = ("entropy", "importance_weight", "importance_capped") if corrects else ("entropy",)
+        # An algorithm may report one of these itself, and then its own figure is the one logged.
+        self._by_token = {name: f"policy_{name}" if name in self._own else name for name in by_token}
+        self.metrics = (*self._own, *self._by_token.values())
         self.gap = torch.zeros((), device=device)
         """The largest difference so far, on this rank, from the log-probabilities that the tokens were drawn with."""
 
     def counts(self, batch: EpisodeBatch) -> Mapping[str, float]:
-        return dict.fromkeys(self.metrics, batch.count)
+        return dict.fromkeys(self._own, batch.count) | dict.fromkeys(self._by_token.values(), batch.learned_tokens)
 
-    def log_probs(self, output: Output, batch: EpisodeBatch) -> Tensor:
+    def compare(self, output: Output, batch: EpisodeBatch) -> None:
+        self._log_probs(output, batch)
+
+    def _log_probs(self, output: Output, batch: EpisodeBatch) -> Tensor:
         """-> [n, T]"""
         assert batch.rollouts is not None
         log_probs = batch.padded(output.log_probs(self._temperature))
-        self.gap = self.gap.maximum((log_probs.detach() - batch.rollouts.old_log_probs).abs().max())
+        self.gap = self.gap.maximum((log_probs.detach() - batch.rollouts.drawn_log_probs).abs().max())
         return log_probs
-
-    def compare(self, output: Output, batch: EpisodeBatch) -> None:
-        self.log_probs(output, batch)
 
     def shares(
         self, output: Output, batch: EpisodeBatch, per: Mapping[str, Tensor], loss_scale: float
     ) -> Mapping[str, Tensor]:
         assert batch.rollouts is not None
-        sums = self._algorithm.loss(self.log_probs(output, batch), batch.rollouts)
-        if not isinstance(sums, Mapping) or set(sums) != set(self.metrics) or any(s.ndim for s in sums.values()):
+        rollouts = dataclasses.replace(batch.rollouts, entropy=batch.padded(output.entropy(self._temperature)))
+        log_probs, by_token = self._log_probs(output, batch), {"entropy": rollouts.entropy}
+        if self._corrects:
+            fixed = log_probs.detach()
+            if not self._has_read:
+                rollouts = dataclasses.replace(rollouts, old_log_probs=fixed)
+            ratio = (rollouts.old_log_probs - rollouts.drawn_log_probs).exp()
+            weights = ratio.clamp(max=self._flags.importance_cap)
+            # The values stay, and each token's gradient is weighted, whatever the algorithm makes of them.
+            log_probs = fixed + weights * (log_probs - fixed)
+            by_token |= {"importance_weight": weights * rollouts.mask, "importance_capped": ratio > weights}
+        sums = self._algorithm.loss(log_probs, rollouts)
+        if not isinstance(sums, Mapping) or set(sums) != set(self._own) or any(s.ndim for s in sums.values()):
             name = type(self._algorithm).__name__
-            raise InputError(f"{name}.loss must return a dict with one summed tensor for each of {self.metrics}.")
-        return {name: total * per[name] for name, total in sums.items()}
+            raise InputError(f"{name}.loss must return a dict with one summed tensor for each of {self._own}.")
+        sums = {**sums, **{self._by_token[name]: values.sum() for name, values in by_token.items()}}
+        shares = {name: total * per[name] for name, total in sums.items()}
+        if self._flags.entropy_coef:
+            shares["loss"] = shares["loss"] - self._flags.entropy_coef * shares[self._by_token["entropy"]]
+        return shares
 
 
 class ValueObjective:
@@ -76,7 +102,7 @@ class ValueObjective:
         self._algorithm = algorithm
 
     def counts(self, batch: EpisodeBatch) -> Mapping[str, float]:
-        return {"loss": batch.weight_sum}
+        return {"loss": batch.learned_tokens}
 
     def shares(
         self, output: Output, batch: EpisodeBatch, per: Mapping[str, Tensor], loss_scale: float

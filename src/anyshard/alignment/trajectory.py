@@ -26,6 +26,8 @@ class Turn:
     """What the environment answered."""
     reward: float = 0.0
     """What the environment gave for this reply."""
+    routing: bytes = b""
+    """With --replay-routing: `Completion.routing` as little-endian int16, for the positions that no turn before fed."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from anyshard.config.fields import Section, dashed, flag
 from anyshard.config.parallel import UNSPLIT, ParallelConfig
+from anyshard.config.policy_loss import PolicyLossConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 
@@ -18,14 +19,22 @@ ROLES = ("generator", "reference", "reward", "value")
 class LearningConfig(Section):
     """Reinforcement learning (--global-batch-size counts prompts, and --micro-batch-size completions)"""
 
-    algorithm: str = flag("grpo", "ppo, grpo, online-dpo, or your own as FILE.py or FILE.py:CLASS.", form="path")
+    algorithm: str = flag(
+        "grpo",
+        "ppo, grpo, dapo, gspo, dr-grpo, rloo, online-dpo, distill, or your own as FILE.py[:CLASS].",
+        form="path",
+    )
     reward_function: str | None = flag(
         None, "FILE.py:NAME, or final-number to check answers against --target-key.", form="path"
     )
     reward_model: str | None = flag(None, "A checkpoint or Hugging Face model with a score head.", form="path")
-    kl_coef: float | None = flag(None, "Weight of the distance from the reference. Default: 0.04; PPO 0.05.", low=0)
+    kl_coef: float | None = flag(
+        None, "Weight of the distance from the reference. Default: GRPO 0.04, PPO and RLOO 0.05, others 0.", low=0
+    )
     no_reference: bool = flag(False, "With --kl-coef 0: load no reference model, and report no KL.")
-    clip_ratio: float = flag(0.2, "How far an update may move a token's probability ratio from 1.", low=0)
+    clip_ratio: float = flag(
+        0.2, "How far an update may move a token's probability ratio from 1; 0.0003 for GSPO.", low=0
+    )
     minibatches: int = flag(1, "Updates that a step's prompts are shared out over.", low=1)
     rollout_epochs: int = flag(1, "Passes over a step's completions.", low=1)
     log_completions: int = flag(2, "Completions to log at every --log-interval.", low=0)
@@ -51,7 +60,7 @@ class ValueConfig(Section):
 class RolloutConfig(Section):
     """Rollouts"""
 
-    samples_per_prompt: int | None = flag(None, "Default: 8 for GRPO, 2 for online DPO, 1 for PPO.", low=1)
+    samples_per_prompt: int | None = flag(None, "Default: 8; RLOO 4, online DPO 2, PPO and distill 1.", low=1)
     max_new_tokens: int | None = flag(None, f"Default: {DEFAULT_NEW_TOKENS}, or what --seq-length leaves.", low=1)
     temperature: float = flag(1.0, "Of sampling, and of the log-probabilities that are trained.", low=0)
     top_k: int = flag(0, "Draw from only this many tokens; 0 means all.", low=0)
@@ -63,6 +72,11 @@ class RolloutConfig(Section):
     def check(self) -> None:
         if not self.temperature:
             raise InputError("--temperature is 0, which leaves nothing to explore; set it above 0, such as to 1.")
+
+    @property
+    def new_tokens(self) -> int:
+        """The limit of a reply, where the context leaves as much."""
+        return self.max_new_tokens or DEFAULT_NEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -91,10 +105,12 @@ class RlConfig(TrainConfig):
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     value: ValueConfig = field(default_factory=ValueConfig)
     layouts: RoleLayouts = field(default_factory=RoleLayouts)
+    policy_loss: PolicyLossConfig = field(default_factory=PolicyLossConfig, kw_only=True)
 
     def check(self) -> None:
         """Raise InputError for flags that are missing, or that a reinforcement-learning run would ignore."""
-        if not (self.rl.reward_function or self.rl.reward_model):
+        self._check_teacher()
+        if not (self.distills or self.rl.reward_function or self.rl.reward_model):
             raise InputError("there is no reward; give --reward-function FILE.py:NAME or --reward-model DIR.")
         flags = self.to_dict()
         for name in ("attention_dropout", "hidden_dropout", "lora_dropout"):
@@ -105,9 +121,26 @@ class RlConfig(TrainConfig):
                 raise InputError(f"{dashed(name)} has no meaning for rl, which learns from prompts; drop it.")
         if self.parallel.bitwise:
             raise InputError("--bitwise does not cover rl, whose batches of rollouts follow the replicas; drop it.")
+        if self.policy_loss.overlong_buffer > self.rollout.new_tokens:
+            raise InputError(f"--overlong-buffer is longer than a reply's {self.rollout.new_tokens} tokens; lower it.")
         self.preference.check_used(("dpo_", "reference_"), "anyshard rl")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")
+
+    def _check_teacher(self) -> None:
+        flags = self.distillation
+        if not self.distills and (flags.given or self.rl.algorithm.lower() == "distill"):
+            raise InputError("on-policy distillation needs both --algorithm distill and --teacher-model; give them.")
+        other_loss = flags.distill_loss != "reverse-kl" and self.was_given("distill_loss")
+        if other_loss or flags.distill_loss == "jsd" or flags.distill_temperature != 1 or flags.distill_ce_weight:
+            raise InputError(
+                "rl distils by the reverse KL of the drawn tokens, at --temperature; drop the --distill-* flags, "
+                "or use `anyshard train --objective distill`."
+            )
+
+    @property
+    def distills(self) -> bool:
+        return self.distillation.teacher_model is not None
 
     def parallel_of(self, role: str) -> ParallelConfig:
         if (sizes := self.layouts.sizes(role)) is None:

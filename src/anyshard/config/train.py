@@ -62,6 +62,10 @@ class TrainConfig:
         """The files of --extension, and what a script has given."""
         return self.model.implementation.extensions
 
+    @property
+    def distills(self) -> bool:
+        return self.data.objective == "distill"
+
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Build from flag names, with dashes or underscores. Values are coerced, so "5e-5" will do."""

@@ -17,6 +17,8 @@ from anyshard.data.sample import Row, Sample
 
 VISIBLE_UNTIL = "visible_until"
 """The extra that makes segments trees: for each token, the place in its segment from which later ones do not see it."""
+ROUTING = "replayed_routing"
+"""The extra that overrules the routers: [tokens, layers with experts, k], int16. Where it is -1, they choose."""
 
 
 class Segments(NamedTuple):

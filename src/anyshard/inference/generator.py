@@ -263,7 +263,7 @@ class Generator:
                 except UnreadableTextError as error:
                     raise InputError(f"pair {number} cannot be read: {error}.") from None
             episodes.append(Episode(list(map(int, pair[0])), list(map(int, pair[1]))))
-            check_scorable(self.architecture, *episodes[-1], f"pair {number}")
+            check_scorable(self.architecture, episodes[-1].prompt, episodes[-1].completion, f"pair {number}")
         return episodes
 
     def _rows(self, requests: Sequence[Request], sampling: Sampling) -> list[Decoding]:

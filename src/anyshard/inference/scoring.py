@@ -30,7 +30,7 @@ def score_episodes(
     model: StagedModel, mesh: Mesh, architecture: Architecture, episodes: Sequence[Episode]
 ) -> list[Score]:
     """Return a score for each episode, on every rank. Equal ones are computed once."""
-    keys = [(tuple(prompt), tuple(completion)) for prompt, completion in episodes]
+    keys = [(tuple(episode.prompt), tuple(episode.completion)) for episode in episodes]
     # Sorted, neighbours share the most.
     ordered = [Episode(*key) for key in sorted(set(keys)) if key[1]]
     starts = [0, *itertools.accumulate(len(episode.completion) for episode in ordered)]

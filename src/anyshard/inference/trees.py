@@ -1,14 +1,16 @@
 """Packing prompts and their continuations into rows, so that what prompts share is computed once."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from anyshard.config.architecture import Architecture
 from anyshard.config.layers import Balancing
-from anyshard.data.microbatch import VISIBLE_UNTIL, MicroBatch, collate
+from anyshard.data.microbatch import ROUTING, VISIBLE_UNTIL, MicroBatch, collate
 from anyshard.data.sample import Row, Sample
 
 TREE_TOKENS = 512
@@ -18,6 +20,10 @@ TREE_TOKENS = 512
 class Episode(NamedTuple):
     prompt: Sequence[int]
     completion: Sequence[int]
+    scored: Sequence[bool] | None = None
+    """Which of the completion's tokens are; None for all."""
+    routing: np.ndarray | None = None
+    """[all tokens but the last, layers with experts, k], int16: the experts that each must take."""
 
 
 class Tree:
@@ -31,16 +37,29 @@ class Tree:
         self._until: list[int] = []
         self._path: list[int] = []
         """The places in the row of the last prompt's tokens, but for its final one."""
+        self.routing: list[np.ndarray] = []
+        """That of the row's tokens, in pieces."""
+        self._last: Episode | None = None
 
     def shared(self, episode: Episode) -> int:
         pairs = zip(self._path, episode.prompt[:-1])
-        return sum(1 for _ in itertools.takewhile(lambda pair: self.tokens[pair[0]] == pair[1], pairs))
+        shared = sum(1 for _ in itertools.takewhile(lambda pair: self.tokens[pair[0]] == pair[1], pairs))
+        if episode.routing is None or self._last is None or self._last.routing is None:
+            return shared
+        # A generator that computed a prompt twice may have broken a router's near-tie both ways.
+        differs = (episode.routing[:shared] != self._last.routing[:shared]).any(axis=(1, 2))
+        return int(differs.argmax()) if differs.any() else shared
 
     def add(self, episode: Episode) -> None:
         shared, start, trunk = self.shared(episode), len(self.tokens), len(episode.prompt) - 1
         new = [*episode.prompt[shared:], *episode.completion[:-1]]
         self.tokens += new
-        self._labels += [-1] * (trunk - shared) + list(episode.completion)
+        self._labels += [-1] * (trunk - shared)
+        scored = itertools.repeat(True) if episode.scored is None else episode.scored
+        self._labels += [token if is_scored else -1 for token, is_scored in zip(episode.completion, scored)]
+        if episode.routing is not None:
+            self.routing.append(episode.routing[shared:])
+        self._last = episode
         self._positions += range(shared, shared + len(new))
         self._until += [len(self.tokens)] * len(new)
         self._path[shared:] = range(start, start + trunk - shared)
@@ -100,4 +119,7 @@ def fill_batches(units: Sequence[list[Tree]], most_tokens: int, pp: int) -> Iter
 def collate_trees(trees: Sequence[Tree]) -> MicroBatch:
     """The scored tokens are those of the episodes' completions, in order."""
     branches = any(len(tree.episodes) > 1 for tree in trees)
-    return collate([Sample((tree.row(branches),)) for tree in trees], range(len(trees)))
+    batch = collate([Sample((tree.row(branches),)) for tree in trees], range(len(trees)))
+    if pieces := [piece for tree in trees for piece in tree.routing]:
+        return dataclasses.replace(batch, extras={**batch.extras, ROUTING: torch.from_numpy(np.concatenate(pieces))})
+    return batch

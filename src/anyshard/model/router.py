@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.config.architecture import Architecture
+from anyshard.data.microbatch import ROUTING
 from anyshard.layout.specs import Dim, TensorSpec
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context import ForwardContext
@@ -22,6 +23,11 @@ def router_tensors(a: Architecture, layer: int) -> list[TensorSpec]:
     if a.experts.bias:
         specs.append(TensorSpec(f"{name}.expert_bias", (experts,), "buffer", "zeros", trainable=False))
     return specs
+
+
+def routed_layers(a: Architecture) -> list[int]:
+    """Return the layers that have experts, without the prediction depths."""
+    return [layer for layer in a.expert_layers if layer < a.num_layers]
 
 
 class _Logits(torch.autograd.Function):
@@ -47,6 +53,8 @@ class Router(nn.Module):
         super().__init__()
         assert builder.architecture.experts is not None
         self._experts, self._layer, self._balancer = builder.architecture.experts, layer, builder.balancer
+        routed = routed_layers(builder.architecture)
+        self._place = routed.index(layer) if layer in routed else None
         self.linear = Linear(builder, [f"layers.{layer}.router"])
         self._expert_bias = builder.balancer.layers[layer] = builder.optional(f"layers.{layer}.router.expert_bias")
 
@@ -55,5 +63,8 @@ class Router(nn.Module):
         logits = _Logits.apply(x, self.linear.param.parameter, self.linear)
         if self.linear.bias is not None:
             logits = logits + self.linear.bias
-        routing = route(self._experts, logits, self._expert_bias.parameter if self._expert_bias else None)
+        replayed = None
+        if ROUTING in context.batch.extras and self._place is not None:
+            replayed = context.batch.extras[ROUTING][:, self._place]
+        routing = route(self._experts, logits, self._expert_bias.parameter if self._expert_bias else None, replayed)
         return routing.chosen, self._balancer.weights_of(self, self._layer, routing, context)

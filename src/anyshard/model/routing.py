@@ -20,8 +20,11 @@ class Routing(NamedTuple):
     """[tokens, k]"""
 
 
-def route(experts: Experts, logits: Tensor, expert_bias: Tensor | None) -> Routing:
-    """logits: [tokens, experts]. expert_bias: [experts]."""
+def route(experts: Experts, logits: Tensor, expert_bias: Tensor | None, replayed: Tensor | None = None) -> Routing:
+    """logits: [tokens, experts]. expert_bias: [experts]. replayed: [tokens, k], the experts to take, or -1.
+
+    The weights of replayed experts still come from `logits`, so the router learns.
+    """
     if experts.scores == "softmax":
         scores = logits.softmax(dim=1)
     else:
@@ -37,6 +40,8 @@ def route(experts: Experts, logits: Tensor, expert_bias: Tensor | None) -> Routi
         left_out = torch.ones_like(of_groups, dtype=torch.bool).scatter_(1, kept, False)
         merits = grouped.masked_fill(left_out[..., None], -torch.inf).flatten(1)
     chosen = merits.topk(experts.top_k, dim=1).indices
+    if replayed is not None:
+        chosen = chosen.where(replayed < 0, replayed.long())
     weights = scores.gather(1, chosen)
     if experts.normalized:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)

@@ -11,7 +11,7 @@ _WITH_REFERENCE = ("dpo", "kto")
 
 def check_loss_flags(config: TrainConfig, objective: str | None) -> None:
     """objective: None while it is still to follow from the data."""
-    if objective != "distill" and (given := config.distillation.given):
+    if not config.distills and (given := config.distillation.given):
         fix = "drop it" if objective == "rl" else "add that, or drop the flag"
         raise InputError(f"{given[0]} is only for --objective distill; {fix}.")
     if objective in _WITHOUT_VOCABULARY and config.losses.z_loss_coeff:

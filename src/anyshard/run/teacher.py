@@ -68,7 +68,7 @@ def plan_teacher(
     config: TrainConfig, origin: Origin, student: Architecture, tokenizer: Tokenizer | None, length: int, ranks: int
 ) -> TeacherPlan | None:
     """A resumed run keeps the teacher that it began with, unless the flag names another. length: --seq-length."""
-    if config.data.objective != "distill":
+    if not config.distills:
         return None
     named, checkpoint, warnings = config.distillation.teacher_model, origin.checkpoint, list[str]()
     before = checkpoint.settings.get("teacher_model") if checkpoint else None

@@ -10,12 +10,15 @@ from anyshard import Algorithm, InputError, RlConfig, Rollouts
 class OnlineDpo(Algorithm):
     samples_per_prompt = 2
     compares_samples = whole_groups = True
+    prepare_needs = ()
     metrics = ("accuracy",)
 
     def __init__(self, config: RlConfig) -> None:
         super().__init__(config)
         if self.kl_coef or config.rl.no_reference:
             raise InputError("online DPO is held to its reference by --dpo-beta; drop --kl-coef and --no-reference.")
+        if config.policy_loss.clip_ratio_high is not None:
+            raise InputError("online DPO has no ratio to clip; drop --clip-ratio-high.")
 
     def count(self, rollouts: Rollouts) -> float:
         """Prompts whose completions all tie teach nothing, and do not count."""
@@ -36,4 +39,5 @@ class OnlineDpo(Algorithm):
     def _ranked(self, rollouts: Rollouts) -> Tensor:
         """-> [prompts, samples, samples]: whether the first completion has the higher reward."""
         rewards = rollouts.rewards.view(-1, self.samples_per_prompt)
-        return rewards[:, :, None] > rewards[:, None, :]
+        learned = rollouts.lengths.view_as(rewards) > 0
+        return (rewards[:, :, None] > rewards[:, None, :]) & learned[:, :, None] & learned[:, None, :]

@@ -13,7 +13,7 @@ class Ppo(Algorithm):
     def prepare(self, rollouts: Rollouts) -> dict[str, Tensor]:
         mask, values, flags = rollouts.mask, rollouts.values, self.config.value
         rewards = -self.kl_coef * (rollouts.old_log_probs - rollouts.reference_log_probs)
-        rewards[torch.arange(len(mask)), mask.sum(1).long() - 1] += rollouts.rewards
+        rewards[torch.arange(len(mask)), mask.sum(1).long() - 1] += rollouts.rewards * mask[:, 0]
 
         # Past a completion's end, rewards and values are zero, and so is the advantage.
         advantages = torch.zeros_like(rewards)
@@ -23,14 +23,13 @@ class Ppo(Algorithm):
             advantages[:, t] = delta + flags.gamma * flags.gae_lambda * next_advantage
             next_value, next_advantage = values[:, t], advantages[:, t]
 
-        variance, mean = torch.var_mean(advantages[mask > 0], correction=0)
+        mean = advantages.sum() / mask.sum().clamp(min=1)
+        variance = ((advantages - mean).square() * mask).sum() / mask.sum().clamp(min=1)
         return {"advantages": (advantages - mean) * (variance + 1e-8).rsqrt() * mask, "returns": advantages + values}
 
     def loss(self, log_probs: Tensor, rollouts: Rollouts) -> dict[str, Tensor]:
-        advantages, limit = rollouts.targets["advantages"], self.config.rl.clip_ratio
-        ratio = (log_probs - rollouts.old_log_probs).exp()
-        free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - limit, 1 + limit)
-        return {"loss": free.maximum(clipped).sum(), "clip_fraction": (clipped > free).sum()}
+        loss, clipped = self.clipped_loss((log_probs - rollouts.old_log_probs).exp(), rollouts.targets["advantages"])
+        return {"loss": loss.sum(), "clip_fraction": clipped.sum()}
 
     def value_loss(self, values: Tensor, rollouts: Rollouts) -> Tensor:
         returns, limit = rollouts.targets["returns"], self.config.value.value_clip
