@@ -31,6 +31,7 @@ from anyshard.model.hosted.probes.splitting import can_split, cuts_of
 from anyshard.model.hosted.probes.trace import trace_of
 from anyshard.model.hosted.runner import BEFORE
 from anyshard.model.hosted.stages import HostedStages
+from anyshard.model.hosted.tensor_parallel import largest_tp
 from anyshard.model.made_up import made_up_subject
 from anyshard.model.protocol import Subject
 from anyshard.model.transformer import Transformer
@@ -54,7 +55,7 @@ class HostedModel(Transformer):
 
     @property
     def largest_tp(self) -> int:
-        return 1
+        return largest_tp(self.hosted)
 
     @property
     def reads_in_order(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.data.microbatch import MicroBatch
+from anyshard.layout.boxes import share
 from anyshard.model.builder import StageBuilder
 from anyshard.model.context_parallel import TokenShare
 from anyshard.model.embedding import Words
@@ -24,6 +25,7 @@ from anyshard.model.hosted.rows import Rows
 from anyshard.model.hosted.runner import BEFORE, Runner
 from anyshard.model.hosted.sections import Sections, StagePass
 from anyshard.model.hosted.skeleton import Skeleton
+from anyshard.model.hosted.tensor_parallel import ClassSplit
 from anyshard.model.protocol import StagedModel
 from anyshard.model.recompute import recompute_groups
 from anyshard.model.terms import Terms
@@ -42,6 +44,8 @@ class HostedStages(StagedModel):
         self.skeleton = Skeleton(a.hosted, self.manner.built_with, dtype, mesh.device)
         self.skeleton.use(attention=self.manner.attention)
         self.runner, self.terms = Runner(self.skeleton, a.lm_head), Terms()
+        self._split, self._swapped = ClassSplit(a, seq_length, mesh.tp.size), set[str]()
+        builder.specs = self._split.specs(builder.specs)
         self._words: Words | None = None
         self._weights: dict[str, Tensor] = {}
         self._used: dict[int, list[str]] = {}
@@ -57,6 +61,7 @@ class HostedStages(StagedModel):
         own = {0: only} if only else {stage: spans[stage] for stage in mesh.layout.stages_of(mesh.at.pp)}
         parts = {stage: self._build(sections) for stage, sections in own.items()}
         self.skeleton.put(self._weights)
+        self._split.apply(self.skeleton.module, builder, self._swapped)
         self.stages: dict[int, HostedStage] = {
             stage: HostedStage(self, self._sections(own[stage], units), heads)
             for stage, (units, heads) in parts.items()
@@ -94,10 +99,18 @@ class HostedStages(StagedModel):
             self._words = Words(builder)
         elif linear in anatomy.linears and name not in self._weights and name not in self.trace.outer:
             swap_linear(self.runner, builder, linear, anatomy.layer_of(anatomy.linears[linear]))
+            self._swapped.add(anatomy.linears[linear])
         param, dtype = builder.param(name), self.skeleton.hollow[name].dtype
         if name != EMBEDDING and param.dtype != torch.uint8:
             param.dtype = None if dtype == self.weight_dtype else dtype
+        self._split.repack(name, param, builder)
         self._weights[name] = param.parameter
+
+    def _first_head(self, heads: int) -> int:
+        """heads: how many this rank attends with in the running section, which may be all of them."""
+        section, tp = self.runner.current.section, self.builder.mesh.tp
+        whole = [call.heads for site, call in self.manner.calls.items() if site[0] == section]
+        return 0 if heads in whole else share(max(whole), tp.size, tp.rank).start
 
     def _sections(self, own: range, units: Mapping[int, Unit]) -> Sections:
         builder = self.builder
@@ -113,7 +126,7 @@ class HostedStages(StagedModel):
             units=units,
             again={section for part, again in groups if again for section in blocks[part]},
             draws=draws_of(self.hosted, self.seq_length),
-            first_head=lambda heads: heads * builder.mesh.tp.rank,
+            first_head=self._first_head,
         )
 
 

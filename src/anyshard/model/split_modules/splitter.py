@@ -21,7 +21,7 @@ class Team(Protocol):
     def size(self) -> int: ...
     @property
     def rank(self) -> int: ...
-    def all_reduce(self, tensor: Tensor, /) -> Tensor: ...
+    def start_all_reduce(self, tensor: Tensor, /) -> Callable[[], object]: ...
     def stack(self, tensor: Tensor, /) -> Tensor: ...
 
 
@@ -44,7 +44,7 @@ class Splitter:
     """Makes a module one rank's part of itself, except for its stored tensors, which the caller puts in.
 
     absent: tells tensors that have only a shape, for which no rank meets. summing: the paths of row-parallel layers
-    that add up their output themselves. meanwhile: is called at each sum of the backward pass.
+    that add up their output themselves. meanwhile: runs beside each sum of the backward pass.
     """
 
     def __init__(
@@ -75,9 +75,10 @@ class Splitter:
             attributes[module.get_submodule(owner), key] = cut
         for (part, key), cut in attributes.items():
             self.set(part, key, self._share_of(getattr(part, key), cut))
-        regions = tuple(f"{path}." if path else "" for path, edge in self._plan.edges.items() if edge.kind == "region")
+        regions = [path for path, edge in self._plan.edges.items() if edge.kind == "region"]
         for part, path in {module.get_submodule(path): path for path in self._plan.edges}.items():
-            self._add_hooks(part, path, inside=any(f"{path}.".startswith(r) and f"{path}." != r for r in regions))
+            inside = any(path.startswith(f"{region}.") if region else path for region in regions)
+            self._add_hooks(part, path, inside)
 
     def set(self, part: nn.Module, key: str, value: Any) -> None:
         """Change an attribute until `undo`."""
@@ -133,19 +134,19 @@ class Splitter:
         if self._absent(x) or not x.requires_grad:
             return x
         if not (self._entered and self._entered[0] is x and self._entered[1] == x._version):
-            self._entered = x, x._version, _Meet.apply(x, _same, self._total_gradient)
+            self._entered = x, x._version, _Meet.apply(x, _same, partial(self._total, meanwhile=self._meanwhile))
         return self._entered[2]
 
     def _left(self, y: Tensor) -> Tensor:
         self._entered = None
         return y
 
-    def _total(self, x: Tensor) -> Tensor:
-        return self._team.all_reduce(x.clone(memory_format=torch.contiguous_format))
-
-    def _total_gradient(self, gradient: Tensor) -> Tensor:
-        self._meanwhile()
-        return self._total(gradient)
+    def _total(self, x: Tensor, meanwhile: Callable[[], None] = lambda: None) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        wait = self._team.start_all_reduce(total)
+        meanwhile()
+        wait()
+        return total
 
     def _sum(self, y: Tensor) -> Tensor:
         return y if self._absent(y) else self._left(_Meet.apply(y, self._total, _same))

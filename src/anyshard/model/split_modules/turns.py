@@ -52,8 +52,9 @@ class Seat:
     def __init__(self, table: _Table, rank: int) -> None:
         self._table, self.size, self.rank = table, table.size, rank
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        return tensor.copy_(self.stack(tensor).sum(0))
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], None]:
+        tensor.copy_(self.stack(tensor).sum(0))
+        return lambda: None
 
     def stack(self, tensor: Tensor) -> Tensor:
         self._table.offer(tensor.detach().clone())
