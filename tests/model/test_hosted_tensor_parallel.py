@@ -97,7 +97,6 @@ def test_uneven_heads_more_ranks_than_key_value_heads_and_dropout():
 def test_every_type_that_declares_a_plan():
     types = [name for name in decoder_types() if tiny_config(name).get_text_config().base_model_tp_plan]
     results = dict(zip(types, on_ranks([(name, {}) for name in types], 2)))
-    print(results)
     assert sum(bool(each) for each in results.values()) > 0.9 * len(types)
 
 

@@ -12,6 +12,7 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.layout.grid import BATCH_AXES, Layout
+from anyshard.model.hosted.model import HostedModel
 from anyshard.model.protocol import Model
 from anyshard.planner.choice import Choice
 from anyshard.planner.job import Job
@@ -120,6 +121,8 @@ def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> 
         if config.bitwise and experts > 1:
             raise InputError(f"--bitwise must keep --ep {config.ep}, but {why}; change one of them.")
         notes.append(f"--ep {config.ep} becomes {layout.ep}: {why}.")
+    if isinstance(model, HostedModel) and (whole := model.left_whole(layout.tp)):
+        notes.append(f"--tp {layout.tp} leaves {', '.join(whole)} whole on every rank: split, the result differs.")
     if config.activation_cpu_offload and model.architecture is None:
         notes.append(f"--activation-cpu-offload has no effect on {model.name}, which is not the built-in transformer.")
     if config.zero > model.largest_zero:

@@ -31,7 +31,7 @@ from anyshard.model.hosted.probes.splitting import can_split, cuts_of
 from anyshard.model.hosted.probes.trace import trace_of
 from anyshard.model.hosted.runner import BEFORE
 from anyshard.model.hosted.stages import HostedStages
-from anyshard.model.hosted.tensor_parallel import largest_tp
+from anyshard.model.hosted.tensor_parallel import ClassSplit, largest_tp
 from anyshard.model.made_up import made_up_subject
 from anyshard.model.protocol import Subject
 from anyshard.model.transformer import Transformer
@@ -114,6 +114,7 @@ class HostedModel(Transformer):
     def layout(self, config: ParallelConfig, ranks: int) -> Layout:
         check_layout(self.hosted, self.seq_length, config, self.largest_tp)
         layout = super().layout(config, ranks)
+        ClassSplit(self.architecture, self.seq_length, layout.tp).check()
         split = layout.layer_split
         if len(split) > 1 and not (
             cuts_only_at(split, cuts_of(self.hosted, self.seq_length))
@@ -121,6 +122,10 @@ class HostedModel(Transformer):
         ):
             raise self._cannot_cut(f"into stages of {'+'.join(map(str, split))} layers")
         return layout
+
+    def left_whole(self, tp: int) -> list[str]:
+        """Return the kinds of module that the config's plan would split, and that every rank computes all of."""
+        return ClassSplit(self.architecture, self.seq_length, tp).left_whole()
 
     def costs(
         self,
@@ -134,7 +139,8 @@ class HostedModel(Transformer):
     ) -> ModelCost:
         element = getattr(torch, self.dtype).itemsize
         estimator = Estimator(self.architecture, self.seq_length, element, speeds, on_cpu, Layout(tp), False)
-        return hosted_costs(estimator, self.tensors(), sizes, self.fp8)
+        specs = ClassSplit(self.architecture, self.seq_length, tp, tried=False).specs(self.tensors())
+        return hosted_costs(estimator, specs, sizes, self.fp8)
 
     def build(self, mesh: Mesh, config: ParallelConfig, kernels: Kernels) -> HostedStages:
         builder = StageBuilder(self.architecture, self.tensors(), mesh, config, kernels)

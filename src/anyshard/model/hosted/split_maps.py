@@ -1,4 +1,4 @@
-"""A config's `base_model_tp_plan` as maps for `split_modules`: some ways to split each attention, MLP or set of experts.
+"""A config's `base_model_tp_plan` as maps for `split_modules`: ways to split each attention, MLP or set of experts.
 
 The plan names no granules and no counts of heads, so those are read from the modules. All of it is a guess until
 `probes/tensor_parallel.py` has tried it.
