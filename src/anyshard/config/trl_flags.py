@@ -78,9 +78,11 @@ _ADAPTERS = {
     "bnb_4bit_compute_dtype": "a quantised base computes in the run's precision; see --bf16",
 }
 _PREFERENCES = {
-    "beta": "use --dpo-beta, --orpo-beta or --simpo-beta, or for rl --kl-coef",
+    "beta": "use --dpo-beta, --kto-beta, --orpo-beta or --simpo-beta, or for rl --kl-coef",
     "loss_type": "use --objective, and for IPO --dpo-loss",
     "label_smoothing": "use --dpo-label-smoothing, which is conservative DPO's",
+    "desirable_weight": "use --kto-desirable-weight",
+    "undesirable_weight": "use --kto-undesirable-weight",
     "ref_model ref_model_name_or_path": "use --reference-model",
     "disable_dropout": "use --hidden-dropout 0 --attention-dropout 0",
     "num_generations": "use --samples-per-prompt",
