@@ -82,6 +82,8 @@ class Checkpoint:
     base: Base | None = None
     companions: Mapping[str, "Checkpoint"] = field(default_factory=dict)
     """The run's other models by role, such as PPO's value model. `formats.open_companion` makes one readable."""
+    attachments: Mapping[str, Callable[[], bytes]] = field(default_factory=dict, kw_only=True)
+    """By file name, the function that reads it: what a resume needs beside tensors, such as rollouts drawn ahead."""
     check_files: Callable[[int, int], None] = lambda rank, ranks: None
     """Checks the sizes of one rank's share of the files, where opening has not. Raises DamagedCheckpointError."""
 

@@ -1,8 +1,9 @@
 """Making and destroying the process groups of torch.distributed."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -21,13 +22,18 @@ def new_handle(ranks: Sequence[int] | None, timeout: timedelta, backend: str) ->
     """Make a process group, as every rank of the default group must together."""
     if backend != "gloo":
         return dist.new_group(ranks, timeout, backend)
-    # With a default group that is bound to a GPU, those outside this group would split its NCCL communicator, and
-    # wait for ever for the members to do the same.
+    with unbound_default_group():
+        return _new_gloo_handle(ranks, timeout)
+
+
+@contextlib.contextmanager
+def unbound_default_group() -> Iterator[None]:
+    """With a default group that is bound to a GPU, a new group splits its NCCL communicator, which takes all ranks."""
     default = dist.group.WORLD
     assert default is not None
     bound, default.bound_device_id = default.bound_device_id, None
     try:
-        return _new_gloo_handle(ranks, timeout)
+        yield
     finally:
         default.bound_device_id = bound
 

@@ -1,6 +1,7 @@
 """This process among the processes of a job: its rank, its device and its share of the cores."""
 
 import contextlib
+import copy
 import ctypes
 import os
 import re
@@ -38,6 +39,8 @@ class World:
         self._owns_default_group = self.size > 1 and not dist.is_initialized()
         if self._owns_default_group:
             self._join()
+        self._ranks = tuple(range(self.size))
+        """In the default process group."""
         self._handles: list[dist.ProcessGroup] = []
         self._devices: Group | None = None
         self.host = self.new_host_group()
@@ -59,9 +62,24 @@ class World:
     def new_host_group(self) -> Group:
         """Return another group of all ranks, such as a thread needs for itself. All ranks call this together."""
         if self.size == 1:
-            return Group()
-        self._handles.append(new_handle(None, self.timeout, "gloo"))
-        return Group(tuple(range(self.size)), self.rank, self._handles[-1])
+            return Group(self._ranks)
+        self._handles.append(new_handle(self._ranks, self.timeout, "gloo"))
+        return Group(self._ranks, self.rank, self._handles[-1])
+
+    def part(self, ranks: Sequence[int]) -> "World | None":
+        """Return some ranks as a world of their own, or None on the others. All ranks call this together.
+
+        To make groups in a part of several ranks, see `Sides.catch_up`.
+        """
+        members = tuple(self._ranks[rank] for rank in ranks)
+        handles = [new_handle(members, self.timeout, "gloo")] if len(members) > 1 else []
+        if self.rank not in ranks:
+            return None
+        part = copy.copy(self)
+        part.rank, part.size, part._ranks = ranks.index(self.rank), len(members), members
+        part._owns_default_group, part._handles, part._devices = False, handles, None
+        part.host = Group(members, part.rank, handles[0] if handles else None)
+        return part
 
     def device_group(self) -> Group:
         """Return the group of all ranks for tensors on their devices. All ranks make the first call together."""
@@ -72,7 +90,7 @@ class World:
             ).item()
             self._devices = self.host if crowded or self.device.type != "cpu" else self.host.with_shared_memory()
             if self.backend == "nccl" and self.size > 1:
-                self._handles.append(dist.new_group(None, self.timeout, "nccl"))
+                self._handles.append(dist.new_group(self._ranks, self.timeout, "nccl"))
                 self._devices = Group(self.host.ranks, self.rank, self._handles[-1], "nccl")
                 # Only after a collective of all ranks may just some of them exchange tensors.
                 self._devices.all_reduce(torch.zeros(1, device=self.device))
@@ -85,7 +103,7 @@ class World:
         ranks: Sequence[int] | None = None,
         sharding: ParallelConfig | None = None,
     ) -> Mesh:
-        ranks = ranks or range(layout.world_size)
+        ranks = [self._ranks[rank] for rank in ranks or range(layout.world_size)]
         everyone = None
         if len(ranks) == self.size > 1:
             # Each further group of all ranks would cost a socket for every rank, or a communicator's memory.

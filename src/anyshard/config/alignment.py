@@ -7,12 +7,14 @@ from typing import Any
 
 from anyshard.config.fields import Section, dashed, flag
 from anyshard.config.parallel import UNSPLIT, ParallelConfig
+from anyshard.config.placement import PlacementConfig
 from anyshard.config.policy_loss import PolicyLossConfig
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 
 DEFAULT_NEW_TOKENS = 256
 ROLES = ("generator", "reference", "reward", "value")
+_DRAWING_ROLES = ("generator", "reward")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,9 @@ class RolloutConfig(Section):
     top_k: int = flag(0, "Draw from only this many tokens; 0 means all.", low=0)
     top_p: float = flag(1.0, "Draw from only the likeliest tokens that make up this share.", low=1e-9, high=1)
     eval_temperature: float | None = flag(None, "On held-out prompts; 0 is greedy. Default: --temperature.", low=0)
+    rollout_lag: int = flag(
+        0, "Draw step n from the weights that step n - K started with, beside the training.", low=0, high=1024
+    )
     generator_batch_size: int = flag(128, "The most completions that a replica draws at once.", low=1)
     generator_cache_gib: float = flag(4.0, "The most memory for a rank's key-value cache.", low=0)
 
@@ -81,7 +86,7 @@ class RolloutConfig(Section):
 
 @dataclass(frozen=True)
 class RoleLayouts(Section):
-    """Layouts of the other models (each runs on all the ranks; with neither size given, under the policy's layout)"""
+    """Layouts of the other models (with neither size given, under the policy's layout)"""
 
     generator_tp: int | None = flag(None, "The generator's tensor-parallel size.", low=1)
     generator_pp: int | None = flag(None, "The generator's pipeline size.", low=1)
@@ -105,6 +110,13 @@ class RlConfig(TrainConfig):
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     value: ValueConfig = field(default_factory=ValueConfig)
     layouts: RoleLayouts = field(default_factory=RoleLayouts)
+    placement: PlacementConfig = field(default_factory=PlacementConfig, kw_only=True)
+
+    def _check_processes(self) -> None:
+        # With --rollout-ranks, only the job's size tells what is left for the policy.
+        if not self.placement.rollout_ranks:
+            super()._check_processes()
+
     policy_loss: PolicyLossConfig = field(default_factory=PolicyLossConfig, kw_only=True)
 
     def check(self) -> None:
@@ -142,8 +154,16 @@ class RlConfig(TrainConfig):
     def distills(self) -> bool:
         return self.distillation.teacher_model is not None
 
+    def ranks_apart(self, role: str) -> int:
+        """Return the role's ranks if they are not the policy's, and else 0."""
+        return self.placement.rollout_ranks if role in _DRAWING_ROLES else 0
+
     def parallel_of(self, role: str) -> ParallelConfig:
-        if (sizes := self.layouts.sizes(role)) is None:
+        sizes = self.layouts.sizes(role)
+        if sizes is None and (ranks := self.ranks_apart(role)):
+            tp = math.gcd(self.parallel.tp, ranks)
+            sizes = tp, math.gcd(self.parallel.pp, ranks // tp)
+        if sizes is None:
             return (
                 dataclasses.replace(self.parallel, context_parallel_size=1, expert_model_parallel_size=1)
                 if role == "generator"
@@ -154,5 +174,5 @@ class RlConfig(TrainConfig):
 
     @property
     def fewest_processes(self) -> int:
-        layouts = [self.parallel, *map(self.parallel_of, ROLES)]
-        return math.lcm(*(layout.fewest_ranks for layout in layouts))
+        layouts = [self.parallel, *(self.parallel_of(role) for role in ROLES if not self.ranks_apart(role))]
+        return math.lcm(*(layout.fewest_ranks for layout in layouts)) + self.placement.rollout_ranks

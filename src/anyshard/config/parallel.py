@@ -102,15 +102,18 @@ class ParallelConfig(Section):
 
     def check(self) -> None:
         self.at_most_one("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
-        if self.nproc_per_node and self.nproc_per_node % self.ranks_per_copy:
-            raise InputError(
-                f"--nproc-per-node {self.nproc_per_node} is no multiple of --tp {self.tp} x --pp {self.pp}; "
-                "change one of them."
-            )
         if len(self.layer_split) % self.pp:
             raise InputError(
                 f"--layer-split names {len(self.layer_split)} stages; give one for each of --pp {self.pp}, "
                 "or a multiple of that to interleave."
+            )
+
+    def check_processes(self) -> None:
+        """For a job whose processes all run this layout."""
+        if self.nproc_per_node and self.nproc_per_node % self.ranks_per_copy:
+            raise InputError(
+                f"--nproc-per-node {self.nproc_per_node} is no multiple of --tp {self.tp} x --pp {self.pp}; "
+                "change one of them."
             )
 
     @property

@@ -54,8 +54,12 @@ class TrainConfig:
     """The flags as given, kept only while nothing has decided the dialect."""
 
     def __post_init__(self) -> None:
+        self._check_processes()
         if self.optimizer.extensions is not self.extensions:
             object.__setattr__(self, "optimizer", dataclasses.replace(self.optimizer, extensions=self.extensions))
+
+    def _check_processes(self) -> None:
+        self.parallel.check_processes()
 
     @property
     def extensions(self) -> Extensions:

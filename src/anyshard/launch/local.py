@@ -38,6 +38,7 @@ def on_all_ranks(function: Callable[..., T], config: ParallelConfig, *args: Any)
 
 def local_processes(config: ParallelConfig) -> int:
     """Return how many processes to start: 1, which is this one, if a launcher already made it a rank."""
+    config.check_processes()
     return 1 if seat_from_environment(os.environ) else config.nproc_per_node or config.fewest_ranks
 
 

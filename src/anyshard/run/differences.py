@@ -10,7 +10,7 @@ from anyshard.config.losses import TEACHER_LAYOUT_FLAGS
 from anyshard.config.train import TrainConfig
 from anyshard.run.origin import Origin
 
-_NO_EFFECT_ON_RESULTS = ("parallel", "layouts", "planner", "machines", "checkpoint", "log")
+_NO_EFFECT_ON_RESULTS = ("parallel", "layouts", "placement", "planner", "machines", "checkpoint", "log")
 _ANNOUNCED_OR_IDLE = {
     *TEACHER_LAYOUT_FLAGS,
     *("train_iters", "train_samples", "epochs", "global_batch_size", "seed", "data_order", "dialect"),

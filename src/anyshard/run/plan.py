@@ -78,6 +78,8 @@ class RunPlan:
     """Choosing takes the devices themselves, so it is left to `with_kernels`."""
     warnings: tuple[str, ...] = ()
     teacher: TeacherPlan | None = None
+    remarks: tuple[tuple[str, str], ...] = ()
+    """Further lines for the summary, each with its title."""
 
     @property
     def samples_per_validation(self) -> int:

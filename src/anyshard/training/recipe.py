@@ -21,11 +21,14 @@ from anyshard.run.execution import Hardware
 from anyshard.run.origin import Origin
 from anyshard.run.plan import RunPlan
 from anyshard.training.companions import Companion
+from anyshard.training.stopping import Stopper
 from anyshard.training.watchdog import Watchdog
 
 T = TypeVar("T")
 Figures = dict[str, Any]
 """A line of the metrics file."""
+Attachments = Mapping[str, Callable[[], bytes]]
+"""Further files of a checkpoint, by name. Rank 0 calls each function, perhaps in another thread."""
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Run:
     resources: ExitStack
     ballot: Ballot
     updater: Updater
+    stopper: Stopper
     watchdog: Watchdog
     emit: Callable[[Figures], None]
 
@@ -82,6 +86,10 @@ class Recipe:
 
     def evaluate(self, run: Run, samples: Any, numbers: Sequence[int]) -> dict[str, float]:
         raise NotImplementedError
+
+    def attachments(self, run: Run) -> Attachments:
+        """Return what a checkpoint must hold beside tensors, for a resume to go on as this run would."""
+        return {}
 
     def moved(self, run: Run, old: Engine) -> None:
         """Follow the model from the engine `old` to the run's."""

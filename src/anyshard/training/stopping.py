@@ -20,15 +20,14 @@ class Stopper:
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Turn the stop signals into a stop at the next step boundary."""
-
-        def note(number: int) -> None:
-            self.signalled_at = min(self.signalled_at, time.monotonic())
-
         try:
-            with handling_stop_signals(note):
+            with handling_stop_signals(lambda number: self.note_signal()):
                 yield
         finally:
             self.signalled_at = math.inf
+
+    def note_signal(self) -> None:
+        self.signalled_at = min(self.signalled_at, time.monotonic())
 
     @property
     def questions(self) -> dict[str, Callable[[], object]]:

@@ -28,6 +28,7 @@ from anyshard.state.param import Held
 from anyshard.store.lease import Lease
 from anyshard.store.paths import AnyPath, path_of
 from anyshard.training.companions import Companion, outside
+from anyshard.training.recipe import Attachments
 
 _LARGEST_PART = 1 << 26
 Placing = Callable[[AnyPath, Callable[[AnyPath], None]], None]
@@ -72,12 +73,20 @@ class Storage:
             # Their files may be gone by the first save, as under --keep-last.
             self._carried_share(plan)
 
-    def save(self, plan: RunPlan, engine: Engine, progress: Progress, folder: str | AnyPath | None = None) -> AnyPath:
+    def save(
+        self,
+        plan: RunPlan,
+        engine: Engine,
+        progress: Progress,
+        folder: str | AnyPath | None = None,
+        attach: Callable[[], Attachments] = dict,
+    ) -> AnyPath:
         saver = self._saver
         if folder is not None and not (saver and path_of(folder).resolve() == saver.root.resolve()):
             saver = Saver(path_of(folder), self._world.host)
         if saver is None:
             raise InputError("there is no folder to save in; set --save, or pass one.")
+        attachments = attach()
         if saver is self._saver:
             self.wait()
             self._world.host.on_first(self._renew_lock)
@@ -92,7 +101,7 @@ class Storage:
         held = engine.parameters.owned(with_optimizer) + ([] if with_optimizer else engine.parameters.owned_averages())
         path = saver.save(
             self._with_carried(plan, outside(self._base, held)),
-            dataclasses.replace(describe(plan, progress), base=self._base, companions=others),
+            dataclasses.replace(describe(plan, progress), base=self._base, companions=others, attachments=attachments),
             {role: model.held(with_optimizer) for role, model in self._companions.items()},
         )
         if saver is self._saver:

@@ -59,21 +59,7 @@ class Trainer:
         self.callbacks = list(callbacks)
         self._stopper = Stopper(config.run)
         with contextlib.ExitStack() as resources:
-            world = resources.enter_context(contextlib.closing(World(config.parallel)))
-            self._reporter = resources.enter_context(contextlib.closing(Reporter(config.log, world)))
-            self._storage = resources.enter_context(contextlib.closing(Storage(config, world)))
-            self.callbacks += world.host.together(lambda: config.extensions.loaded.callbacks)
-            self._logged = Logged(world.host)
-            world.host.together(lambda: self._recipe.check(config))
-            self._benchmarks = Benchmarks(config, world, self._reporter.warn) if config.benchmarks.task_names else None
-            planner = self._supervisor.fitting(functools.partial(self._recipe.plan, ranks=world.host), world.host)
-            opener = functools.partial(self._open, world, resources.enter_context(contextlib.ExitStack()))
-            start_run(config, world, self._reporter.warn, self._announce, planner, opener)
-            resources.callback(lambda: self._run.engine.mesh.close())
-            self._profiler = resources.enter_context(contextlib.closing(StepProfiler(config.log, world)))
-            self._validated_at: int | None = None
-            self._kept_at, self._exact = self.iteration, True
-            self._reporter.open(self._run.plan)
+            self._start(config, resources.enter_context(contextlib.closing(World(config.parallel))), resources)
             self._resources = resources.pop_all()
 
     @property
@@ -165,7 +151,8 @@ class Trainer:
 
     def save(self, folder: str | AnyPath | None = None) -> AnyPath:
         """Write a checkpoint under `folder` (default: --save), and return its own folder."""
-        path = self._storage.save(self._run.plan, self._run.engine, self._run.progress, folder)
+        run = self._run
+        path = self._storage.save(run.plan, run.engine, run.progress, folder, lambda: self._recipe.attachments(run))
         self._run.ballot.expire()
         self._emit({"event": "save", "iteration": self.iteration, "path": str(path)})
         return path
@@ -217,6 +204,22 @@ class Trainer:
         # After an error the other ranks may be gone, so nothing more is waited for.
         self._resources.close() if kind else self.close()
 
+    def _start(self, config: TrainConfig, world: World, resources: contextlib.ExitStack) -> None:
+        self._reporter = resources.enter_context(contextlib.closing(Reporter(config.log, world)))
+        self._storage = resources.enter_context(contextlib.closing(Storage(config, world)))
+        self.callbacks += world.host.together(lambda: config.extensions.loaded.callbacks)
+        self._logged = Logged(world.host)
+        world.host.together(lambda: self._recipe.check(config))
+        self._benchmarks = Benchmarks(config, world, self._reporter.warn) if config.benchmarks.task_names else None
+        planner = self._supervisor.fitting(functools.partial(self._recipe.plan, ranks=world.host), world.host)
+        opener = functools.partial(self._open, world, resources.enter_context(contextlib.ExitStack()))
+        start_run(config, world, self._reporter.warn, self._announce, planner, opener)
+        resources.callback(lambda: self._run.engine.mesh.close())
+        self._profiler = resources.enter_context(contextlib.closing(StepProfiler(config.log, world)))
+        self._validated_at: int | None = None
+        self._kept_at, self._exact = self.iteration, True
+        self._reporter.open(self._run.plan)
+
     def _announce(self, plan: RunPlan) -> None:
         self._storage.check(plan)
         self._reporter.announce(plan)
@@ -232,7 +235,9 @@ class Trainer:
         ballot = Ballot(world.host, questions)
         watchdog = Watchdog(60 * plan.config.parallel.distributed_timeout_minutes, lambda: self._stopper.signalled_at)
         updater = Updater(plan.config, ballot)
-        self._run = Run(plan, engine, plan.progress, world, resources, ballot, updater, watchdog, self._emit)
+        self._run = Run(
+            plan, engine, plan.progress, world, resources, ballot, updater, self._stopper, watchdog, self._emit
+        )
         self._storage.open(plan, *self._recipe.open(self._run))
 
     def _take_steps(self) -> str | None:

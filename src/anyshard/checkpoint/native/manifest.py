@@ -15,7 +15,7 @@ from anyshard.store.paths import AnyPath
 from anyshard.store.url import Url
 
 MANIFEST = "manifest.json"
-VERSION = 5
+VERSION = 6
 """The newest. A checkpoint is written in the earliest version that can hold it."""
 MAX_MANIFEST_BYTES = 1 << 30
 _HEAD = re.compile(rb'\{"format": "anyshard", "checksum": "([0-9a-f]{16})", ')

@@ -1,5 +1,6 @@
 """Opening and verifying a checkpoint in anyshard's format."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -58,6 +59,10 @@ def open_native(folder: AnyPath) -> Checkpoint:
             settings=dict(manifest["settings"]),
             base=_base(folder, manifest["base"]) if "base" in manifest else None,
             companions=companions,
+            attachments={
+                name: functools.partial(files.read_whole, name, manifest["files"][name])
+                for name in manifest.get("attachments", ())
+            },
             check_files=check_files,
         )
         return without_codes(stored)
@@ -127,6 +132,11 @@ class _Files:
         if checksum(content) != record["head_checksum"]:
             raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
         return content
+
+    def read_whole(self, name: str, record: Json) -> bytes:
+        with _understood(self._folder):
+            self.check_size(name, record)
+            return self.read_head(name, record)
 
     def _page(self, place: list[Any]) -> list[Any]:
         name, start, length, _ = place

@@ -81,6 +81,13 @@ def write_description(folder: AnyPath, about: Checkpoint, listed: Json, manifest
     if about.settings.get("ema_decay") or about.settings.get("freeze"):
         # An earlier release would drop the average, or train what is frozen.
         version = max(version, 5)
+    if about.attachments and about.progress:
+        for name, read in about.attachments.items():
+            write_synced(file_in(folder, name), content := read())
+            files[name] = file_record(content, len(content))
+        optional["attachments"] = list(about.attachments)
+        # An earlier release would resume without them.
+        version = max(version, 6)
     optional |= {"companions": list(about.companions)} if about.companions else {}
     if base := about.base:
         places = {"path": str(base.path), "relative_path": relative_path(base.path, manifest_in.resolve()) or LINK}

@@ -10,11 +10,19 @@ from anyshard.planner.search import NothingFitsError
 from anyshard.run.plan import RunPlan
 
 
-def unfit_roles(config: TrainConfig, ranks: int) -> dict[str, None]:
-    """Return the flags that put each other model of an RL run under the policy's layout, if its own does not fit."""
-    sizes = {role: config.layouts.sizes(role) for role in ROLES} if isinstance(config, RlConfig) else {}
-    unfit = [role for role, size in sizes.items() if size and ranks % (size[0] * size[1])]
-    return {f"{role}_{axis}": None for role in unfit for axis in ("tp", "pp")}
+def unfit_roles(config: TrainConfig, ranks: int) -> dict[str, Any]:
+    """Return the flags that give each other model of an RL run the policy's ranks or layout, if its own do not fit."""
+    if not isinstance(config, RlConfig):
+        return {}
+    changes: dict[str, Any] = {}
+    if ranks <= config.placement.rollout_ranks:
+        changes["rollout_ranks"] = 0
+        config = config.replace(rollout_ranks=0, nproc_per_node=None)
+    for role in ROLES:
+        own = config.ranks_apart(role) or ranks - config.placement.rollout_ranks
+        if (sizes := config.layouts.sizes(role)) and own % (sizes[0] * sizes[1]):
+            changes |= {f"{role}_tp": None, f"{role}_pp": None}
+    return changes
 
 
 def layout_for(config: TrainConfig, plan: RunPlan, ranks: int) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from anyshard.run.plan import Planner, RunPlan
 from anyshard.signals import STOP_SIGNALS, on_main_thread
 from anyshard.store.paths import path_of
 from anyshard.terminal import say
-from anyshard.training.supervision import SUPERVISOR, Supervisor
+from anyshard.training.supervision import SUPERVISOR, RoundOver, Supervisor
 
 _LOCK_LEASE_SECONDS = 120
 """NFS keeps a dead host's locks for about 90 seconds."""
@@ -44,10 +44,6 @@ class Briefing:
     facts: dict[str, Any]
     host_was_lost: bool
     minutes_so_far: float
-
-
-class RoundOver(BaseException):
-    """Ends a worker whose job goes on in another round. No `except Exception` in a script can swallow it."""
 
 
 def scratch_folder(config: LaunchConfig) -> Path:
@@ -78,6 +74,8 @@ class _Elastic(Supervisor):
         self._trainers += 1
         changes: dict[str, Any] = {"nproc_per_node": None, **self._briefing.config.command_flags}
         changes |= unfit_roles(config, self._seat.size)
+        if "rollout_ranks" in changes and self._seat.rank == 0:
+            say(f"note: --rollout-ranks leaves none of the {self._seat.size} to train, so all both draw and train.")
         if batch := self._recall("batch"):
             changes["global_batch_size"] = batch
         if not (config.checkpoint.save or config.run.skip_train):
@@ -107,7 +105,7 @@ class _Elastic(Supervisor):
             plan = plan_with(flags)
             self._tell(**{f"batch/{self._trainers}": plan.batch_sizes.final})
             if fixed:
-                self._tell(fixed_size=ranks.size, **{f"layout/{self._trainers}": flags})
+                self._tell(fixed_size=self._seat.size, **{f"layout/{self._trainers}": flags})
             return plan
 
         return plan_fitted
@@ -118,10 +116,13 @@ class _Elastic(Supervisor):
         if on_main_thread():
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                    signal.signal(number, lambda *_: setattr(self._link, "pause_requested", True))
+                    signal.signal(number, lambda *_: self.pause())
 
     def wants_pause(self) -> bool:
         return self._link.pause_requested
+
+    def pause(self) -> None:
+        self._link.pause_requested = True
 
     def observe(self, record: dict[str, Any]) -> None:
         event = record.get("event")
@@ -154,7 +155,9 @@ class _Elastic(Supervisor):
             chosen = ranks.together(lambda: layout_for(on_hosts, plan, ranks.size) if ranks.rank == 0 else None)
             flags = ranks.broadcast_json(chosen, 0)
         if flags["nproc_per_node"] < ranks.size:
-            self._tell(usable=flags["nproc_per_node"], unusable=flags.get("why", ""))
+            # Those of --rollout-ranks are in the job, but not among the trainer's.
+            usable = flags["nproc_per_node"] and flags["nproc_per_node"] + self._seat.size - ranks.size
+            self._tell(usable=usable, unusable=flags.get("why", ""))
             raise RoundOver
         return flags | {"nproc_per_node": None, "auto_layout": False}
 

@@ -43,6 +43,7 @@ def summarize(plan: RunPlan, device_type: str, backend: str) -> list[str]:
         *(plan.model.remarks() if isinstance(plan.model, Transformer) else ()),
         ("start", start),
         ("layout", ", ".join(ways)),
+        *plan.remarks,
         ("kernels", plan.kernels.describe()),
     ]
     if plan.teacher:
