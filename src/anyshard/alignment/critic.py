@@ -7,7 +7,7 @@ from typing import Any
 
 from anyshard.alignment.batches import EpisodeBatch
 from anyshard.alignment.objectives import ValueObjective
-from anyshard.alignment.rewards import open_scorer
+from anyshard.alignment.rewards.model import open_scorer
 from anyshard.checkpoint.formats import open_companion
 from anyshard.checkpoint.initial import Initializer
 from anyshard.checkpoint.stored import Checkpoint
@@ -52,7 +52,7 @@ def find_value_model(plan: RunPlan, config: RlConfig) -> tuple[Checkpoint | None
         stored = open_companion(origin, ROLE)
         return stored, stored if plan.load_optimizer else dataclasses.replace(stored, progress=None)
     start, source = origin, plan.source
-    if path := config.value.value_model or config.rl.reward_model:
+    if path := config.value.value_model or next(iter(config.rl.reward_models), None):
         flag = "--value-model" if config.value.value_model else "--reward-model"
         start = source = open_scorer(flag, path, implementation=config.model.implementation)
         _check_reads_the_policy(source, plan)

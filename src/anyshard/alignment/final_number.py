@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+FINAL_NUMBER = "final-number"
 # A hyphen after a digit or a letter joins or subtracts; it is no sign.
 _NUMBER = re.compile(r"((?<![\w)])[-−]\$?)?((?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<!\w)\.[0-9]+)")
 
@@ -19,7 +20,10 @@ def final_number(text: str) -> Decimal | None:
 
 
 def expected_number(record: Mapping[str, Any], key: str) -> Decimal | None:
-    value = record.get(key)
+    """A dot in the key reaches into a nested object."""
+    value: Any = record
+    for part in [key] if key in record else key.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
     if isinstance(value, str):
         return final_number(value)
     try:

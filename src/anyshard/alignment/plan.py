@@ -1,14 +1,14 @@
 """Settling a reinforcement-learning run: the plan of any run, with prompts for its data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from anyshard.alignment.algorithm import load_algorithm
 from anyshard.alignment.critic import find_value_model
-from anyshard.alignment.final_number import expected_number
-from anyshard.alignment.rewards import FINAL_NUMBER, open_reward_model
+from anyshard.alignment.final_number import FINAL_NUMBER, expected_number
+from anyshard.alignment.rewards.model import open_reward_model
 from anyshard.config.alignment import DEFAULT_NEW_TOKENS, ROLES, RlConfig, ValueConfig
 from anyshard.config.architecture import Architecture
 from anyshard.config.data import SETS, DataConfig
@@ -77,6 +77,13 @@ class PromptData(TrainingData):
         ] + self.account()[1:]
 
 
+def record_keys(plan: RunPlan) -> list[str]:
+    """Return the keys that any prompt's record has."""
+    assert isinstance(plan.data, PromptData)
+    records = (prompt.record for stream in plan.data.streams.values() for prompt in stream.prompts)
+    return list(dict.fromkeys(str(key) for record in records for key in record))
+
+
 def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware) -> RunPlan:
     assert isinstance(config, RlConfig)
     _check_roles(config, hardware.world_size)
@@ -97,8 +104,8 @@ def _check_others(config: RlConfig, plan: RunPlan, hardware: Hardware) -> None:
     """Open all that the run loads beside the policy, before any of it takes time."""
     _check_layout(config, "generator", plan.architecture, plan, hardware)
     models = {} if config.rl.no_reference else {"reference": find_reference(plan)[1]}
-    if config.rl.reward_model:
-        models["reward"] = open_reward_model(plan, config.rl.reward_model)
+    for path in config.rl.reward_models:
+        _check_layout(config, "reward", open_reward_model(plan, path).transformer, plan, hardware)
     if load_algorithm(config).learns_values:
         models["value"] = find_value_model(plan, config)[1]
     for role, model in models.items():
@@ -136,6 +143,8 @@ def _open_prompts(
         raise InputError("rl needs a tokenizer, and the model has none; give --tokenizer-model.")
     if request.order != "anyshard":
         raise InputError("--data-order megatron has no meaning for rl; drop it.")
+    if config.environments.environment and tokenizer.has_chat_template and data.prompt_template is None:
+        data = replace(data, apply_chat_template=True)
     ledgers: dict[str, Ledger] = {}
     streams: dict[str, Any] = {}
     for name in SETS:
@@ -147,6 +156,11 @@ def _open_prompts(
     valid, test = ({"": streams[name]} if name in streams else {} for name in SETS[1:])
     notes = [f"{path}: {note}" for path, ledger in ledgers.items() for note in ledger.notes()]
     chats = any(prompt.chat for stream in streams.values() for prompt in stream.prompts)
+    if config.environments.environment and not all(p.chat for stream in streams.values() for p in stream.prompts):
+        fix = "--apply-chat-template" if tokenizer.has_chat_template else "--chat-template chatml"
+        notes.append(
+            f"prompts that are no chats get the environment's messages as plain text, without roles; {fix} makes chats."
+        )
     return PromptData(
         "rl", train=streams.get("train"), valid=valid, test=test, notes=notes, ledgers=ledgers,
         stop_ids=tokenizer.turn_end_ids if chats else [], streams=streams,
@@ -168,5 +182,5 @@ def _check_prompts(config: RlConfig, name: str, prompts: Sequence[Prompt], reque
                 f"{which} has the id {max(prompt.ids)}, but the model has only {request.vocab_size}; "
                 "use the model's own tokenizer."
             )
-        if config.rl.reward_function == FINAL_NUMBER and expected_number(prompt.record, key) is None:
+        if FINAL_NUMBER in config.rl.reward_functions and expected_number(prompt.record, key) is None:
             raise InputError(f"{which} has no number under {key!r}; name the answer's key with --target-key.")

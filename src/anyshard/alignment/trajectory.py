@@ -40,6 +40,10 @@ class Trajectory:
     """Before their weights."""
     left_out: bool = False
     """It has no reward, and nothing is learned from it. Only then may it have no turns."""
+    failure: str = ""
+    """How its environment failed, as words that follow the environment's name."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What reward functions have said of it beside numbers."""
 
     @property
     def tokens(self) -> list[int]:
@@ -54,6 +58,14 @@ class Trajectory:
     def text(self) -> str:
         """The last reply."""
         return self.turns[-1].text if self.turns else ""
+
+    @property
+    def transcript(self) -> list[Mapping[str, Any]]:
+        """The whole chat: the prompt, and each reply with the environment's answer."""
+        chat: list[Mapping[str, Any]] = [*(self.prompt.chat or [{"role": "user", "content": self.prompt.text}])]
+        for turn in self.turns:
+            chat += [{"role": "assistant", "content": turn.text}, *turn.messages]
+        return chat
 
     @property
     def stopped(self) -> bool:

@@ -8,6 +8,7 @@ from anyshard.cli.usage import Usage, names_of, print_help, wants_help
 from anyshard.config.alignment import LearningConfig, RlConfig, RoleLayouts, RolloutConfig, ValueConfig
 from anyshard.config.data import PATH_FLAGS, SOURCE_FLAGS, DataConfig
 from anyshard.config.environment import Seat, seat_from_environment
+from anyshard.config.environments import EnvironmentConfig
 from anyshard.config.train import TrainConfig
 from anyshard.launch.local import local_processes, on_all_ranks
 
@@ -17,7 +18,7 @@ _OF_PROMPTS = {*PATH_FLAGS, *SOURCE_FLAGS, "split", "seq_length", "source_flags"
 _REFUSED = {"attention_dropout", "hidden_dropout", "lora_dropout"}
 USAGE = Usage(
     "rl --algorithm ppo|grpo|online-dpo [--config FILE] FLAGS",
-    (LearningConfig, RolloutConfig, ValueConfig, RoleLayouts),
+    (LearningConfig, RolloutConfig, EnvironmentConfig, ValueConfig, RoleLayouts),
     borrowed=names_of(TrainConfig) - names_of(DataConfig) - _REFUSED | _OF_PROMPTS,
 )
 
@@ -32,13 +33,12 @@ def run(argv: list[str]) -> int:
     parallel = dataclasses.replace(config.parallel, nproc_per_node=processes)
     if config.run.dry_run:
         from anyshard.alignment.plan import plan_rl
-        from anyshard.alignment.rewards import find_reward_function
+        from anyshard.alignment.user_files import check_user_files
         from anyshard.training.dry_run import dry_run
 
         size = local_processes(parallel)
         if (seat := seat_from_environment(os.environ) or Seat(0, size, 0, size)).rank == 0:
-            if config.rl.reward_function:
-                find_reward_function(config)
+            check_user_files(config)
             sys.stdout.write(dry_run(config, seat, plan_rl))
     else:
         on_all_ranks(rl_on_rank, parallel, config)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from anyshard.config.environments import EnvironmentConfig
 from anyshard.config.fields import Section, dashed, flag
 from anyshard.config.parallel import UNSPLIT, ParallelConfig
 from anyshard.config.placement import PlacementConfig
@@ -26,10 +27,12 @@ class LearningConfig(Section):
         "ppo, grpo, dapo, gspo, dr-grpo, rloo, online-dpo, distill, or your own as FILE.py[:CLASS].",
         form="path",
     )
-    reward_function: str | None = flag(
-        None, "FILE.py:NAME, or final-number to check answers against --target-key.", form="path"
+    reward_function: tuple[str, ...] | str | None = flag(
+        None, "One or more of FILE.py:NAME, or final-number to check answers against --target-key.", form="path"
     )
-    reward_model: str | None = flag(None, "A checkpoint or Hugging Face model with a score head.", form="path")
+    reward_model: tuple[str, ...] | str | None = flag(
+        None, "One or more checkpoints or Hugging Face models with a score head.", form="path"
+    )
     kl_coef: float | None = flag(
         None, "Weight of the distance from the reference. Default: GRPO 0.04, PPO and RLOO 0.05, others 0.", low=0
     )
@@ -40,9 +43,27 @@ class LearningConfig(Section):
     minibatches: int = flag(1, "Updates that a step's prompts are shared out over.", low=1)
     rollout_epochs: int = flag(1, "Passes over a step's completions.", low=1)
     log_completions: int = flag(2, "Completions to log at every --log-interval.", low=0)
+    reward_weights: tuple[float, ...] = flag(
+        (), "One for each function, then for each model, then for the environment if you like. Default: all 1."
+    )
 
     def check(self) -> None:
-        self.at_most_one("reward_function", "reward_model")
+        # A single one is held, and so stored, as plain text.
+        for name in ("reward_function", "reward_model"):
+            if (given := getattr(self, name)) is not None and len(given) < 2:
+                object.__setattr__(self, name, given[0] if given else None)
+
+    @property
+    def reward_functions(self) -> tuple[str, ...]:
+        return _listed(self.reward_function)
+
+    @property
+    def reward_models(self) -> tuple[str, ...]:
+        return _listed(self.reward_model)
+
+
+def _listed(given: tuple[str, ...] | str | None) -> tuple[str, ...]:
+    return () if not given else (given,) if isinstance(given, str) else given
 
 
 @dataclass(frozen=True)
@@ -68,13 +89,17 @@ class RolloutConfig(Section):
     top_k: int = flag(0, "Draw from only this many tokens; 0 means all.", low=0)
     top_p: float = flag(1.0, "Draw from only the likeliest tokens that make up this share.", low=1e-9, high=1)
     eval_temperature: float | None = flag(None, "On held-out prompts; 0 is greedy. Default: --temperature.", low=0)
+    generator_batch_size: int = flag(128, "The most completions that a replica draws at once.", low=1)
+    generator_cache_gib: float = flag(4.0, "The most memory for a rank's key-value cache.", low=0)
     rollout_lag: int = flag(
         0, "Draw step n from the weights that step n - K started with, beside the training.", low=0, high=1024
     )
-    generator_batch_size: int = flag(128, "The most completions that a replica draws at once.", low=1)
-    generator_cache_gib: float = flag(4.0, "The most memory for a rank's key-value cache.", low=0)
+    stop_strings: tuple[str, ...] = flag((), "Texts that end a reply, such as </tool_call>. They stay in it.")
+    max_sampling_rounds: int = flag(8, "Under dynamic sampling: the most times that a step draws prompts.", low=1)
 
     def check(self) -> None:
+        if "" in self.stop_strings:
+            raise InputError("--stop-strings has an empty text, which would end every reply at once; drop it.")
         if not self.temperature:
             raise InputError("--temperature is 0, which leaves nothing to explore; set it above 0, such as to 1.")
 
@@ -111,19 +136,18 @@ class RlConfig(TrainConfig):
     value: ValueConfig = field(default_factory=ValueConfig)
     layouts: RoleLayouts = field(default_factory=RoleLayouts)
     placement: PlacementConfig = field(default_factory=PlacementConfig, kw_only=True)
+    environments: EnvironmentConfig = field(default_factory=EnvironmentConfig, kw_only=True)
+    policy_loss: PolicyLossConfig = field(default_factory=PolicyLossConfig, kw_only=True)
 
     def _check_processes(self) -> None:
         # With --rollout-ranks, only the job's size tells what is left for the policy.
         if not self.placement.rollout_ranks:
             super()._check_processes()
 
-    policy_loss: PolicyLossConfig = field(default_factory=PolicyLossConfig, kw_only=True)
-
     def check(self) -> None:
         """Raise InputError for flags that are missing, or that a reinforcement-learning run would ignore."""
         self._check_teacher()
-        if not (self.distills or self.rl.reward_function or self.rl.reward_model):
-            raise InputError("there is no reward; give --reward-function FILE.py:NAME or --reward-model DIR.")
+        self._check_rewards()
         flags = self.to_dict()
         for name in ("attention_dropout", "hidden_dropout", "lora_dropout"):
             if flags[name]:
@@ -138,6 +162,20 @@ class RlConfig(TrainConfig):
         self.preference.check_used(("dpo_", "reference_"), "anyshard rl")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")
+
+    def _check_rewards(self) -> None:
+        count, weights = len(self.rl.reward_functions) + len(self.rl.reward_models), len(self.rl.reward_weights)
+        if not (count or self.environments.environment or self.distills):
+            raise InputError(
+                "there is no reward; give --reward-function FILE.py:NAME, --reward-model DIR or "
+                "--environment FILE.py:NAME."
+            )
+        if weights not in (0, count, count + bool(self.environments.environment)):
+            last = ", and then one for the environment if you like" if self.environments.environment else ""
+            raise InputError(
+                f"--reward-weights has {weights} numbers for {count} reward functions and models; "
+                f"give one for each function, then one for each model{last}."
+            )
 
     def _check_teacher(self) -> None:
         flags = self.distillation

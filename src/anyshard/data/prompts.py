@@ -1,7 +1,7 @@
 """The prompts that reinforcement learning continues."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyshard.config.data import DataConfig
@@ -38,6 +38,9 @@ class Prompt(NamedTuple):
     """For a chat, its last turn."""
     ids: list[int]
     chat: Chat | None = None
+    tools: Any = None
+    variables: Mapping[str, Any] | None = None
+    """With `tools`, what the record gives the chat template beside the chat."""
 
 
 def read_prompts(
@@ -122,4 +125,5 @@ def _chat_prompt(record: Record, chat: Chat, tokenizer: Tokenizer, prefills: boo
         conversation = conversation_of(asked, record, template)
         text = template.render(conversation, prompt=True)
     record.remarks.update(omissions(template, conversation, text, ()))
-    return Prompt(dict(record.values), asked[-1]["content"], tokenizer.vocabulary.encode([text])[0], asked)
+    ids = tokenizer.vocabulary.encode([text])[0]
+    return Prompt(dict(record.values), asked[-1]["content"], ids, asked, conversation.tools, conversation.variables)

@@ -26,18 +26,21 @@ class Watchdog:
     def __init__(self, timeout_seconds: float, signalled_at: Callable[[], float]) -> None:
         """signalled_at: gives the monotonic time of the first stop signal, or infinity."""
         # The other ranks wait for the whole timeout, and must still be there to save.
-        self._limit, self._signalled_at = max(0.8 * timeout_seconds, timeout_seconds - 30), signalled_at
+        self.limit, self._signalled_at = max(0.8 * timeout_seconds, timeout_seconds - 30), signalled_at
+
+    def stops(self, started: float) -> bool:
+        """Whether code that started at this monotonic time has held up a stop for too long."""
+        return time.monotonic() > max(self._signalled_at(), started) + _GRACE_SECONDS
 
     def run(self, name: str, code: Callable[[], T], limited: bool = True) -> T:
         """Return `code()`. Unless `limited`, it may take any time until a stop signal comes."""
         if not on_main_thread():
             return code()
         started, done, main = time.monotonic(), threading.Event(), threading.get_ident()
-        deadline = started + self._limit if limited else math.inf
+        deadline = started + self.limit if limited else math.inf
 
         def overdue() -> bool:
-            stop = max(self._signalled_at(), started) + _GRACE_SECONDS
-            return not done.is_set() and time.monotonic() > min(deadline, stop)
+            return not done.is_set() and (time.monotonic() > deadline or self.stops(started))
 
         def interrupt(number: int, frame: FrameType | None) -> None:
             if frame and overdue():
@@ -59,7 +62,7 @@ class Watchdog:
             if self._signalled_at() < deadline:
                 raise StoppedError(f"{name} was interrupted in {place}, after a stop signal.") from None
             raise TrainingError(
-                f"{name} timed out after {self._limit:.0f} s, in {place}. "
+                f"{name} timed out after {self.limit:.0f} s, in {place}. "
                 "If it is only slow, raise --distributed-timeout-minutes."
             ) from None
         finally:
