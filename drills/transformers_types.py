@@ -26,13 +26,25 @@ MARK = "<!-- The rest is written by drills/transformers_types.py. -->"
 
 def sweep(types: list[str], folder: Path, ranks: int, flags: dict[str, Any]) -> None:
     flags = flags | write_pairs(folder)
-    while left := [name for name in types if name not in verdicts(folder)]:
+    while left := sorted(set(types) - verdicts(folder).keys()):
         try:
             anyshard.spawn(check_each, ranks, left, folder, flags)
         except Exception as error:  # The type that ended the ranks has its verdict, and the others go on.
             if left[0] not in verdicts(folder):
                 raise
+            if "stopped by a signal" in str(error):
+                max(folder.glob("*.json"), key=lambda path: path.stat().st_mtime).unlink()
+                raise
             print(f"the ranks ended: {str(error).splitlines()[-1]:.200}", file=sys.stderr)
+
+
+def _abilities(verdict: dict[str, Any]) -> list[str]:
+    """Return what the run's summary said of packing, attention, PP and TP."""
+    if "runs" not in verdict:
+        return [""] * 4
+    attention = verdict["runs"].removeprefix("with ").removeprefix("the class's ").partition(" attention")[0]
+    splits = ["no" if kind in verdict["lacks"] else "yes" for kind in ("pipeline parallelism", "tensor parallelism")]
+    return ["yes" if "on packed" in verdict["runs"] else "no", attention, *splits]
 
 
 def table(found: dict[str, Any]) -> str:
@@ -41,13 +53,14 @@ def table(found: dict[str, Any]) -> str:
         f"With transformers {transformers.__version__}, {counts['matches']} of {len(found)} types match "
         f"({counts['matches'] / len(found):.0%}).",
         "",
-        "| `model_type` | Built in too | Result | Largest gradient error |",
-        "|---|---|---|---|",
+        "| `model_type` | Built in too | Result | Largest gradient error | Packed | Attention | PP | TP |",
+        "|---|---|---|---|---|---|---|---|",
     ]
-    for name, verdict in found.items():
-        result = verdict["verdict"] + (f": {verdict['detail']}" if "detail" in verdict else "")
+    for name, verdict in sorted(found.items()):
+        result = verdict["verdict"] + (f": {verdict['detail'].partition('; ')[0]}" if "detail" in verdict else "")
         error = f"{verdict['gradient_error']:.0e}" if "gradient_error" in verdict else ""
-        lines.append(f"| `{name}` | {'yes' if name in (*FAMILIES, *WRAPPERS) else ''} | {result} | {error} |")
+        built_in = "yes" if name in (*FAMILIES, *WRAPPERS) else ""
+        lines.append("| " + " | ".join([f"`{name}`", built_in, result, error, *_abilities(verdict)]) + " |")
     lines += [
         "",
         "transformers lists these as causal language models too. They are no decoder-only models of text:",

@@ -101,18 +101,34 @@ def bf16(model: str, options: argparse.Namespace) -> Rows:
     yield versus("bf16, `transformers` autocast", results["ours"], results["autocast"])
 
 
+def gsm8k_pairs(model: str, data: str, **more: Any) -> Contender:
+    pairs = {"mock_data": False, "data_path": data, "input_key": "question", "target_key": "answer"}
+    return Contender("ours", ours.training, (flags_for(model, 2, 512) | pairs | more, True))
+
+
 def sft(model: str, options: argparse.Namespace) -> Rows:
     if not options.gsm8k:
         yield "GSM8K", "skipped: give --gsm8k FILE", "", ""
         return
     data = str(Path(options.gsm8k).resolve())
-    flags = flags_for(model, 2, 512) | {"mock_data": False, "data_path": data}
-    contenders = [Contender("ours", ours.training, (flags | {"input_key": "question", "target_key": "answer"}, True))]
+    contenders = [gsm8k_pairs(model, data)]
     for name, packing in (("as it comes", False), ("with packing", True)):
         contenders.append(Contender(name, peers.trl_sft, (model, data, packing, 512, 2)))
     results = race(contenders, options.rounds)
     for contender in contenders[1:]:
         yield versus(f"GSM8K, TRL {contender.name}", results["ours"], results[contender.name], "examples/s")
+
+
+def hosted(model: str, options: argparse.Namespace) -> Rows:
+    """Both sides run the same class of transformers."""
+    if not options.gsm8k:
+        yield "GSM8K, `--model-impl transformers`", "skipped: give --gsm8k FILE", "", ""
+        return
+    data = str(Path(options.gsm8k).resolve())
+    trl = Contender("TRL", peers.trl_sft, (model, data, True, 512, 2))
+    own, peer = race([gsm8k_pairs(model, data, model_impl="transformers"), trl], options.rounds).values()
+    yield versus("GSM8K, `--model-impl transformers`, TRL with packing", own, peer, "examples/s")
+    yield memory_versus("Peak memory, TRL with packing", own.peak_bytes[0], peer.peak_bytes[0])
 
 
 def replicas(model: str, options: argparse.Namespace) -> Rows:
@@ -217,7 +233,7 @@ def flat(model: str, options: argparse.Namespace) -> Rows:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (dense, experts, bf16, sft, replicas, split, sharded, context, bitwise, saving, flat)
+        for part in (dense, experts, bf16, sft, hosted, replicas, split, sharded, context, bitwise, saving, flat)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all.")

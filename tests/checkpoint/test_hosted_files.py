@@ -80,7 +80,7 @@ def test_a_box_of_stacked_and_interleaved_experts_reads_no_other_expert():
 
 
 # The slow ones fuse, split, transpose, interleave or rename in ways of their own, or lie in a wrapper.
-_CONVERTED = "qwen3_5_moe llama4 gemma3 mllama fuyu inkling2_loop_text dory jamba hrm_text kimi_linear gpt_neox"
+_CONVERTED = "qwen3_5_moe llama4 gemma3 mllama fuyu inkling2_loop_text jamba hrm_text kimi_linear gpt_neox"
 
 
 @pytest.mark.parametrize("name", ["minimax_m2", *(pytest.param(name, marks=slow) for name in _CONVERTED.split())])

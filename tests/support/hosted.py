@@ -69,7 +69,8 @@ _SIZES = {
 }
 _BY_LAYER = ("layer_types", "mlp_layer_types", "layers_block_type")
 _HEADS = {"head_dim": 8, "num_key_value_heads": 2}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
+# With few heads, many of an indexer's scores are 0, and torch.topk chooses among equals by the length of the row.
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 _OWN = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 50, "encoder_hash_byte_group_size": [3, 4]},

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import anyshard
 from tests.support import insides
-from tests.support.hosted import VOCAB_SIZE, auto_class, tiny_model
+from tests.support.hosted import VOCAB_SIZE, auto_class, tiny_config, tiny_model
 
 END, LR, TOLERANCE = VOCAB_SIZE - 1, 4.0, 1e-3
 _draw = random.Random(0)
@@ -105,19 +105,19 @@ def check_each(types, folder, flags):
             shutil.rmtree(work, ignore_errors=True)
             try:
                 (model := tiny_model(name)).save_pretrained(work / "model")
-            except ImportError as error:
-                report({"verdict": "untested", "detail": " ".join(str(error).split()).partition(" but ")[0]})
+            except ImportError:
+                # It needs a package that is not installed, which anyshard has to say too.
+                tiny_config(name).save_pretrained(work / "model")
         _barrier()
-        if (work / "model").exists():
-            try:
-                verdict = _step(work, flags, model)
-            except anyshard.InputError as error:
-                verdict = {"verdict": "refused", "detail": str(error).replace(str(work / "model"), "MODEL")}
-            except Exception:
-                report({"verdict": "crashed", "detail": traceback.format_exc(-4)})
-                raise
-            if first:
-                report(verdict)
+        try:
+            verdict = _step(work, flags, model)
+        except anyshard.InputError as error:
+            verdict = {"verdict": "refused", "detail": str(error).removeprefix(f"{work}/model/config.json: ")}
+        except Exception:
+            report({"verdict": "crashed", "detail": traceback.format_exc(-4)})
+            raise
+        if first:
+            report(verdict)
         _barrier()
 
 

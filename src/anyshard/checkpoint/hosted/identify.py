@@ -24,6 +24,8 @@ _IDLE = (
     "auto_map",
     "architectures",
 )
+_DERIVED = ("head_dim", "n_inner", "_heads", "intermediate_size", "ffn_hidden_size")
+"""Ends of the sizes that a class works out where they are None. The tensors' shapes show any difference in them."""
 
 
 def identify(config: Json, place: str, trusted: bool) -> Hosted:
@@ -108,6 +110,7 @@ def differing_keys(first: Hosted, second: Hosted) -> list[str]:
         f"{key} is {ours.get(key)!s:.80} against {theirs.get(key)!s:.80}"
         for key in sorted(ours.keys() & theirs.keys())
         if ours[key] != theirs[key] and not any(word in key for word in _IDLE)
+        if not (key.endswith(_DERIVED) and None in (ours[key], theirs[key]))
     ]
 
 

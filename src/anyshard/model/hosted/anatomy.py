@@ -74,6 +74,11 @@ def anatomy_of(hosted: Hosted) -> Anatomy:
     paths = {part: path for path, part in module.named_modules()}
     embedding, head = _ends(hosted, module)
     blocks = _blocks(hosted, module, paths[embedding])
+    if hasattr(module.get_submodule(blocks[0]), "backward_pass"):
+        raise InputError(
+            f"{kind_of(hosted)} has reversible layers, whose backward pass of their own goes around sharded weights "
+            "and packing; use another model."
+        )
     special = {id(head.weight): HEAD, id(getattr(head, "bias", None)): HEAD_BIAS, id(embedding.weight): EMBEDDING}
     found: dict[int, list[tuple[str, nn.Module, Tensor]]] = {}
     for path, part, _, tensor in stored_tensors(module):

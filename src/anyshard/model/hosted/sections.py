@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyshard.errors import TrainingError
@@ -56,6 +57,7 @@ class StagePass(Pass):
         super().__init__()
         self.sections, self.rows, self.training, self.adapters = sections, rows, training, adapters
         self._incoming, self._around_blocks, self._around_recomputing = incoming, around_blocks, around_recomputing
+        self._result: Tensor | None = None
 
     def run(self, inputs: Mapping[str, Any]) -> Tensor:
         """Return the hidden state for the next stage, or what the head reads: [rows, length, h]."""
@@ -69,7 +71,7 @@ class StagePass(Pass):
                 return sections.runner.run(self, inputs)
         finally:
             skeleton.put(sections.outer)
-            self._incoming = None
+            self._incoming = self._result = None
 
     def block(self, call: BlockCall) -> Any:
         trace, section = self.sections.trace, self.section + 1
@@ -81,6 +83,7 @@ class StagePass(Pass):
         else:
             with self._around_blocks():
                 result = self._recomputed(call) if section in self.sections.again else call.run()
+            self._result = hidden_of(result)
         return with_hidden(result, self._cross(hidden_of(result))) if section + 1 == len(trace.calls) else result
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Mapping[str, Any]) -> Tensor:
@@ -94,10 +97,14 @@ class StagePass(Pass):
     def _cross(self, hidden: Tensor) -> Tensor:
         """Go from one section into the next."""
         own, unit = self.sections.own, self.sections.units.get(self.section)
-        if unit and unit.begin_backward and hidden.requires_grad:
-            # As the section's newest tensor, it is the first that the backward pass reaches.
-            hidden = hidden.clone()
-            unit.ends_with(hidden)
+        if unit and unit.begin_backward:
+            if hidden.requires_grad and torch.is_grad_enabled():
+                # As the section's newest tensor, it is the first that the backward pass reaches.
+                hidden = hidden.clone()
+                unit.ends_with(hidden)
+            elif self._result is not None:
+                # A looped model may run its next block without gradients, and read this one's result again later.
+                unit.ends_with(self._result)
         self.enter(self.section + 1)
         if self.section == own.stop:
             raise Reached(hidden)

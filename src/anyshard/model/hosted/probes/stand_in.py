@@ -38,6 +38,10 @@ class StandIn(Runner):
         values = torch.randn(longest + len(hollow), generator=generator, device="cpu")
         self._pools = {kind: (values * _DEVIATION).to(kind) for kind in {dtype, torch.float32}}
         self.weights = {name: self._made_up(like, values, at) for at, (name, like) in enumerate(hollow.items())}
+        for name, like in hollow.items():
+            if self.skeleton.anatomy.weights[name].role == "buffer" and _is_table_of_pairs(like):
+                # Such as the decay from one token to another. Noise above its diagonal would let tokens see ahead.
+                self.weights[name] = like.new_ones(like.shape[-2:]).tril().expand(like.shape)
         self.skeleton.put(self.weights)
         self._has_large = any(tensor.numel() >= _LARGE for tensor in hollow.values())
 
@@ -108,6 +112,10 @@ class _LowRank(TorchFunctionMode):
 
     def _is_large(self, tensor: Tensor) -> bool:
         return tensor.ndim == 2 and min(tensor.shape) > _RANK and self._is_pooled(tensor)
+
+
+def _is_table_of_pairs(tensor: Tensor) -> bool:
+    return tensor.ndim > 2 and tensor.shape[-1] == tensor.shape[-2] > 1
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
