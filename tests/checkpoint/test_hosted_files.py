@@ -174,7 +174,7 @@ def test_auto_takes_the_class_only_for_a_setting_that_is_not_built_in(tmp_path):
     assert (
         checkpoint.architecture.hosted.config["hidden_act"] == "mish" and "hidden_act is 'mish'" in checkpoint.notes[0]
     )
-    with pytest.raises(InputError, match="hidden_act is 'mish'.*Without --model-impl native"):
+    with pytest.raises(InputError, match=r"hidden_act is 'mish'.*Without --model-impl native"):
         open_checkpoint(tmp_path, implementation=NATIVE)
 
 
@@ -203,7 +203,7 @@ def test_the_commands_describe_and_refuse(mixture, tmp_path, capsys):
     assert "Megatron has no equal" in capsys.readouterr().err
     other = shutil.copytree(mixture, tmp_path / "other")
     edit_config(other, rms_norm_eps=0.5)
-    with pytest.raises(InputError, match="rms_norm_eps is 1e-06 against 0.5"):
+    with pytest.raises(InputError, match=r"rms_norm_eps is 1e-06 against 0.5"):
         averaged([open_checkpoint(mixture), open_checkpoint(other)], [1, 1])
 
 

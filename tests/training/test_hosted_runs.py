@@ -101,7 +101,7 @@ def test_a_resumed_run_keeps_its_implementation_or_changes_it_without_the_optimi
     run(start | {"save": tmp_path / "run", "exit_interval": 2})
     assert_identical(run(RUN | {"load": tmp_path / "run"}).tensors(), whole.tensors())
     changed = RUN | {"load": tmp_path / "run", "model_impl": "native"}
-    with pytest.raises(InputError, match="belongs to the other implementation.*--no-load-optim"):
+    with pytest.raises(InputError, match=r"belongs to the other implementation.*--no-load-optim"):
         anyshard.Trainer(changed)
     native = run(changed | {"no_load_optim": True})
     assert "layers.0.query.weight" in native.saved
