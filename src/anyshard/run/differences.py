@@ -39,7 +39,8 @@ def differences(config: TrainConfig, origin: Origin, architecture: Architecture 
     settings = dict(stored.settings) | {"seq_length": origin.progress.seq_length}
     pairs = {name: (settings[name], value) for name, value in _compared(config).items() if name in settings}
     if settings.get("bitwise"):
-        pairs |= {name: (settings[name], getattr(config.parallel, name)) for name in _CHANGING_BITS if name in settings}
+        flags = flatten(config)
+        pairs |= {name: (settings[name], flags[name]) for name in _CHANGING_BITS if name in settings}
     if architecture and stored.architecture:
         before, now = _adjustable(stored.architecture), _adjustable(architecture)
         pairs |= {name: (before[name], now[name]) for name in now}
