@@ -20,7 +20,7 @@ _SIZES = {
 """Flags that may repeat what the config says, each with its key there."""
 _ACCEPTED = (
     *("hf_model", "model_impl", "trust_remote_code", "score_head", "init_method_std", "make_vocab_size_divisible_by"),
-    *("attention_dropout", "hidden_dropout", "max_position_embeddings"),
+    *("attention_dropout", "hidden_dropout", "max_position_embeddings", "extension"),
 )
 _OF_TRAINING = ("moe_aux_", "moe_z_", "moe_router_bias_", "moe_router_load_", "moe_use_upcycling", "mtp_")
 """Starts of the flags that --use-checkpoint-args does not set aside, since they ask for more than a shape."""

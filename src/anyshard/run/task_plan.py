@@ -129,7 +129,7 @@ def _unused_flags(config: TrainConfig) -> list[str]:
     defaults = TrainConfig().to_dict()
     given = flatten(config.model) | flatten(config.tokenizer) | flatten(config.data)
     given |= {"compile": config.parallel.compile, "sequence_parallel": config.parallel.sequence_parallel}
-    names = [dashed(name) for name, value in given.items() if value != defaults[name]]
+    names = [dashed(name) for name, value in given.items() if value != defaults[name] and name != "extension"]
     if config.parallel.recompute == "selective":
         names.append("selective recomputation")
     return [f"with a task's own model, anyshard itself does not act on {', '.join(names)}."] if names else []
