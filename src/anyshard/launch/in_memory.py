@@ -47,13 +47,13 @@ def with_objects(config: TrainConfig, model: Any, tokenizer: Any, train_data: An
 
 
 def _records_file(cache: Cache, name: str, records: Any) -> str:
-    with _scratch(cache) as folder:
+    with _writing(cache) as folder:
         with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
             for number, record in enumerate(_rows(name, records)):
                 file.write(_line(f"{name}[{number}]", record) + "\n")
             if not file.tell():
                 raise InputError(f"{name} has no records; give some, or leave it out.")
-        return str(_kept(cache, folder) / f"{name}.jsonl")
+        return str(kept(cache, folder) / f"{name}.jsonl")
 
 
 def _rows(name: str, records: Any) -> Iterator[Any]:
@@ -100,24 +100,28 @@ def _pretrained_folder(cache: Cache, objects: Mapping[str, Any]) -> str:
             raise InputError(f"{name} is a {type(value).__name__}; give a {name} of transformers. {other}".rstrip())
     if "model" in given and any(parameter.is_meta for parameter in given["model"].parameters()):
         raise InputError("model has parameters on the meta device, without values; load it whole, or give hf_model.")
-    with _scratch(cache) as folder:
+    with _writing(cache) as folder:
         for value in given.values():
             value.save_pretrained(folder)
-        return str(_kept(cache, folder))
+        return str(kept(cache, folder))
+
+
+def scratch(cache: Cache) -> tempfile.TemporaryDirectory[str]:
+    cache.root.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix=f"{IN_MEMORY}.", suffix=".partial", dir=cache.root)
 
 
 @contextlib.contextmanager
-def _scratch(cache: Cache) -> Iterator[Path]:
+def _writing(cache: Cache) -> Iterator[Path]:
     try:
-        cache.root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f"{IN_MEMORY}.", suffix=".partial", dir=cache.root) as folder:
+        with scratch(cache) as folder:
             yield Path(folder)
     except OSError as error:
         fix = "set data_cache_path or $ANYSHARD_CACHE to a writable folder with room"
         raise InputError(f"the cache {cache.root} cannot be written ({error.strerror}); {fix}.") from None
 
 
-def _kept(cache: Cache, written: Path) -> Path:
+def kept(cache: Cache, written: Path) -> Path:
     """Move a folder's files to the entry for their content, unless that exists."""
     files = {path.relative_to(written): path.stat().st_size for path in sorted(written.rglob("*")) if path.is_file()}
     key = digest([[str(name), cache.file_digest(written / name)] for name in files])

@@ -4,6 +4,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anyshard.config.train import Extension, TrainConfig
@@ -12,6 +13,7 @@ from anyshard.extension.bundle import Callback
 from anyshard.launch.in_memory import with_objects
 from anyshard.launch.local import local_processes, on_all_ranks
 from anyshard.launch.planning import automatic_layout, print_dry_run, profile_under_save
+from anyshard.launch.trained_object import weights_returning
 
 if TYPE_CHECKING:
     from anyshard.own.task import Task
@@ -31,8 +33,8 @@ def train(
     """Do what `anyshard train` does, starting local processes if the layout needs several.
 
     With a task, its model and data take the place of those that the flags would describe.
-    `model` and `tokenizer`, of transformers, stand for --hf-model; the run trains a copy. `train_data` and
-    `valid_data`, lists of records or Datasets, stand for --data-path and --valid-data-path.
+    `model` and `tokenizer`, of transformers, stand for --hf-model, and `model` gets the trained weights.
+    `train_data` and `valid_data`, lists of records or Datasets, stand for --data-path and --valid-data-path.
     """
     config = config if isinstance(config, TrainConfig) else TrainConfig.from_dict(config)
     config = config.with_extensions(extensions, callbacks)
@@ -48,16 +50,16 @@ def train(
     if config.machines.profiling and not config.run.dry_run:
         profile_under_save(config)
         return
-    with automatic_layout(config) as laid_out:
-        _train(laid_out)
+    with automatic_layout(config) as laid_out, weights_returning(laid_out, model) as export:
+        _train(laid_out, export)
 
 
-def _train(config: TrainConfig) -> None:
+def _train(config: TrainConfig, export: Path | None) -> None:
     if config.run.dry_run:
         _dry_run(config, whole=False)
     else:
         _check_sendable(config)
-        on_all_ranks(_train_on_rank, config.parallel, config)
+        on_all_ranks(_train_on_rank, config.parallel, config, export)
 
 
 def _dry_run(config: TrainConfig, whole: bool) -> None:
@@ -104,11 +106,14 @@ def _check_sendable(config: TrainConfig) -> None:
             ) from None
 
 
-def _train_on_rank(config: TrainConfig) -> None:
+def _train_on_rank(config: TrainConfig, export: Path | None) -> None:
+    """export: where the weights go for the caller's model object, also after an early stop."""
     from anyshard.training.trainer import Trainer
 
     with Trainer(config) as trainer:
         trainer.train()
+        if export:
+            trainer.export_hf(export)
 
 
 def _evaluate_on_rank(config: TrainConfig) -> dict[str, float] | None:
