@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 import anyshard
@@ -51,6 +52,17 @@ def assert_same_gradients(held, architecture, model, rel=1e-4):
 
 
 PLAIN_SGD = {"optimizer": "sgd", "sgd_momentum": 0, "clip_grad": 0, "weight_decay": 0, "lr_decay_style": "constant"}
+
+ON_FOUR_RANKS = [
+    {"tp": 2, "pp": 2, "sequence_parallel": True},
+    {"fsdp": True, "micro_batch_size": 1, "recompute_granularity": "full"},
+    {"cp": 2, "zero_stage": 1},
+]
+ALONE_OR_NOT = [
+    pytest.param(1, [{"micro_batch_size": 3}], id="alone"),
+    pytest.param(4, ON_FOUR_RANKS, id="layouts", marks=pytest.mark.slow),
+]
+"""Processes, and the layouts under which a loss is to match its oracle."""
 
 
 def trl_settings(folder, **settings):

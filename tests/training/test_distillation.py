@@ -86,7 +86,7 @@ def test_they_match_trl_under_layouts_of_both_models(folder):
         {"cp": 2, "fsdp": True, "teacher_tp": 2, "teacher_fsdp": False, "micro_batch_size": 3},
         {"pp": 2, "pipeline_schedule": "zero-bubble", "teacher_tp": 4, "activation_cpu_offload": True},
     ]
-    cases = [*CASES, ("narrow", "mixture", {"teacher_ep": 2})]
+    cases = [*CASES, ("student", "mixture", {"teacher_ep": 2})]
     trials = [(case, layout) for case in cases for layout in layouts]
     got = run_all(4, [flags_of(folder, *case) | PLAIN_SGD | {"train_iters": 1} | layout for case, layout in trials])
     for ours, (case, _) in zip(got, trials):
@@ -162,3 +162,14 @@ def test_what_cannot_work_is_refused_before_the_run(folder, tmp_path):
         with pytest.raises(anyshard.InputError) as refusal:
             anyshard.train(flags_of(folder) | change | {"dry_run": True})
         assert message in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_classes_of_transformers_match_trl_too(folder):
+    layouts = [{"fsdp": True, "teacher_pp": 2}, {"tp": 2, "teacher_tp": 1}]
+    hosted = PLAIN_SGD | {"train_iters": 1, "model_impl": "transformers"}
+    trials = [(case, layout) for case in CASES[::2] for layout in layouts]
+    for ours, (case, _) in zip(run_all(2, [flags_of(folder, *c) | hosted | layout for c, layout in trials]), trials):
+        expected = run(flags_of(folder, *case) | PLAIN_SGD | {"train_iters": 1})
+        assert_matches_trl(expected, folder, *case)
+        assert_same_steps(ours.steps, expected.steps)

@@ -15,6 +15,7 @@ from anyshard.data.samples.rows import Recipe
 from anyshard.data.samples.verdicts import Mismatched
 from anyshard.run.plan import plan_data
 from tests.support.alignment import (
+    ALONE_OR_NOT,
     PLAIN_SGD,
     QUESTIONS,
     assert_same_gradients,
@@ -53,7 +54,8 @@ def answers(flags):
     return found
 
 
-def test_losses_and_gradients_match_trl(flags, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("processes", "layouts"), ALONE_OR_NOT)
+def test_losses_and_gradients_match_trl(flags, tmp_path, monkeypatch, processes, layouts):
     import datasets
     import trl
     from transformers import AutoModelForCausalLM
@@ -68,12 +70,12 @@ def test_losses_and_gradients_match_trl(flags, tmp_path, monkeypatch):
     logs = train_with_trl(trl.KTOTrainer(policy, reference, args=args, train_dataset=ordered))
 
     weights = {"kto_beta": 0.2, "kto_desirable_weight": 0.7, "kto_undesirable_weight": 1.3}
-    ours = run(flags | PLAIN_SGD | weights | {"lr": 0.02, "micro_batch_size": 3})
-    assert max(ours.column("kl")) > 0.1
     names = {"loss": "loss", "kl": "kl", "chosen_reward": "rewards/chosen", "rejected_reward": "rewards/rejected"}
-    for own, other in (names | {"margin": "rewards/margins"}).items():
-        assert ours.column(own) == pytest.approx([log[other] for log in logs], rel=1e-4, abs=1e-5), own
-    assert_same_gradients(ours.gradients, open_checkpoint(flags["hf_model"]).architecture, policy, rel=3e-4)
+    for ours in run_all(processes, [flags | PLAIN_SGD | weights | {"lr": 0.02} | layout for layout in layouts]):
+        assert max(ours.column("kl")) > 0.1
+        for own, other in (names | {"margin": "rewards/margins"}).items():
+            assert ours.column(own) == pytest.approx([log[other] for log in logs], rel=1e-4, abs=1e-5), own
+        assert_same_gradients(ours.gradients, open_checkpoint(flags["hf_model"]).architecture, policy, rel=3e-4)
 
 
 def test_a_validation_has_one_baseline_however_many_rounds_it_takes(flags):

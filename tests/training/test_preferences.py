@@ -10,6 +10,7 @@ import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.cli.main import main
 from tests.support.alignment import (
+    ALONE_OR_NOT,
     PLAIN_SGD,
     QUESTIONS,
     assert_same_gradients,
@@ -58,8 +59,9 @@ def test_losses_and_gradients_match_trl(flags, tmp_path, objective, loss):
     assert_same_gradients(ours.gradients, open_checkpoint(folder).architecture, theirs.model, rel=3e-4)
 
 
+@pytest.mark.parametrize(("processes", "layouts"), ALONE_OR_NOT)
 @pytest.mark.parametrize("objective", ["orpo", "simpo"])
-def test_orpo_and_simpo_match_their_papers(flags, objective):
+def test_orpo_and_simpo_match_their_papers(flags, objective, processes, layouts):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model, tokenizer = (kind.from_pretrained(flags["hf_model"]) for kind in (AutoModelForCausalLM, AutoTokenizer))
@@ -77,10 +79,11 @@ def test_orpo_and_simpo_match_their_papers(flags, objective):
         losses = -torch.sigmoid(0.7 * (good / bad).log() - 0.3).log()
     losses.mean().backward()
     settings = {f"{objective}_beta": 0.7} | ({"simpo_gamma": 0.3} if objective == "simpo" else {})
-    ours = run(flags | PLAIN_SGD | settings | {"objective": objective, "train_iters": 1, "micro_batch_size": 3})
-    assert ours.column("loss") == pytest.approx([losses.mean().item()], rel=1e-5)
-    assert ours.column("accuracy") == pytest.approx([(good > bad).float().mean().item()])
-    assert_same_gradients(ours.gradients, open_checkpoint(flags["hf_model"]).architecture, model)
+    config = flags | PLAIN_SGD | settings | {"objective": objective, "train_iters": 1}
+    for ours in run_all(processes, [config | layout for layout in layouts]):
+        assert ours.column("loss") == pytest.approx([losses.mean().item()], rel=1e-5)
+        assert ours.column("accuracy") == pytest.approx([(good > bad).float().mean().item()])
+        assert_same_gradients(ours.gradients, open_checkpoint(flags["hf_model"]).architecture, model)
 
 
 def test_label_smoothing_mixes_in_the_loss_of_the_swapped_pair(flags, tmp_path):
