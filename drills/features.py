@@ -1,6 +1,7 @@
 """All features together: random runs, stopped under one layout and resumed under another, against one process."""
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -14,6 +15,7 @@ import pytest
 
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.config.experts import LOSSES
+from drills.additions import assert_same_terms, draw_additions, draw_teachers_layout
 from tests.support.models import DECODERS, MODELS, save_tiny_model
 from tests.support.runs import Run, assert_identical, assert_same_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
@@ -33,6 +35,7 @@ DECODER_TASKS = {
     "dpo": ("preferences", {"objective": "dpo"}),
     "orpo": ("preferences", {"objective": "orpo"}),
     "simpo": ("preferences", {"objective": "simpo"}),
+    "kto": ("verdicts", {"objective": "kto"}),
 }
 ENCODER_TASKS = {
     "masked-lm": ("documents", {"objective": "masked-lm"}),
@@ -51,6 +54,7 @@ def write_data(folder: Path) -> None:
         "pairs": lambda: {"prompt": words(), "completion": words()},
         "preferences": lambda: {"prompt": words(), "chosen": words(), "rejected": "no " + words()},
         "classes": lambda: {"text": words(), "label": draw.randrange(3)},
+        "verdicts": lambda: {"prompt": words(), "completion": words(), "label": draw.random() < 0.5},
     }
     for name, make in makers.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(make()) + "\n" for _ in range(40)))
@@ -156,6 +160,10 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
             config |= {"moe_use_upcycling": True, "num_experts": 4, "moe_upcycling_granularity": draw.choice([1, 2])}
     # Drawn apart, so that a seed keeps the rest of its run.
     config |= draw_tuning(random.Random(f"tuning {seed}"), folder / f"{data}.jsonl")
+    more, model_of = random.Random(f"additions {seed}"), functools.partial(model_folder, folder)
+    config |= draw_additions(more, config, folder, model_of, family in DECODERS)
+    if "teacher_model" in config and not (bitwise or "fp8" in config):
+        first, second = first | draw_teachers_layout(more, before), second | draw_teachers_layout(more, after)
     kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
     experts = huggingface_assets(str(config["hf_model"]))[0].experts
     if experts or "num_experts" in config:
@@ -177,6 +185,7 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
             # --bitwise cuts a batch into other micro-batches, and FP8's scales follow those.
             expected = exact if bitwise and "fp8" in config else run(config)
             assert_same_steps(steps + resumed.steps, expected.steps)
+            assert_same_terms(steps + resumed.steps, expected.steps)
             assert_same_tuning(steps + resumed.steps, tensors, expected)
         except Exception as error:
             error.add_note(f"seed {seed}: {config}\nuntil step {stop} on {before}: {first}\nthen on {after}: {second}")
