@@ -9,7 +9,7 @@ from anyshard.checkpoint.quantized_base import as_computed, turned
 from anyshard.checkpoint.stored import Checkpoint, Piece
 from anyshard.config.lora import Adapter
 from anyshard.layout.boxes import Box
-from anyshard.model.hosted.adapters import sites_of
+from anyshard.model.hosted.probes.matrices import sites_of
 from anyshard.model.tensors import EMBEDDING
 from anyshard.model.token_rows import rows_name
 

@@ -2,8 +2,7 @@
 
 from anyshard.checkpoint.assets import tokenizer_and_assets
 from anyshard.checkpoint.ema import averaged_weights
-from anyshard.checkpoint.formats import open_checkpoint
-from anyshard.checkpoint.huggingface.read import open_huggingface
+from anyshard.checkpoint.formats import open_checkpoint, open_hf_model
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.generate import GeneratorConfig
@@ -19,9 +18,11 @@ def open_model(config: GeneratorConfig) -> tuple[Checkpoint, Architecture, Token
     if flags.load and not path_of(flags.load).exists():
         raise InputError(f"--load {flags.load} does not exist; check the path. For a model's name, use --hf-model.")
     if flags.load:
-        checkpoint = open_checkpoint(flags.load, flags.ckpt_step, implementation=flags.implementation)
+        checkpoint = open_checkpoint(
+            flags.load, flags.ckpt_step, implementation=flags.implementation, base=flags.hf_model
+        )
     else:
-        checkpoint = open_huggingface(flags.hf_model or "", implementation=flags.implementation)
+        checkpoint = open_hf_model(flags.hf_model or "", implementation=flags.implementation)
     checkpoint = averaged_weights(checkpoint) if flags.use_ema else checkpoint
     checkpoint.check_understood(flags.ignore_checkpoint_args)
     rows = checkpoint.transformer.vocab_size

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from anyshard.config.architecture import Architecture
 from anyshard.layout.specs import INPUT, OUTPUT, Dim, TensorSpec
+from anyshard.model.hosted.adapters import with_adapters
 from anyshard.model.hosted.anatomy import HEAD_BIAS, anatomy_of
 from anyshard.model.hosted.tensors import class_tensors, places_of
 from anyshard.model.lora import frozen_under_lora
@@ -108,7 +109,9 @@ def _hosted_tensors(a: Architecture) -> dict[str, TensorSpec]:
         last = [_embedding(a, table), *_token_rows(a, table)]
     if a.lm_head and HEAD_BIAS in weights:
         last.append(TensorSpec(HEAD_BIAS, (vocabulary_dim(a),), "bias", "zeros"))
-    placed = [replace(spec, used_in=places_of(a.hosted, EMBEDDING)) for spec in first] + class_tensors(a)
+    placed = [replace(spec, used_in=places_of(a.hosted, EMBEDDING)) for spec in first] + with_adapters(
+        a, class_tensors(a)
+    )
     placed = frozen_under_lora(a, placed + [replace(spec, used_in=(OUTPUT,)) for spec in last])
     specs: dict[str, TensorSpec] = {}
     for spec in placed + [replace(spec, used_in=(OUTPUT,)) for spec in _score_tensors(a)]:

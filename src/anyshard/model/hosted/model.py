@@ -112,6 +112,9 @@ class HostedModel(Transformer):
         check_flags(self.architecture, self.seq_length, config)
 
     def layout(self, config: ParallelConfig, ranks: int) -> Layout:
+        if config.tp > 1 and (lora := self.architecture.lora) and lora.base_bits:
+            # A split might cut the blocks that share a scale, and so change the weights.
+            raise InputError(f"--tp cannot split {kind_of(self.hosted)} under --lora-base-bits; use --fsdp or --pp.")
         check_layout(self.hosted, self.seq_length, config, self.largest_tp)
         layout = super().layout(config, ranks)
         ClassSplit(self.architecture, self.seq_length, layout.tp).check()

@@ -13,6 +13,7 @@ from anyshard.model.builder import StageBuilder
 from anyshard.model.context_parallel import TokenShare
 from anyshard.model.embedding import Words
 from anyshard.model.heads import Heads, Output
+from anyshard.model.hosted.adapted import adapt
 from anyshard.model.hosted.anatomy import EMBEDDING, HEAD, HEAD_BIAS
 from anyshard.model.hosted.attention import register
 from anyshard.model.hosted.layers import swap_embedding, swap_linear
@@ -104,6 +105,7 @@ class HostedStages(StagedModel):
         if name != EMBEDDING and param.dtype != torch.uint8:
             param.dtype = None if dtype == self.weight_dtype else dtype
         self._split.repack(name, param, builder)
+        adapt(self.runner, builder, name, swapped=anatomy.linears.get(linear) in self._swapped)
         self._weights[name] = param.parameter
 
     def _first_head(self, heads: int) -> int:

@@ -50,8 +50,13 @@ def read_contents(folder: AnyPath, names: Names) -> Contents:
     if file is None:
         raise InputError(f"{folder} has no {' or '.join(WEIGHT_FILES)}; save the adapters with save_pretrained.")
     contents, halves, foreign = Contents(file), dict[tuple[str, bool], dict[str, Stored]](), {}
+    idle = set[str]()
     for key, tensor in tensors_in(file):
         name = key.removeprefix(PREFIX)
+        if _HALF.fullmatch(name) and len(tensor.shape) == 2 and 0 in tensor.shape:
+            # Some layers have no channels, such as the shared experts of a model without any.
+            idle.add(name.partition(".lora_")[0])
+            continue
         if not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1 or 0 in tensor.shape:
             raise InputError(f"{file}: {key} is empty or quantised ({tensor.dtype}); save it in 16 or 32 bits.")
         if half := _HALF.fullmatch(name):
@@ -64,6 +69,8 @@ def read_contents(folder: AnyPath, names: Names) -> Contents:
             name = _WRAPPERS.sub("", name)
             contents.whole[names.own(name) or name] = name, tensor
     for (wrapped, of_table), pair in halves.items():
+        if wrapped in idle:
+            continue
         if len(pair) < 2 or any(len(half.shape) != 2 for half in pair.values()):
             raise DamagedCheckpointError(f"{file} needs two matrices for {wrapped}, lora_A and lora_B; save it again.")
         written = _WRAPPERS.sub("", wrapped)

@@ -22,8 +22,8 @@ from anyshard.config.architecture import Architecture
 from anyshard.config.lora import Lora
 from anyshard.config.lora_flags import all_targets
 from anyshard.layout.boxes import Box
-from anyshard.model.hosted.adapters import sites_of
 from anyshard.model.hosted.anatomy import anatomy_of
+from anyshard.model.hosted.probes.matrices import sites_of
 from anyshard.model.tensors import model_tensors
 
 PREFIX = "base_model.model."
