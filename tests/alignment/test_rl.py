@@ -106,7 +106,7 @@ def test_the_trainer_scores_tokens_as_they_were_drawn_while_the_policy_moves(alo
 def test_the_gap_shows_a_generator_that_was_not_synced(flags):
     with anyshard.RlTrainer(flags) as trainer:
         trainer.step()
-        trainer._recipe._supply._sync.run = lambda: None
+        trainer._recipe._supply._queue.sync = lambda slot: None
         assert trainer.step()["logprob_gap"] > 1e-2
 
 

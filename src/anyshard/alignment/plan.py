@@ -118,10 +118,14 @@ def _check_roles(config: RlConfig, world_size: int) -> None:
     for role in ROLES:
         if (sizes := config.layouts.sizes(role)) and not has[role]:
             raise InputError(f"this run has no {role} model; drop --{role}-tp and --{role}-pp.")
-        if sizes and world_size % (sizes[0] * sizes[1]):
+        if sizes and (apart := config.ranks_apart(role)) and apart % (sizes[0] * sizes[1]):
             raise InputError(
-                f"--{role}-tp {sizes[0]} x --{role}-pp {sizes[1]} does not divide the job's {world_size} processes; "
-                "change them, or --nproc-per-node."
+                f"--{role}-tp {sizes[0]} x --{role}-pp {sizes[1]} does not divide --rollout-ranks {apart}; change them."
+            )
+        if sizes and not config.ranks_apart(role) and world_size % (sizes[0] * sizes[1]):
+            raise InputError(
+                f"--{role}-tp {sizes[0]} x --{role}-pp {sizes[1]} does not divide the job's {world_size} processes"
+                f"{' that train' if config.placement.rollout_ranks else ''}; change them, or --nproc-per-node."
             )
     defaults = flatten(ValueConfig())
     if not has["value"] and (given := [n for n, value in flatten(config.value).items() if value != defaults[n]]):
@@ -131,7 +135,7 @@ def _check_roles(config: RlConfig, world_size: int) -> None:
 def _check_layout(config: RlConfig, role: str, architecture: Architecture, plan: RunPlan, hardware: Hardware) -> None:
     try:
         model = model_kind(architecture)(architecture, plan.model.seq_length or 1)
-        model.layout(config.parallel_of(role), hardware.world_size)
+        model.layout(config.parallel_of(role), config.ranks_apart(role) or hardware.world_size)
     except InputError as error:
         raise InputError(f"for the {role}, whose layout --{role}-tp and --{role}-pp set: {error}") from None
 

@@ -9,8 +9,10 @@ from anyshard.config.alignment import LearningConfig, RlConfig, RoleLayouts, Rol
 from anyshard.config.data import PATH_FLAGS, SOURCE_FLAGS, DataConfig
 from anyshard.config.environment import Seat, seat_from_environment
 from anyshard.config.environments import EnvironmentConfig
+from anyshard.config.parallel import UNSPLIT
+from anyshard.config.placement import PlacementConfig
 from anyshard.config.train import TrainConfig
-from anyshard.launch.local import local_processes, on_all_ranks
+from anyshard.launch.local import on_all_ranks
 
 _OF_PROMPTS = {*PATH_FLAGS, *SOURCE_FLAGS, "split", "seq_length", "source_flags"} - {
     *("text_key", "second_input_key", "choices_key", "chosen_key", "rejected_key", "split_turns")
@@ -18,7 +20,7 @@ _OF_PROMPTS = {*PATH_FLAGS, *SOURCE_FLAGS, "split", "seq_length", "source_flags"
 _REFUSED = {"attention_dropout", "hidden_dropout", "lora_dropout"}
 USAGE = Usage(
     "rl --algorithm ppo|grpo|online-dpo [--config FILE] FLAGS",
-    (LearningConfig, RolloutConfig, EnvironmentConfig, ValueConfig, RoleLayouts),
+    (LearningConfig, RolloutConfig, EnvironmentConfig, PlacementConfig, ValueConfig, RoleLayouts),
     borrowed=names_of(TrainConfig) - names_of(DataConfig) - _REFUSED | _OF_PROMPTS,
 )
 
@@ -30,18 +32,23 @@ def run(argv: list[str]) -> int:
     config.check()
     USAGE.warn_of_idle_flags(argv)
     processes = config.parallel.nproc_per_node or config.fewest_processes
-    parallel = dataclasses.replace(config.parallel, nproc_per_node=processes)
+    seat = seat_from_environment(os.environ)
+    # An elastic job fits the layout to its ranks first.
+    if config.run.dry_run or not seat:
+        config.check_ranks(seat.size if seat else processes)
     if config.run.dry_run:
-        from anyshard.alignment.plan import plan_rl
+        from anyshard.alignment.supply.planning import plan_placed
         from anyshard.alignment.user_files import check_user_files
         from anyshard.training.dry_run import dry_run
 
-        size = local_processes(parallel)
-        if (seat := seat_from_environment(os.environ) or Seat(0, size, 0, size)).rank == 0:
+        seat = seat or Seat(0, processes, 0, processes)
+        if seat.rank == 0:
             check_user_files(config)
-            sys.stdout.write(dry_run(config, seat, plan_rl))
+            sys.stdout.write(
+                dry_run(config, seat._replace(size=seat.size - config.placement.rollout_ranks), plan_placed)
+            )
     else:
-        on_all_ranks(rl_on_rank, parallel, config)
+        on_all_ranks(rl_on_rank, dataclasses.replace(config.parallel, **UNSPLIT, nproc_per_node=processes), config)
     return 0
 
 

@@ -159,6 +159,8 @@ class RlConfig(TrainConfig):
             raise InputError("--bitwise does not cover rl, whose batches of rollouts follow the replicas; drop it.")
         if self.policy_loss.overlong_buffer > self.rollout.new_tokens:
             raise InputError(f"--overlong-buffer is longer than a reply's {self.rollout.new_tokens} tokens; lower it.")
+        if not self.rollout.rollout_lag:
+            self.placement.check_without_lag()
         self.preference.check_used(("dpo_", "reference_"), "anyshard rl")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")
@@ -191,6 +193,16 @@ class RlConfig(TrainConfig):
     @property
     def distills(self) -> bool:
         return self.distillation.teacher_model is not None
+
+    def check_ranks(self, job: int) -> None:
+        """Raise InputError unless --rollout-ranks leaves the policy a fitting number of the job's processes."""
+        apart, parallel = self.placement.rollout_ranks, self.parallel
+        if apart and (job <= apart or (job - apart) % parallel.ranks_per_copy):
+            raise InputError(
+                f"--rollout-ranks {apart} leaves {max(job - apart, 0)} of the job's {job} processes to train, where "
+                f"--tp {parallel.tp} x --pp {parallel.pp} needs a multiple of {parallel.ranks_per_copy}. Change them, "
+                f"or start {self.fewest_processes} processes, with --nproc-per-node, anyshard.spawn or torchrun."
+            )
 
     def ranks_apart(self, role: str) -> int:
         """Return the role's ranks if they are not the policy's, and else 0."""

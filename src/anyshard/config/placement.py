@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from anyshard.config.fields import Section, flag
+from anyshard.config.fields import Section, dashed, flag
+from anyshard.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,8 @@ class PlacementConfig(Section):
     rollout_grace_seconds: float = flag(
         20.0, "How long a stop signal waits for the rollouts of --rollout-lag, so that they are saved.", low=0
     )
+
+    def check_without_lag(self) -> None:
+        for name in ("generator_copies", "rollout_grace_seconds"):
+            if getattr(self, name) != getattr(PlacementConfig, name):
+                raise InputError(f"{dashed(name)} has no meaning without --rollout-lag; give that, or drop it.")

@@ -23,14 +23,17 @@ class _Overdue(BaseException):
 
 
 class Watchdog:
-    def __init__(self, timeout_seconds: float, signalled_at: Callable[[], float]) -> None:
+    def __init__(self, timeout_seconds: float, signalled_at: Callable[[], float], grace: float | None = None) -> None:
         """signalled_at: gives the monotonic time of the first stop signal, or infinity."""
         # The other ranks wait for the whole timeout, and must still be there to save.
         self.limit, self._signalled_at = max(0.8 * timeout_seconds, timeout_seconds - 30), signalled_at
+        self._grace = grace
 
     def stops(self, started: float) -> bool:
         """Whether code that started at this monotonic time has held up a stop for too long."""
-        return time.monotonic() > max(self._signalled_at(), started) + _GRACE_SECONDS
+        return time.monotonic() > max(self._signalled_at(), started) + (
+            _GRACE_SECONDS if self._grace is None else self._grace
+        )
 
     def run(self, name: str, code: Callable[[], T], limited: bool = True) -> T:
         """Return `code()`. Unless `limited`, it may take any time until a stop signal comes."""
