@@ -24,11 +24,16 @@ from anyshard.config.architecture import Architecture, Lora, pattern_of
 from anyshard.config.layers import Delta, Experts, Latent
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.microbatch import VISIBLE_UNTIL
+from anyshard.kernels.decoding_trials import DECODING_TRIALS
+from anyshard.kernels.demands import Demands
 from anyshard.kernels.divergence import Shaping
 from anyshard.kernels.reference import ACTIVATIONS
 from anyshard.kernels.sequences import Sequences
+from anyshard.kernels.trials import Inputs
 from anyshard.kernels.triton.delta import delta_rule
 from anyshard.kernels.triton.divergence import Divergence
+from anyshard.kernels.triton.drawing import draw
+from anyshard.kernels.triton.paged_attention import paged_attention
 from anyshard.kernels.triton.softmax import Softmax
 from benchmarks.meta_step import meta_batch, meta_engine, step, training
 
@@ -107,7 +112,7 @@ class _AbsentCard:
         return None
 
 
-def compile_for(capability: int, everything: bool, delta: bool = False) -> list[dict[str, Any]]:
+def compile_for(capability: int, everything: bool, delta: bool = False, decoding: bool = False) -> list[dict[str, Any]]:
     """Return a record for each kernel that was built."""
     triton.runtime.driver.set_active(_AbsentCard(capability))
     built, launch = dict[str, Any](), JITFunction.run
@@ -117,14 +122,16 @@ def compile_for(capability: int, everything: bool, delta: bool = False) -> list[
         built[compiled.hash] = compiled
 
     with mock.patch.object(JITFunction, "run", build):
-        for run in runs(everything, delta):
+        if decoding:
+            _decode(everything)
+        for run in () if decoding else runs(everything, delta):
             demands = training(run.architecture, run.dtype, 512, run.fp8, trees=run.trees)
             engine = meta_engine(demands, ParallelConfig(kernels=run.kernels), divmod(capability, 10))
             extras = {VISIBLE_UNTIL: np.ones(509, dtype=int)} if run.trees else {}
             step(engine, [meta_batch(2, [200, 309], **extras)])
             if run.architecture.delta:
                 _generate(run.architecture.delta, run.dtype)
-        if not delta:
+        if not (delta or decoding):
             _other_losses()
     return [_describe(compiled, capability) for compiled in built.values()]
 
@@ -146,6 +153,23 @@ def _generate(shape: Delta, dtype: torch.dtype) -> None:
         qkv, states = torch.empty(tokens, sum(shape.widths), dtype=dtype, device=device), (1, *shape.state)
         gates = torch.empty(tokens, shape.value_heads, device=device)
         delta_rule(qkv, gates, gates, Sequences([tokens], device), shape, torch.empty(states, device=device))
+
+
+def _decode(everything: bool) -> None:
+    """Launch paged attention and sampling as a generator does: on prompts, on a few rows, and on many."""
+    replace, device = dataclasses.replace, torch.device("meta")
+    models = [Run(_QWEN), Run(_DEEPSEEK), Run(replace(_GPT2, sinks="learned", score_cap=50.0), torch.float16)]
+    if everything:
+        models += [Run(model, torch.float32) for model in (_QWEN, _DEEPSEEK, _AWKWARD)]
+        models += [Run(replace(_QWEN, head_dim=dim)) for dim in (64, 80, 256)]
+        models.append(Run(replace(_QWEN, num_heads=71, num_kv_heads=1, head_dim=64)))
+    for run in models:
+        inputs = Inputs(Demands(run.architecture, run.dtype), device, twin=False)
+        DECODING_TRIALS["paged_attention"](paged_attention, inputs)
+        with mock.patch("anyshard.kernels.triton.paged_attention._PROGRAMS_WANTED", 1):
+            DECODING_TRIALS["paged_attention"](paged_attention, inputs)
+        DECODING_TRIALS["draw"](draw, inputs)
+    draw(torch.empty(2, 128256, device=device), torch.empty(2, dtype=torch.int32, device=device), 1.0, 0, 1.0)
 
 
 def _describe(compiled: Any, capability: int) -> dict[str, Any]:
@@ -171,9 +195,10 @@ def main() -> int:
     parser.add_argument("cards", nargs="+", type=int, choices=SHARED_KIB, help="Compute capabilities.")
     parser.add_argument("--all", action="store_true", help="Also float32, trees, LoRA, more widths and activations.")
     parser.add_argument("--delta", action="store_true", help="Those of gated-delta layers, in place of the others.")
+    parser.add_argument("--decoding", action="store_true", help="Those of generation, in place of the others.")
     options, fits = parser.parse_args(), True
     for card in options.cards:
-        for record in compile_for(card, options.all, options.delta):
+        for record in compile_for(card, options.all, options.delta, options.decoding):
             print(json.dumps(record), flush=True)
             fits &= record["fits"]
     return not fits

@@ -6,7 +6,7 @@ import torch
 import anyshard
 from anyshard import Generator, InputError, Request, Sampling
 from anyshard.errors import TrainingError
-from anyshard.inference import cache, generator
+from anyshard.inference import decoding, gathering, generator
 from anyshard.kernels.eager.products import can_pack
 from anyshard.model.embedding import Embedding
 from tests.support.generation import REQUESTS, assert_greedy, assert_scored_alike
@@ -34,10 +34,9 @@ def test_greedy_tokens_and_log_probs_are_those_of_transformers(models, name, mon
     with Generator.from_flags({"hf_model": folder}) as roomy:
         assert_greedy(model, REQUESTS, roomy.generate(REQUESTS, GREEDY))
     # Prompts in several parts, rows that wait and move, a cache that grows, and attention in several runs.
-    monkeypatch.setitem(generator._PROMPT_TOKENS_PER_PASS, "cpu", 6)
-    monkeypatch.setitem(cache._CALL_COST, "cpu", 5)
-    monkeypatch.setattr(cache, "_GROWTH", 1)
-    monkeypatch.setattr(cache, "_MOST_QUERIES_WITH_BIAS", 2)
+    monkeypatch.setitem(decoding._PROMPT_TOKENS_PER_PASS, "cpu", 6)
+    monkeypatch.setitem(gathering._CALL_COST, "cpu", 5)
+    monkeypatch.setattr(gathering, "_MOST_QUERIES_WITH_BIAS", 2)
     monkeypatch.setattr(generator, "_PASSES_WORTH_PACKING", 10**9)
     with Generator.from_flags({"hf_model": folder, "max_batch_size": 3}) as cramped:
         assert_greedy(model, REQUESTS, cramped.generate(REQUESTS, GREEDY))

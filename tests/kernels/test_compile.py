@@ -24,10 +24,16 @@ def compile_kernels(*arguments, cache):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def launched_kernels(delta=False):
+def group_of(path):
+    return {"delta": "delta", "convolution": "delta", "paged": "decoding", "drawing": "decoding"}.get(
+        path.stem.partition("_")[0]
+    )
+
+
+def launched_kernels(group=None):
     """The functions under @triton.jit that some code launches, read from the source."""
     paths = (ROOT / "src/anyshard/kernels/triton").glob("*.py")
-    source = "".join(path.read_text() for path in paths if path.stem.startswith(("delta", "convolution")) == delta)
+    source = "".join(path.read_text() for path in paths if group_of(path) == group)
     names = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)
     return {name for name in names if re.search(rf"\b{name}\[|_launch\((kernels\.)?{name},", source)}
 
@@ -50,7 +56,15 @@ def test_so_does_every_variant(card, tmp_path):
 @pytest.mark.parametrize("words", ["90", "--all 80 89 90 100 120"])
 def test_so_do_those_of_gated_delta_layers(words, tmp_path):
     records = compile_kernels("--delta", *words.split(), cache=tmp_path)
-    assert {record["kernel"] for record in records} >= launched_kernels(delta=True) > {"delta_step"}
+    assert {record["kernel"] for record in records} >= launched_kernels("delta") > {"delta_step"}
+    assert [r for r in records if not r["fits"] or (words == "90" and r["spilled_bytes"] > 256)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["90", "--all 80 89 90 100 120"])
+def test_so_do_those_of_generation(words, tmp_path):
+    records = compile_kernels("--decoding", *words.split(), cache=tmp_path)
+    assert {record["kernel"] for record in records} == launched_kernels("decoding") > {"attend_to_pages"}
     assert [r for r in records if not r["fits"] or (words == "90" and r["spilled_bytes"] > 256)] == []
 
 

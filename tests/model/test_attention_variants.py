@@ -218,18 +218,18 @@ def test_generation_keeps_only_the_latents_and_merges_adapters(tmp_path, monkeyp
         )
         == 0
     )
-    shapes, of_layer, found = set(), KeyValueCache.of_layer, []
+    shapes, tensor, found = set(), KeyValueCache.tensor, []
 
     def watched(*arguments):
-        shapes.add((stored := of_layer(*arguments))[:, 0, :, 0].shape)
+        shapes.add((arguments[1], *(stored := tensor(*arguments)).shape[1:]))
         return stored
 
-    monkeypatch.setattr(KeyValueCache, "of_layer", watched)
+    monkeypatch.setattr(KeyValueCache, "tensor", watched)
     for name in ("run", "merged"):
         with anyshard.Generator.from_flags({"load": tmp_path / name, **TOKENIZER}) as generator:
             completions = generator.generate(REQUESTS[:2], anyshard.Sampling(temperature=0))
         found.append([value for completion in completions for value in completion.log_probs])
-    assert found[0] == pytest.approx(found[1], abs=1e-4) and shapes == {(1, 1, 7 + 4)}
+    assert found[0] == pytest.approx(found[1], abs=1e-4) and shapes == {("latents", 1, 7 + 4)}
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from anyshard.cli.main import main
 from anyshard.config.layers import Delta
 from anyshard.config.train import TrainConfig
 from anyshard.cost.machine import Speeds
-from anyshard.inference import generator, recurrent
+from anyshard.inference import decoding, recurrent
 from anyshard.layout.grid import Layout
 from anyshard.model.embedding import Embedding
 from anyshard.model.sublayers.delta import GatedDelta
@@ -101,7 +101,7 @@ def test_each_example_of_a_packed_row_is_scored_as_transformers_scores_it_alone(
 
 def test_rows_that_wait_move_and_come_in_parts_keep_their_states(saved, monkeypatch):
     model, folder = saved
-    monkeypatch.setitem(generator._PROMPT_TOKENS_PER_PASS, "cpu", 6)
+    monkeypatch.setitem(decoding._PROMPT_TOKENS_PER_PASS, "cpu", 6)
     requests = [*REQUESTS, *(Request([5, 9, 3], 0, limit) for limit in (2, 3, 2))]
     with Generator.from_flags({"hf_model": folder, "max_batch_size": 3}) as cramped:
         assert_greedy(model, requests, cramped.generate(requests, GREEDY))
@@ -119,7 +119,7 @@ def test_one_prompt_is_computed_once_and_the_cache_is_as_large_as_counted(saved,
     with Generator.from_flags({"hf_model": saved[1], "max_batch_size": 2}) as own:
         own.generate([Request(range(30), 0, limit) for limit in (2, 9, 2, 2)], GREEDY)
         assert sum(fed) == 29 + 2 + 9 + 2 + 2
-        assert held == {3 * GatedDelta.cache_per_row(own.architecture, 0, Layout(), 4)}
+        assert held == {2 * GatedDelta.cache_per_row(own.architecture, 0, Layout(), 4)}
 
 
 @SLOW

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from anyshard import Generator, Sampling
 from anyshard.alignment.batches import Dealer, Episode
-from anyshard.inference import generator
+from anyshard.inference import decoding
 from tests.alignment.test_batches import replica
 from tests.model.test_families import ONE_STEP, assert_matches_transformers, first_samples
 from tests.support.alignment import save_chat_model, write_records
@@ -40,7 +40,7 @@ def test_short_and_long_rows_train_side_by_side(tmp_path, layout):
 @pytest.mark.parametrize(("slots", "prompt_tokens"), [(8, 100), (3, 4)])
 def test_a_row_that_grows_long_is_computed_again(tmp_path, monkeypatch, slots, prompt_tokens):
     model = save_tiny_model("phi3", tmp_path, original_max_position_embeddings=SHORT)
-    monkeypatch.setitem(generator._PROMPT_TOKENS_PER_PASS, "cpu", prompt_tokens)
+    monkeypatch.setitem(decoding._PROMPT_TOKENS_PER_PASS, "cpu", prompt_tokens)
     # The last begins as the short ones do, and must not share their keys.
     requests = [*REQUESTS, dataclasses.replace(REQUESTS[4], tokens=[*REQUESTS[4].tokens, 4, 4])]
     with Generator.from_flags({"hf_model": tmp_path, "max_batch_size": slots}) as own:

@@ -27,8 +27,8 @@ class BenchmarkConfig(Section):
     )
     lm_eval_tp: int | None = flag(None, "The tensor-parallel size for benchmarks. Default: that of training.", low=1)
     lm_eval_pp: int | None = flag(None, "The pipeline size for benchmarks. Default: that of training.", low=1)
-    lm_eval_cache_gib: float = flag(
-        CapacityConfig.cache_gib, "Generate no more at once than fits a cache of this size.", low=0
+    lm_eval_cache_gib: float | None = flag(
+        CapacityConfig.cache_gib, "The most memory for a rank's cache when generating. Default: as --cache-gib.", low=0
     )
 
     def check(self) -> None:

@@ -38,7 +38,9 @@ class CapacityConfig(Section):
     bf16: bool = flag(False, "Compute in bfloat16.")
     fp16: bool = flag(False, "Compute in float16.")
     max_batch_size: int = flag(128, "Most prompts in one pass; the rest wait their turn.", low=1)
-    cache_gib: float = flag(4.0, "Run no more prompts at once than fit a rank's cache of this size.", low=0)
+    cache_gib: float | None = flag(
+        None, "The most memory for a rank's cache. Default: what is free on a GPU, or a quarter of a host's.", low=0
+    )
 
     def check(self) -> None:
         self.at_most_one("bf16", "fp16")

@@ -37,9 +37,17 @@ def attend_to_latents(query: Tensor, latents: Tensor, up: Tensor, bias: Tensor |
         expanded = (latents[0, 0, :, :rank] @ up.flatten(0, 1).T).unflatten(1, (heads, -1)).transpose(0, 1)[None]
         keys = torch.cat([expanded[..., :plain], latents[..., rank:].expand(-1, heads, -1, -1)], dim=3)
         return attend(query, keys, expanded[..., plain:], bias, layout)
-    # The expansion moves onto the query and the result, and all heads read the latents as their one key and value.
-    absorbed = torch.cat([(query[..., :plain].transpose(0, 1) @ up[:, :plain]).transpose(0, 1), query[..., plain:]], 2)
-    mixed = _by_scores(absorbed, latents, latents[..., :rank], bias, layout, query.shape[2])
+    mixed = _by_scores(absorbed_query(query, up, plain), latents, latents[..., :rank], bias, layout, query.shape[2])
+    return expanded_result(mixed, up, plain)
+
+
+def absorbed_query(query: Tensor, up: Tensor, plain: int) -> Tensor:
+    """-> [tokens, heads, K + R]. With the expansion moved onto it, all heads read the latents as their one key."""
+    return torch.cat([(query[..., :plain].transpose(0, 1) @ up[:, :plain]).transpose(0, 1), query[..., plain:]], 2)
+
+
+def expanded_result(mixed: Tensor, up: Tensor, plain: int) -> Tensor:
+    """mixed: [tokens, heads, K], the latents as an `absorbed_query` has weighed them -> [tokens, heads, W]."""
     return (mixed.transpose(0, 1) @ up[:, plain:].mT).transpose(0, 1)
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
-import itertools
-import math
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -26,11 +26,14 @@ from anyshard.config.parallel import ParallelConfig
 from anyshard.data.text.tokenizer import Tokenizer
 from anyshard.data.text.vocabularies import UnreadableTextError
 from anyshard.errors import InputError, TrainingError
-from anyshard.inference.batching import Decoding
-from anyshard.inference.decoding import Decoder, OnToken
+from anyshard.inference.capacity import Budget
+from anyshard.inference.decoding import Decoder, OnToken, Setup
+from anyshard.inference.graph_check import with_checked_graphs
+from anyshard.inference.graphs import recorder_for
 from anyshard.inference.harness.answers import Answers, usable_length
 from anyshard.inference.harness.tasks import require_harness
 from anyshard.inference.loading import open_model
+from anyshard.inference.replicas import Replica, ReplicatedSession
 from anyshard.inference.requests import (
     Completion,
     Request,
@@ -40,6 +43,7 @@ from anyshard.inference.requests import (
     check_scorable,
     final_lengths,
 )
+from anyshard.inference.rows import Row
 from anyshard.inference.scoring import score_episodes
 from anyshard.inference.session import Session
 from anyshard.inference.stops import Stops
@@ -47,13 +51,11 @@ from anyshard.inference.text import encode_pair
 from anyshard.inference.trees import Episode
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
-from anyshard.layout.deal import deal
 from anyshard.layout.grid import Layout
 from anyshard.model.builder import StageBuilder
 from anyshard.model.expert_linear import ExpertLinear
 from anyshard.model.linear import Linear
 from anyshard.model.stages import TransformerStages
-from anyshard.model.sublayer import sublayers_of
 from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
 from anyshard.state.param import Held
@@ -62,7 +64,6 @@ from anyshard.terminal import warn
 
 __all__ = ["Completion", "Generator", "Request", "Sampling"]
 
-_PROMPT_TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
 _TYPICAL_LENGTH = 256
 _PACKED_SHARE_OF_MEMORY = 0.2
 _PASSES_WORTH_PACKING = 32
@@ -88,7 +89,7 @@ class Generator:
         config: ParallelConfig,
         *,
         max_batch_size: int = CapacityConfig.max_batch_size,
-        cache_gib: float = CapacityConfig.cache_gib,
+        cache_gib: float | None = CapacityConfig.cache_gib,
     ) -> None:
         check_generates(architecture := architecture.trunk)
         self.architecture, self.mesh, self.dtype = architecture, mesh, dtype
@@ -107,7 +108,11 @@ class Generator:
         self._pack_matrix = kernels.pack
         for stage in self._model.stages.values():
             stage.eval()
-        self._whole = False
+        budget = Budget(architecture, mesh.layout, dtype, mesh.device, self._capacity)
+        recorder = recorder_for(mesh, kernels, config)
+        self._setup = Setup(self._model, architecture, mesh, kernels, budget, recorder is not None, recorder)
+        self._sessions: weakref.WeakSet[ReplicatedSession] = weakref.WeakSet()
+        self._whole = self._graphs_checked = False
         self._passes = 0
         """About how many have been asked of the present weights."""
         self.tokenizer: Tokenizer | None = None
@@ -168,6 +173,8 @@ class Generator:
         return generator
 
     def close(self) -> None:
+        # NCCL's groups cannot be destroyed under graphs that use them.
+        self.release()
         self._resources.close()
 
     def __enter__(self) -> Self:
@@ -184,6 +191,7 @@ class Generator:
     def updating(self) -> Iterator[None]:
         """Refuse to generate from now until such a block has ended without an error."""
         self._whole, self._passes = False, 0
+        self.release()
         for param in self._parameters.params:
             param.packed = None
         yield
@@ -201,28 +209,31 @@ class Generator:
 
         on_token(request's index, token) is called as tokens are drawn, on the ranks of the replica that draws them.
         """
-        rows, stops = self.mesh.host.together(lambda: (self._rows(requests, sampling), Stops(sampling, self.tokenizer)))
-        self._check_same_on_all_ranks([sampling, *((row.seed, row.final_length, row.tokens) for row in rows)])
-        ordered = sorted(rows, key=lambda row: row.tokens)
-        for own in deal(len(rows), self.mesh.batch.size, self.mesh.batch.rank, lambda share: [share]):
-            self._decode(ordered[own.start : own.stop], sampling, stops, on_token)
-        completions = []
-        for tokens, log_probs in self._from_all_replicas(rows):
-            if not math.isfinite(log_probs[-1]):
-                raise TrainingError("the model's logits are not finite; check its weights, or use a wider precision.")
-            completions.append(Completion(tokens, log_probs, "stop" if stops.end(tokens, len(tokens)) else "length"))
-        return completions
+
+        def check() -> None:
+            self._check_whole()
+            final_lengths(self.architecture, requests, sampling)
+            Stops(sampling, self.tokenizer)
+
+        self.mesh.host.together(check)
+        with contextlib.closing(self._open(sampling, on_token, keeps=False)) as session:
+            tickets = [session.submit(request) for request in requests]
+            completions = session.finish()
+        return [completions[ticket] for ticket in tickets]
 
     @property
     def ranks(self) -> Group:
+        """The hosts that call it together."""
         return self.mesh.host
 
     def session(self, sampling: Sampling) -> Session:
-        """Return a running batch, which requests join and leave."""
-        return _Batches(self, sampling)
+        """Return a running batch, which requests join and leave. It has a cache of its own until it is closed."""
+        return self._open(sampling, None, keeps=True)
 
     def release(self) -> None:
-        """Give the cache's memory back."""
+        """Give the memory of its sessions' caches back. Their pending requests go on at the next `advance`."""
+        for session in self._sessions:
+            session.release()
 
     def score(self, pairs: Sequence[tuple[Sequence[int], Sequence[int]] | tuple[str, str]]) -> list[Score]:
         """Return the score of each (context, continuation), as ids or as texts, on every rank.
@@ -266,14 +277,6 @@ class Generator:
             check_scorable(self.architecture, episodes[-1].prompt, episodes[-1].completion, f"pair {number}")
         return episodes
 
-    def _rows(self, requests: Sequence[Request], sampling: Sampling) -> list[Decoding]:
-        self._check_whole()
-        lengths = final_lengths(self.architecture, requests, sampling)
-        return [
-            Decoding(index, int(request.seed), list(map(int, request.tokens)), length)
-            for index, (request, length) in enumerate(zip(requests, lengths))
-        ]
-
     def _check_same_on_all_ranks(self, asked: object) -> None:
         """Ranks that were asked different things would wait for each other for ever."""
         if self.mesh.host.size > 1:
@@ -281,15 +284,26 @@ class Generator:
             if self.mesh.host.all_reduce(torch.tensor([own])).item() != own * self.mesh.host.size:
                 raise InputError("the ranks of a generator were given different requests; pass the same on all.")
 
+    def _open(self, sampling: Sampling, on_token: OnToken | None, keeps: bool) -> ReplicatedSession:
+        stops = Stops(sampling, self.tokenizer)
+        replica = functools.partial(self._replica, sampling, stops, on_token, keeps)
+        session = ReplicatedSession(replica, self.mesh, self.architecture, sampling, self._prepare)
+        self._sessions.add(session)
+        return session
+
+    def _replica(self, sampling: Sampling, stops: Stops, on_token: OnToken | None, keeps: bool) -> Replica:
+        return Decoder(self._setup, sampling, stops, on_token, keeps)
+
     @torch.inference_mode()
-    def _decode(self, rows: Sequence[Decoding], sampling: Sampling, stops: Stops, on_token: OnToken | None) -> None:
-        slots, before = self._slots(rows), self._passes
-        new_tokens = [row.final_length - len(row.tokens) for row in rows]
-        self._passes += max(*new_tokens, sum(new_tokens) // slots)
+    def _prepare(self, rows: Sequence[Row]) -> None:
+        """Do what needs the weights. rows: those that are about to join this replica."""
+        self.mesh.host.together(self._check_whole)
+        if self._setup.recorder and not self._graphs_checked:
+            self._setup, self._graphs_checked = with_checked_graphs(self._setup), True
+        before, new_tokens = self._passes, [row.final_length - len(row.tokens) for row in rows]
+        self._passes += max([*new_tokens, sum(new_tokens) // self._capacity.max_batch_size])
         if before < _PASSES_WORTH_PACKING <= self._passes and self._pack_matrix:
             self._pack(self._pack_matrix)
-        prompt_tokens = _PROMPT_TOKENS_PER_PASS[self.mesh.device.type]
-        Decoder(self._model, self.mesh, sampling, stops, on_token).run(rows, slots, prompt_tokens, self.architecture)
 
     def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
@@ -304,57 +318,3 @@ class Generator:
                         module.pack(packed)
                 if stage.heads and stage.heads.vocabulary:
                     stage.heads.vocabulary.weight.packed = packed(stage.heads.vocabulary.weight.parameter)
-
-    def _slots(self, rows: Sequence[Decoding]) -> int:
-        """Return the rows of one batch. The fullest rank decides, so that all agree."""
-        a, layout = self.architecture, self.mesh.layout
-        by_rank, element, longest = [0] * layout.pp, self.dtype.itemsize, max(row.final_length for row in rows)
-        for layer in range(a.num_layers):
-            for kind in sublayers_of(a, layer):
-                growing = (kind.cache_per_position(a, layer, layout) or 0) * element * longest
-                by_rank[layout.stage_of(layer) % layout.pp] += growing + kind.cache_per_row(a, layer, layout, element)
-        # Recurrent states have a spare slot.
-        fitting = int(self._capacity.cache_gib * 2**30) // max(1, *by_rank) // layout.pp - bool(a.delta)
-        return max(1, min(self._capacity.max_batch_size, -(-len(rows) // layout.pp), fitting))
-
-    def _from_all_replicas(self, rows: Sequence[Decoding]) -> Iterator[tuple[list[int], list[float]]]:
-        """Yield each row's new tokens and their log-probabilities. Rows of other replicas have none here."""
-        group, device = self.mesh.batch, self.mesh.device
-        counts = group.all_reduce(torch.tensor([len(row.log_probs) for row in rows], device=device)).tolist()
-        drawn = torch.zeros(2, sum(counts), dtype=torch.float64)
-        for row, count, stop in zip(rows, counts, itertools.accumulate(counts)):
-            if row.log_probs:
-                drawn[:, stop - count : stop] = torch.tensor([row.tokens[-count:], row.log_probs], dtype=torch.float64)
-        if rows:
-            for tokens, log_probs in group.all_reduce(drawn.to(device)).cpu().split(counts, dim=1):
-                yield tokens.long().tolist(), log_probs.tolist()
-
-
-class _Batches:
-    """A session whose every `advance` finishes all that is pending."""
-
-    def __init__(self, generator: Generator, sampling: Sampling) -> None:
-        self._generator, self._sampling, self._tickets = generator, sampling, itertools.count()
-        self._waiting: dict[int, Request] = {}
-
-    @property
-    def pending(self) -> int:
-        return len(self._waiting)
-
-    def submit(self, request: Request) -> int:
-        final_lengths(self._generator.architecture, [request], self._sampling)
-        self._waiting[ticket := next(self._tickets)] = request
-        return ticket
-
-    def advance(self) -> dict[int, Completion]:
-        waiting, self._waiting = self._waiting, {}
-        return dict(zip(waiting, self._generator.generate(list(waiting.values()), self._sampling)))
-
-    def cancel(self, ticket: int) -> None:
-        self._waiting.pop(ticket, None)
-
-    def release(self) -> None:
-        self._generator.release()
-
-    def close(self) -> None:
-        self._waiting.clear()

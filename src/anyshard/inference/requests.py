@@ -86,23 +86,24 @@ def check_generates(architecture: Architecture) -> None:
 
 
 def final_lengths(architecture: Architecture, requests: Sequence[Request], sampling: Sampling) -> list[int]:
-    """Check the requests, and return the most tokens that each may reach, its prompt included."""
-    context, lengths = context_length(architecture), []
-    for number, request in enumerate(requests, 1):
-        prompt = request.tokens
-        new = sampling.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
-        if not len(prompt):
-            raise InputError(f"prompt {number} has no tokens; give it at least one, such as the start token.")
-        if context and len(prompt) >= context:
-            raise InputError(
-                f"prompt {number} has {len(prompt)} tokens, which leaves no room in the model's context of "
-                f"{context}; shorten it."
-            )
-        _check_ids(architecture, prompt, f"prompt {number}")
-        if new < 1:
-            raise InputError(f"prompt {number} asks for {new} new tokens; ask for 1 or more.")
-        lengths.append(min(len(prompt) + new, context or len(prompt) + new))
-    return lengths
+    return [final_length(architecture, request, sampling, number) for number, request in enumerate(requests, 1)]
+
+
+def final_length(architecture: Architecture, request: Request, sampling: Sampling, number: int) -> int:
+    """Check the request of that number, and return the most tokens that it may reach, its prompt included."""
+    context, prompt = context_length(architecture), request.tokens
+    new = sampling.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
+    if not len(prompt):
+        raise InputError(f"prompt {number} has no tokens; give it at least one, such as the start token.")
+    if context and len(prompt) >= context:
+        raise InputError(
+            f"prompt {number} has {len(prompt)} tokens, which leaves no room in the model's context of "
+            f"{context}; shorten it."
+        )
+    _check_ids(architecture, prompt, f"prompt {number}")
+    if new < 1:
+        raise InputError(f"prompt {number} asks for {new} new tokens; ask for 1 or more.")
+    return int(min(len(prompt) + new, context or len(prompt) + new))
 
 
 def context_length(architecture: Architecture) -> int | None:

@@ -12,8 +12,8 @@ from anyshard.config.architecture import Architecture
 from anyshard.data.microbatch import MicroBatch
 from anyshard.errors import TrainingError
 from anyshard.inference.requests import Score
-from anyshard.inference.sampler import likeliest
 from anyshard.inference.trees import TREE_TOKENS, Episode, Tree, can_branch, collate_trees, fill_batches, grow_trees
+from anyshard.kernels.drawing import likeliest
 from anyshard.model.heads import Output
 from anyshard.model.protocol import StagedModel
 from anyshard.pipeline.executor import Executor

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anyshard.data.microbatch import Segments
 from anyshard.kernels import fp8, reference
+from anyshard.kernels.decoding_trials import DECODING_TRIALS
 from anyshard.kernels.demands import Demands
 from anyshard.kernels.interface import (
     AttentionKernel,
@@ -35,7 +36,7 @@ class Checker:
     device: torch.device
 
     def operation(self, name: str, kernel: Any) -> str | None:
-        return self._compare(TRIALS[name], kernel, getattr(reference.REFERENCE, name))
+        return self._compare((TRIALS | DECODING_TRIALS)[name], kernel, getattr(reference.REFERENCE, name))
 
     def attention(self, kernel: AttentionKernel, masks: Sequence[AttentionMask]) -> str | None:
         return self._compare(partial(attention_trial, masks), kernel, reference.attention)

@@ -85,9 +85,11 @@ def _triton_operations() -> dict[str, Any]:
         convolution,
         delta,
         divergence,
+        drawing,
         dropout,
         latent_rotation,
         norm,
+        paged_attention,
         quantized_base,
         rotation,
         shuffling,
@@ -108,6 +110,8 @@ def _triton_operations() -> dict[str, Any]:
         "adamw": adamw.adamw,
         "dequantize": quantized_base.dequantize,
         "shuffling": shuffling.Shuffling(),
+        "paged_attention": paged_attention.paged_attention,
+        "draw": drawing.draw,
     }
 
 

@@ -14,7 +14,7 @@ class Demands:
     """None for a user's own model, which takes only the optimizer's kernel."""
     dtype: torch.dtype
     row_length: int | None = None
-    """None for a generator, which has its own attention and no loss."""
+    """None for a generator, which attends to its cache and has no loss."""
     prefixes: bool = False
     trees: bool = False
     strips: bool = False
@@ -37,6 +37,8 @@ class Demands:
                 names += ["grouped", "shuffling"]
         if a and a.delta:
             names += ["convolve", "delta_rule", "gated_norm"]
+        if a and self.row_length is None:
+            names += ["paged_attention", "draw"]
         if a and self.row_length:
             names.append("softmax")
             if a.hidden_dropout or a.embedding_dropout or (a.lora and a.lora.dropout):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard.config.layers import Delta
-from anyshard.kernels import quantized_base
+from anyshard.kernels import drawing, paging, quantized_base
 from anyshard.kernels.divergence import PlainDivergence, Shaping
 from anyshard.kernels.fp8 import Fp8, Quantized
 from anyshard.kernels.logit_blocks import LogitBlocks
@@ -229,6 +229,10 @@ class Kernels:
     """The codes of a frozen matrix, their bits, and the width and type of the result; see `quantized_base.py`."""
     divergence: Callable[[Tensor, Tensor, tuple[Shaping, Shaping], float], Divergence] = PlainDivergence
     """A student's and a teacher's logits: [n, rows], which it may overwrite, their shapings, and `Target.beta`."""
+    paged_attention: paging.PagedAttention = field(default=paging.paged_attention, kw_only=True)
+    """See `paging.py`. Unless it is Triton's, a generator gathers just the blocks that its rows have."""
+    draw: drawing.Draw = field(default=drawing.draw, kw_only=True)
+    """Logits, keys, the temperature, top-k and top-p -> tokens and their log-probabilities; see `drawing.py`."""
     fp8: Fp8 | None = None
     grouped_fp8: GroupedFp8 | None = None
     """Given with `fp8`, whose settings it follows."""
@@ -270,6 +274,8 @@ TITLES = {
     "gated_norm": "gated norms",
     "adamw": "AdamW",
     "dequantize": "the quantised base",
+    "paged_attention": "paged attention",
+    "draw": "sampling",
     "grouped": "expert products",
     "shuffling": "permutation",
     "fp8": "FP8 products",

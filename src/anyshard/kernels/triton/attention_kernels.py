@@ -30,7 +30,7 @@ def _from(base, first, stride):
 
 
 @inlined
-def _rows(base, token, stride, DIM: tl.constexpr, CHANNELS: tl.constexpr):
+def load_rows(base, token, stride, DIM: tl.constexpr, CHANNELS: tl.constexpr):
     channel = tl.arange(0, CHANNELS)[None, :]
     pointers = base + token.to(tl.int64)[:, None] * stride + channel
     if DIM == CHANNELS:  # noqa: SIM108
@@ -47,13 +47,13 @@ def _store_rows(base, token, values, tokens, STRIDE: tl.constexpr, DIM: tl.const
 
 
 @inlined
-def _parts(base, token, stride, DIM: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr):
+def load_parts(base, token, stride, DIM: tl.constexpr, CHANNELS: tl.constexpr, TAIL: tl.constexpr):
     """Return rows of queries or keys, and their tail. Without one, the second result is not to be used."""
     if TAIL:
-        rows = _rows(base, token, stride, CHANNELS, CHANNELS)
-        tail = _rows(base + CHANNELS, token, stride, DIM - CHANNELS, TAIL)
+        rows = load_rows(base, token, stride, CHANNELS, CHANNELS)
+        tail = load_rows(base + CHANNELS, token, stride, DIM - CHANNELS, TAIL)
     else:
-        rows = _rows(base, token, stride, DIM, CHANNELS)
+        rows = load_rows(base, token, stride, DIM, CHANNELS)
         tail = rows
     return rows, tail
 
@@ -107,7 +107,7 @@ def _block(step, first, clear_from, clear, tokens, BLOCK: tl.constexpr, MASKED: 
 
 
 @inlined
-def _products(a, a_tail, b, b_tail, cap, SCALE: tl.constexpr, TAIL: tl.constexpr):
+def scaled_products(a, a_tail, b, b_tail, cap, SCALE: tl.constexpr, TAIL: tl.constexpr):
     """Return a @ b.T, scaled and capped, and the cap's derivative there, which is not to be used without one."""
     products = dot(a, tl.trans(b), None)
     if TAIL:
@@ -163,7 +163,7 @@ def attention_forward(
     i, of_head = tl.minimum(own, query_stop - 1), head.to(tl.int64) * tokens
     low, high = _keys_of(i, spans, depths, window, CAUSAL)
     first, clear_from, clear, masked = _walk(low, high, depths, BLOCK)
-    q, q_tail = _parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
+    q, q_tail = load_parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
     key, value = key + head // GROUP * DIM, value + head // GROUP * WIDTH
     # A finite start keeps NaN out of a query that sees nothing in the first blocks.
     peak, total = tl.full([TILE], -1e30, tl.float32), tl.full([TILE], 0, tl.float32)
@@ -174,8 +174,8 @@ def attention_forward(
         for step in steps(masked if MASKED else clear):
             places, j = _block(step, first, clear_from, clear, key_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
-            k, k_tail = _parts(key, j, key_stride, DIM, CHANNELS, TAIL)
-            scores, _ = _products(q, q_tail, k, k_tail, cap, SCALE, TAIL)
+            k, k_tail = load_parts(key, j, key_stride, DIM, CHANNELS, TAIL)
+            scores, _ = scaled_products(q, q_tail, k, k_tail, cap, SCALE, TAIL)
             scores = _scores(scores, i[:, None], j[None, :], seen, depths, seen_until, slopes, head, window, MASKED)
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
@@ -183,7 +183,7 @@ def attention_forward(
             if row_keys is not None:
                 kept = is_kept(tl.load(row_keys + of_head + i)[:, None], tl.load(column_keys + j)[None, :], threshold)
                 weights = tl.where(kept, weights, 0.0)
-            v = _rows(value, j, value_stride, WIDTH, VALUES)
+            v = load_rows(value, j, value_stride, WIDTH, VALUES)
             mixed = dot(rounded(weights, v.dtype), v, mixed * fade[:, None])
     _store_rows(out + head * WIDTH, own, mixed * (factor / total)[:, None], query_stop, HEADS * WIDTH, WIDTH, VALUES)
     tl.store(log_sums + of_head + own, peak + tl.log2(total), own < query_stop)
@@ -206,10 +206,10 @@ def attention_query_gradient(
     i, of_head = tl.minimum(own, query_stop - 1), head.to(tl.int64) * tokens
     low, high = _keys_of(i, spans, depths, window, CAUSAL)
     first, clear_from, clear, masked = _walk(low, high, depths, BLOCK)
-    q, q_tail = _parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
+    q, q_tail = load_parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
     of_query, upstream = _from(of_query, first_query, HEADS * DIM), _from(upstream, first_query, HEADS * WIDTH)
-    g = _rows(upstream + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES)
-    delta = tl.sum(g.to(tl.float32) * _rows(out + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES).to(tl.float32), 1)
+    g = load_rows(upstream + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES)
+    delta = tl.sum(g.to(tl.float32) * load_rows(out + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES).to(tl.float32), 1)
     tl.store(deltas + of_head + own, delta, own < query_stop)
     key, value = key + head // GROUP * DIM, value + head // GROUP * WIDTH
     log_sum, gradient = tl.load(log_sums + of_head + i), tl.full([TILE, CHANNELS], 0, tl.float32)
@@ -219,10 +219,10 @@ def attention_query_gradient(
         for step in steps(masked if MASKED else clear):
             places, j = _block(step, first, clear_from, clear, key_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
-            k, k_tail = _parts(key, j, key_stride, DIM, CHANNELS, TAIL)
-            scores, slope = _products(q, q_tail, k, k_tail, cap, SCALE, TAIL)
+            k, k_tail = load_parts(key, j, key_stride, DIM, CHANNELS, TAIL)
+            scores, slope = scaled_products(q, q_tail, k, k_tail, cap, SCALE, TAIL)
             scores = _scores(scores, i[:, None], j[None, :], seen, depths, seen_until, slopes, head, window, MASKED)
-            of_weights = dot(g, tl.trans(_rows(value, j, value_stride, WIDTH, VALUES)), None)
+            of_weights = dot(g, tl.trans(load_rows(value, j, value_stride, WIDTH, VALUES)), None)
             if row_keys is not None:
                 kept = is_kept(tl.load(row_keys + of_head + i)[:, None], tl.load(column_keys + j)[None, :], threshold)
                 of_weights = tl.where(kept, of_weights * factor, 0.0)
@@ -255,8 +255,8 @@ def attention_key_gradients(
     low = tl.maximum(low, first_query)
     high = tl.maximum(tl.minimum(high, query_stop), low)
     first, clear_from, clear, masked = _walk(low, high, depths, BLOCK)
-    k, k_tail = _parts(key + kv_head * DIM, j, key_stride, DIM, CHANNELS, TAIL)
-    v = _rows(value + kv_head * WIDTH, j, value_stride, WIDTH, VALUES)
+    k, k_tail = load_parts(key + kv_head * DIM, j, key_stride, DIM, CHANNELS, TAIL)
+    v = load_rows(value + kv_head * WIDTH, j, value_stride, WIDTH, VALUES)
     key_gradient, value_gradient = tl.full([TILE, CHANNELS], 0, tl.float32), tl.full([TILE, VALUES], 0, tl.float32)
     if TAIL:
         tail_gradient = tl.full([TILE, TAIL], 0, tl.float32)
@@ -267,9 +267,9 @@ def attention_key_gradients(
             of_head = head.to(tl.int64) * tokens
             places, i = _block(step // GROUP, first, clear_from, clear, query_stop, BLOCK, MASKED)
             seen = (low[:, None] <= places[None, :]) & (places[None, :] < high[:, None])
-            q, q_tail = _parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
-            g = _rows(upstream + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES)
-            scores, slope = _products(k, k_tail, q, q_tail, cap, SCALE, TAIL)
+            q, q_tail = load_parts(query + head * DIM, i, query_stride, DIM, CHANNELS, TAIL)
+            g = load_rows(upstream + head * WIDTH, i, HEADS * WIDTH, WIDTH, VALUES)
+            scores, slope = scaled_products(k, k_tail, q, q_tail, cap, SCALE, TAIL)
             scores = _scores(scores, i[None, :], j[:, None], seen, depths, seen_until, slopes, head, window, MASKED)
             weights = tl.exp2(scores - tl.load(log_sums + of_head + i)[None, :])
             of_weights, applied = dot(v, tl.trans(g), None), weights
