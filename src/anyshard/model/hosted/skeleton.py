@@ -14,6 +14,8 @@ from anyshard.model.hosted.classes import building, config_of, model_class
 _PLAIN_OUTPUTS = {"return_dict": True} | dict.fromkeys(
     ("output_attentions", "output_hidden_states", "output_router_logits"), False
 )
+_FIXED_WEIGHTS = {"rescale_every": 0}
+"""RWKV would divide its weights in place whenever it stops training, to fit float16."""
 
 
 class Skeleton:
@@ -23,7 +25,7 @@ class Skeleton:
         """attention: the class's own, "eager" or "sdpa". Some classes choose their layers by it."""
         self.anatomy, config = anatomy_of(hosted), config_of(hosted)
         config._attn_implementation = attention
-        for name, value in _PLAIN_OUTPUTS.items():
+        for name, value in (_PLAIN_OUTPUTS | _FIXED_WEIGHTS).items():
             if hasattr(config, name):
                 setattr(config, name, value)
         with building(hosted.model_type):

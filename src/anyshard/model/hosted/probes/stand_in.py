@@ -25,6 +25,7 @@ _LARGE = 1 << 15
 """From this many elements, a weight is a window on one shared run of values."""
 _RANK, _DEVIATION = 16, 0.02
 _PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__)
+_BATCHED = (*_PRODUCTS, torch.bmm, Tensor.bmm)
 
 
 class StandIn(Runner):
@@ -93,13 +94,15 @@ class _LowRank(TorchFunctionMode):
             return _product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"))
         if func in _PRODUCTS and self._is_large(args[1]):
             return _product(args[0], args[1].T, None)
+        if func in _BATCHED and args[1].ndim == 3 and self._is_large(args[1][0]):
+            return _batched_product(args[0], args[1])
         if func is torch.addmm and self._is_large(args[2]):
             return _product(args[1], args[2].T, args[0])
         if func is F.embedding and self._is_large(args[1]):
             return args[1][args[0]] / _DEVIATION
         if func is Tensor.view and self._is_pooled(args[0]) and not isinstance(args[-1], torch.dtype):
-            func = Tensor.reshape
-        elif func in (Tensor.to, Tensor.float) and self._is_pooled(args[0]) and args[0].ndim > 1:
+            return _viewed(args[0], args[1:])
+        if func in (Tensor.to, Tensor.float) and self._is_pooled(args[0]) and args[0].ndim > 1:
             # A cast would write the weight out too.
             like = func(args[0][:0], *args[1:], **kwargs)
             pool = torch.empty(0, dtype=args[0].dtype).set_(args[0].untyped_storage())
@@ -114,6 +117,15 @@ class _LowRank(TorchFunctionMode):
         return tensor.ndim == 2 and min(tensor.shape) > _RANK and self._is_pooled(tensor)
 
 
+def _viewed(weight: Tensor, sizes: Any) -> Tensor:
+    """Any values will do, so a large weight of another shape is another window, if the run is long enough for it."""
+    shape = torch.empty(weight.shape, device="meta").view(*sizes).shape
+    room = weight.untyped_storage().nbytes() // weight.itemsize - weight.storage_offset()
+    if weight.numel() >= _LARGE and sum(shape) <= room:
+        return weight.as_strided(shape, [1] * len(shape))
+    return weight.reshape(shape)
+
+
 def _is_table_of_pairs(tensor: Tensor) -> bool:
     return tensor.ndim > 2 and tensor.shape[-1] == tensor.shape[-2] > 1
 
@@ -121,3 +133,9 @@ def _is_table_of_pairs(tensor: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     low = F.linear(x, weight[:_RANK]) / (_DEVIATION**2 * math.sqrt(_RANK * weight.shape[1]))
     return F.linear(low, weight[:, :_RANK], bias)
+
+
+def _batched_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x: [experts, tokens, in], weight: [experts, in, out]."""
+    low = x @ weight[:, :, :_RANK].contiguous() / (_DEVIATION**2 * math.sqrt(_RANK * weight.shape[1]))
+    return low @ weight[:, :_RANK].contiguous()
