@@ -10,7 +10,7 @@ import anyshard
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.cli.main import main
 from tests.support.alignment import REWARDS, run_rl
-from tests.support.runs import as_argv, assert_same_steps, run, run_all
+from tests.support.runs import as_argv, assert_same_steps, read_records, run, run_all
 
 pytestmark = pytest.mark.slow
 SQUARED = """
@@ -98,3 +98,24 @@ def test_a_class_of_transformers_takes_terms_and_rules(flags, examples):
     hosted = [c | {"model_impl": "transformers"} | layout for c, layout in zip(configs, [{"fsdp": True}, {"pp": 2}])]
     for ours, config in zip(run_all(2, hosted), configs):
         assert_same_steps(ours.steps, run(config).steps)
+
+
+def two_layers():
+    return torch.nn.Sequential(torch.nn.Linear(4, 5), anyshard.CutPoint(), torch.nn.Linear(5, 1))
+
+
+def squared_output(model, batch):
+    return model(batch[0]).square().mean()
+
+
+def test_a_task_takes_a_rule_and_callbacks_but_no_objective(examples, tmp_path, capfd):
+    task = anyshard.Task(two_layers, torch.utils.data.TensorDataset(torch.eye(4)), loss=squared_output)
+    config = {"train_iters": 2, "lr": 0.01, "lr_decay_style": "constant", "weight_decay": 0, "global_batch_size": 4}
+    config |= {"pp": 2, "save": tmp_path, "save_interval": 1, "metrics_file": tmp_path / "run.jsonl"}
+    anyshard.train(config, task, extensions=[examples["lion"], examples["spikes"]])
+    assert "does not act on" not in capfd.readouterr().err
+    first, second = (open_checkpoint(tmp_path, step).read("0.weight") for step in (1, 2))
+    torch.testing.assert_close((second - first).abs(), torch.full((5, 4), 0.01))
+    assert sum("mean_grad_norm" in record for record in read_records(tmp_path / "run.jsonl")) == 2
+    with pytest.raises(anyshard.InputError, match="a task has its own model and loss"):
+        anyshard.train(config | {"pp": 1, "save": None}, task, extensions=[examples["confidence"]])

@@ -68,8 +68,8 @@ class Faults:
         for what, bad in flags.items():
             if bad:
                 raise InputError(
-                    f"{what} has a NaN or an infinity, though its inputs were finite. No weight has changed; look for "
-                    "a division by 0, or the logarithm or root of 0 or less."
+                    f"{what} has a NaN or an infinity, though its inputs were finite. This step made no update; "
+                    "look for a division by 0, or the logarithm or root of 0 or less."
                 )
 
 
