@@ -34,6 +34,8 @@ class Algorithm(ABC):
     """What `prepare` reads of the policy, at the price of a pass: "entropy", and under a lag "old_log_probs"."""
     metrics: tuple[str, ...] = ()
     """The keys that `loss` returns beside "loss"."""
+    metrics_per_token: tuple[str, ...] = ()
+    """Those of them that are divided by the number of tokens, whatever `count` says."""
 
     def __init__(self, config: RlConfig) -> None:
         self.config = config

@@ -62,6 +62,8 @@ def _sample(trajectory: Trajectory, config: RlConfig, tokenizer: Tokenizer) -> d
         "reward_parts": dict(trajectory.reward_parts),
         "ending": trajectory.ending,
         "left_out": trajectory.left_out,
+        "failure": trajectory.failure,
+        "notes": dict(trajectory.notes),
         "scored": is_learned(trajectory, config),
         "context": tokenizer.decode(trajectory.prompt.ids),
         "turns": turns,

@@ -18,6 +18,7 @@ from anyshard.comm.mesh import Mesh
 from anyshard.config.alignment import RlConfig
 from anyshard.engine.engine import Engine
 from anyshard.engine.objective import Forward
+from anyshard.errors import InputError
 from anyshard.layout.boxes import share
 from anyshard.model.choice import model_kind
 from anyshard.model.heads import Output
@@ -148,6 +149,8 @@ class Learner:
         replayed = []
         for each, episode, length in zip(drawn, episodes, rollouts.lengths.tolist()):
             recorded = b"".join(turn.routing for turn in each.turns) if length else b""
+            if length and not recorded:
+                raise InputError("the rollouts came without their routing; drop --replay-routing.")
             replayed.append(with_routing(episode, recorded, layers, top_k))
         return replayed
 

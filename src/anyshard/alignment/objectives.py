@@ -57,7 +57,8 @@ class PolicyObjective:
         """The largest difference so far, on this rank, from the log-probabilities that the tokens were drawn with."""
 
     def counts(self, batch: EpisodeBatch) -> Mapping[str, float]:
-        return dict.fromkeys(self._own, batch.count) | dict.fromkeys(self._by_token.values(), batch.learned_tokens)
+        per_token = (*self._algorithm.metrics_per_token, *self._by_token.values())
+        return {name: batch.learned_tokens if name in per_token else batch.count for name in self.metrics}
 
     def compare(self, output: Output, batch: EpisodeBatch) -> None:
         self._log_probs(output, batch)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from anyshard.alignment.algorithm import load_algorithm
+from anyshard.alignment.checks import check_learner
 from anyshard.alignment.critic import find_value_model
 from anyshard.alignment.final_number import FINAL_NUMBER, expected_number
 from anyshard.alignment.rewards.model import open_reward_model
@@ -102,6 +103,7 @@ def plan_rl(config: TrainConfig, origin: Origin, hardware: Hardware) -> RunPlan:
 
 def _check_others(config: RlConfig, plan: RunPlan, hardware: Hardware) -> None:
     """Open all that the run loads beside the policy, before any of it takes time."""
+    check_learner(config, plan)
     _check_layout(config, "generator", plan.architecture, plan, hardware)
     models = {} if config.rl.no_reference else {"reference": find_reference(plan)[1]}
     for path in config.rl.reward_models:

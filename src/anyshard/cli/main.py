@@ -15,13 +15,14 @@ COMMANDS = {
     "generate": "Continue prompts, or answer them as a chat.",
     "data": "Show the samples that train would see, or their statistics.",
     "preprocess": "Tokenize text into Megatron's .bin and .idx files.",
-    "rl": "Reinforcement learning: PPO, GRPO or online DPO.",
+    "rl": "Reinforcement learning: GRPO, DAPO, GSPO, PPO and others.",
+    "rollouts": "Print the rollouts that rl has logged, turn by turn.",
     "checkpoint": "Inspect, verify, compare, convert or average checkpoints.",
     "launch": "Run an elastic job on the hosts of a machine list.",
     "profile": "Measure a model's parts and the links on this hardware.",
     "plan": "Rank the layouts of a model on a number of devices.",
     "doctor": "Check devices, links, disks, data and the layout before a long run.",
-    "plot": "Draw loss, gradient norm, learning rate and speed from metrics files.",
+    "plot": "Draw loss, gradient norm, speed, rewards and more from metrics files.",
 }
 
 

@@ -11,8 +11,11 @@ from typing import Any
 from anyshard.errors import InputError
 from anyshard.layout.grid import AXES
 
-_LONGEST_LINE = 1 << 20
+_LONGEST_LINE = 1 << 26
+"""A line may hold many long rollouts."""
 _SOURCES = ("loss/", "lm_loss/")
+_REWARD_PARTS = "reward/"
+_HELD_OUT = ("ema_loss", "reward")
 Numbers = dict[str, float]
 
 
@@ -25,7 +28,7 @@ class History:
     validations: dict[str, dict[float, float]] = field(default_factory=dict)
     """By the set's name and the iteration."""
     more_validations: dict[str, dict[float, float]] = field(default_factory=dict)
-    """Of the first set, by the key without "valid_" and the iteration: each source's loss, and the average's."""
+    """Of the first set, by the key without "valid_" and the iteration: sources' losses, the average's, and rewards."""
     resumes: list[float] = field(default_factory=list)
     unreadable_lines: int = 0
 
@@ -55,6 +58,10 @@ class History:
         """The keys of the losses of a blend's sources."""
         return sorted(key for key in {*self.keys, *self.more_validations} if key.startswith(_SOURCES))
 
+    @property
+    def reward_parts(self) -> list[str]:
+        return sorted(key for key in {*self.keys, *self.more_validations} if key.startswith(_REWARD_PARTS))
+
     def add(self, record: dict[str, Any]) -> None:
         # A mixture's step has two keys for each layer, which every line would otherwise keep its own copies of.
         numbers = {sys.intern(key): _number(v) for key, v in record.items() if type(v) in (int, float, type(None))}
@@ -67,8 +74,9 @@ class History:
             self.validations.setdefault(str(record.get("set", "")), {})[iteration] = numbers["valid_loss"]
             if str(record.get("set", "")) == next(iter(self.validations)):
                 for key, value in numbers.items():
-                    if key.startswith("valid_") and (key[6:].startswith(_SOURCES) or key == "valid_ema_loss"):
-                        self.more_validations.setdefault(key[6:], {})[iteration] = value
+                    name = key.removeprefix("valid_")
+                    if name != key and (name.startswith((*_SOURCES, _REWARD_PARTS)) or name in _HELD_OUT):
+                        self.more_validations.setdefault(name, {})[iteration] = value
         elif "event" not in record and "loss" in numbers:
             self._go_back_to(iteration - 1)
             self.steps.append(numbers)
@@ -86,21 +94,28 @@ class History:
 
 def read_history(path: Path) -> History:
     history = History()
+    for record in read_records(path):
+        if record is None:
+            history.unreadable_lines += 1
+        else:
+            history.add(record)
+    if not history.steps and not history.undone:
+        raise InputError(f"{path} holds no training step; name a run's --metrics-file.")
+    return history
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any] | None]:
+    """Yield the object on each line, or None for a line that is broken."""
     try:
         for line in _lines(path):
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 record = None
-            if isinstance(record, dict):
-                history.add(record)
-            elif line.strip():
-                history.unreadable_lines += 1
+            if line.strip():
+                yield record if isinstance(record, dict) else None
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); name a run's --metrics-file.") from None
-    if not history.steps and not history.undone:
-        raise InputError(f"{path} holds no training step; name a run's --metrics-file.")
-    return history
 
 
 def _lines(path: Path) -> Iterator[bytes]:

@@ -1,7 +1,7 @@
 """Drawing the courses of runs."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,11 @@ from anyshard.curves.history import History, Numbers
 _PANELS = {"loss": "loss", "grad_norm": "gradient norm", "learning_rate": "learning rate", "speed": "tokens per second"}
 _LOADS = {"expert_load_max": "fullest expert over the mean", "expert_load_min": "emptiest expert over the mean"}
 _OPTIONAL_PANELS = {
-    "reward": "reward",
+    "drawn_reward": "reward before dynamic sampling",
+    "entropy": "entropy of a token, in nats",
     "kl": "KL to the reference",
+    "lag": "lag: steps since the weights that drew",
+    "logprob_gap": "largest gap to the generator's log-probability",
     "load_balancing_loss": "balancing loss",
     "seq_load_balancing_loss": "balancing loss per sequence",
     "global_load_balancing_loss": "balancing loss over the step",
@@ -28,7 +31,17 @@ _OPTIONAL_PANELS = {
     "router_z_loss": "router z-loss",
     "mtp_1_loss": "loss of the first extra prediction depth",
 }
-_BY_SOURCE = "loss by source"
+_BY_SOURCE, _BY_PART = "loss by source", "parts of the reward"
+_LENGTHS, _SHARES = "tokens in a rollout", "share that is cut or clipped"
+_LINE_NAMES = {
+    _LENGTHS: {"completion_length": "drawn", "completion_length_max": "longest", "observation_length": "observed"},
+    _SHARES: {
+        "truncated_fraction": "rollouts truncated",
+        "clip_fraction": "ratios clipped",
+        "importance_capped": "importance weights capped",
+    },
+    "seconds for a step's rollouts": {"generation_seconds": "drawing", "wait_seconds": "the trainer's wait"},
+}
 _MOST_SOURCE_NAMES = 16
 _COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 _MOST_LAYOUT_NAMES = 12
@@ -41,10 +54,8 @@ _UNDONE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8}
 
 
 def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
-    reported = set().union(*(run.keys for run in runs.values()))
-    panels = _PANELS | (_LOADS if any(run.expert_layers for run in runs.values()) else {})
-    panels |= {key: title for key, title in _OPTIONAL_PANELS.items() if key in reported}
-    panels |= {_BY_SOURCE: _BY_SOURCE} if any(run.sources for run in runs.values()) else {}
+    groups = _groups(list(runs.values()))
+    panels = _panels(list(runs.values()), groups)
     rows = -(-len(panels) // 2)
     figure = Figure(figsize=(11, 0.8 + 3 * rows), dpi=config.dpi, layout="constrained")
     grid = figure.subplots(rows, 2, sharex=True, height_ratios=[1.5] + [1] * (rows - 1))
@@ -59,14 +70,16 @@ def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
         if run.expert_layers:
             _draw_loads(figure, axes, run, config, style if len(runs) > 1 else None)
         legend.append((Line2D([], [], **style), _literal(name)))  # type: ignore[arg-type]
-    if _BY_SOURCE in axes:
-        _draw_sources(axes[_BY_SOURCE], list(runs.values()), config)
+    for title, names in groups.items():
+        _draw_group(axes[title], names, list(runs.values()), config)
     for key, panel in axes.items():
         panel.set_title(panels[key], loc="left", fontsize=11)
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-    for key in ("learning_rate", "speed"):
+    for key in axes.keys() & {"learning_rate", "speed", *_LINE_NAMES}:
         axes[key].set_ylim(bottom=0)
+    if "lag" in axes:
+        axes["lag"].yaxis.set_major_locator(MaxNLocator(integer=True))
     for key, least_spread in {"grad_norm": 20, "loss": 1 if config.log_loss else np.inf}.items():
         values = [step[key] for run in runs.values() for step in run.steps if step.get(key, 0) > 0]
         if values and max(values) >= least_spread * min(values):
@@ -80,13 +93,39 @@ def draw(runs: Mapping[str, History], config: PlotConfig) -> Figure:
     return figure
 
 
+def _groups(runs: Sequence[History]) -> dict[str, dict[str, str]]:
+    """Return the panels that have several lines for a run: by their title, the name of each key."""
+    groups = {
+        _BY_PART: {key: key.partition("/")[2] for key in sorted({key for run in runs for key in run.reward_parts})},
+        **{title: {k: n for k, n in names.items() if _ever_nonzero(runs, k)} for title, names in _LINE_NAMES.items()},
+        _BY_SOURCE: {key: key.partition("/")[2] for key in sorted({key for run in runs for key in run.sources})},
+    }
+    return {title: names for title, names in groups.items() if names}
+
+
+def _panels(runs: Sequence[History], groups: Collection[str]) -> dict[str, str]:
+    """Return each panel's title by its key, in order. Where there is a reward, it comes before the loss."""
+    reported = set().union(*(run.keys for run in runs))
+    # A run without a lag or a reference still reports them, as 0 and null.
+    reported -= {key for key in ("lag", "kl") if not _ever_nonzero(runs, key)}
+    first = ["reward"] if _ever_nonzero(runs, "reward") else []
+    panels = {key: key for key in (*first, *(title for title in (_BY_PART, _LENGTHS) if title in groups))} | _PANELS
+    panels |= _LOADS if any(run.expert_layers for run in runs) else {}
+    panels |= {key: title for key, title in _OPTIONAL_PANELS.items() if key in reported}
+    return panels | {title: title for title in groups}
+
+
+def _ever_nonzero(runs: Sequence[History], key: str) -> bool:
+    return any(abs(step.get(key, 0)) > 0 for run in runs for step in run.steps)
+
+
 def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: dict[str, Any], index: int) -> None:
     place, colour = _placing(run, config.x), style["color"]
     window, x = _window(run, config), place(_column(run.steps, "iteration"))
     for key, panel in axes.items():
-        if key not in (*_LOADS, _BY_SOURCE):
+        if key not in (*_LOADS, *_LINE_NAMES, _BY_PART, _BY_SOURCE):
             values = _column(run.steps, key)
-            if window > 1 and key != "learning_rate":
+            if window > 1 and key not in ("learning_rate", "lag"):
                 panel.plot(x, values, color=colour, alpha=0.18, linewidth=0.6)
                 values = running_mean(values, window)
             panel.plot(x, values, marker="." if len(x) == 1 else "", **style)
@@ -99,8 +138,14 @@ def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: 
             place(run.resumes), [0] * len(run.resumes), color=colour, **floor, **_RESUME
         ) if run.resumes else None
     loss = axes["loss"]
+    size, rewards = 4 if index else 6, run.more_validations.get("reward", {})
+    if rewards and "reward" in axes:
+        axes["reward"].plot(place(list(rewards)), list(rewards.values()), color=colour, markersize=size, **_HELD_OUT)
     for name, losses in run.validations.items():
-        loss.plot(place(list(losses)), list(losses.values()), color=colour, markersize=4 if index else 6, **_HELD_OUT)
+        # In reinforcement learning without a teacher, the held-out loss only mirrors the reward.
+        if rewards and losses == {at: -reward for at, reward in rewards.items()}:
+            continue
+        loss.plot(place(list(losses)), list(losses.values()), color=colour, markersize=size, **_HELD_OUT)
         if name and losses:
             last = place([max(losses)])[0], losses[max(losses)]
             loss.annotate(_literal(name), last, (-4, 6), textcoords="offset points", ha="right", color=colour, size=8)
@@ -113,13 +158,13 @@ def _draw_run(axes: Mapping[str, Any], run: History, config: PlotConfig, style: 
             loss.annotate(name, where, (4, -1), xycoords=loss.get_xaxis_transform(), **text)
 
 
-def _draw_sources(panel: Any, runs: Sequence[History], config: PlotConfig) -> None:
-    """Here a colour stands for a source, and runs differ by their dashes."""
-    keys = sorted({key for run in runs for key in run.sources})
+def _draw_group(panel: Any, names: Mapping[str, str], runs: Sequence[History], config: PlotConfig) -> None:
+    """Here a colour stands for a key, and runs differ by their dashes."""
+    keys = list(names)
     colours = {key: colormaps["tab10" if len(keys) <= 10 else "tab20"](n % 20) for n, key in enumerate(keys)}
     for run, dashes in zip(runs, itertools.cycle(("-", "--", ":", "-."))):
         place, iterations = _placing(run, config.x), _column(run.steps, "iteration")
-        for key in run.sources:
+        for key in sorted(names.keys() & {*run.keys, *run.more_validations}, key=keys.index):
             # A rare source is missing from most steps.
             losses, held_out = _column(run.steps, key), run.more_validations.get(key, {})
             seen = np.isfinite(losses)
@@ -129,7 +174,7 @@ def _draw_sources(panel: Any, runs: Sequence[History], config: PlotConfig) -> No
             panel.plot(place(list(held_out)), list(held_out.values()), color=colours[key], markersize=5, **_HELD_OUT)
     if len(keys) <= _MOST_SOURCE_NAMES:
         lines = [Line2D([], [], color=colours[key]) for key in keys]
-        panel.legend(lines, [_literal(key.partition("/")[2][-40:]) for key in keys], fontsize=8, frameon=False, ncols=2)
+        panel.legend(lines, [_literal(names[key][-40:]) for key in keys], fontsize=8, frameon=False, ncols=2)
 
 
 def _draw_loads(
@@ -187,7 +232,11 @@ def _placing(run: History, axis: str) -> Callable[[Any], np.ndarray]:
 
 def _keys(runs: Sequence[History]) -> list[tuple[Line2D, str]]:
     marks = [
-        (any(run.validations for run in runs), _HELD_OUT, "held-out loss"),
+        (
+            any(run.validations for run in runs),
+            _HELD_OUT,
+            "held out" if _ever_nonzero(runs, "reward") else "held-out loss",
+        ),
         (any("ema_loss" in run.more_validations for run in runs), _AVERAGE, "of the weights' average"),
         (any(run.resumes for run in runs), _RESUME, "resumed"),
         (any(len(run.layouts) > 1 for run in runs), _CHANGE, "new layout"),

@@ -8,6 +8,7 @@ from anyshard.alignment.algorithms.grpo import Grpo
 
 class DrGrpo(Grpo):
     kl_coef = 0.0
+    metrics_per_token = ("clip_fraction",)
 
     def prepare(self, rollouts: Rollouts) -> dict[str, Tensor]:
         centered, _ = rollouts.centered(rollouts.rewards, self.samples_per_prompt)

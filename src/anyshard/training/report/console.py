@@ -18,7 +18,7 @@ from anyshard.terminal import say
 
 # Dense 16-bit peaks from NVIDIA's data sheets. The first name found in the device's counts.
 PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "V100": 125}
-_OF_ALIGNMENT = ("reward", "kl", "completion_length", "value_loss", "accuracy")
+_OF_ALIGNMENT = ("reward", "kl", "completion_length", "entropy", "value_loss", "accuracy")
 _MOST_SOURCES = 16
 _BALANCING = ("load_balancing_loss", "z_loss")
 """How the names of the terms end that are in the gradient, and not in the loss."""
