@@ -63,7 +63,7 @@ def draw_run(draw: random.Random, folder: Path, algorithm: str) -> dict[str, Any
 def draw_placement(draw: random.Random, run: dict[str, Any]) -> tuple[dict[str, Any], int]:
     """Return the layouts of all of a run's models, and its processes."""
     flags, ranks = draw_layout(draw)
-    roles = ["generator", "reference"] + {"ppo": ["value"], "distill": ["teacher"]}.get(run["algorithm"], [])
+    roles = ["generator", "reference", *{"ppo": ["value"], "distill": ["teacher"]}.get(run["algorithm"], [])]
     if "replay_routing" in run:
         flags["ep"] = draw.choice([size for size in range(1, 5) if ranks // flags["pp"] % size == 0])
     if ranks < 4 and draw.random() < 0.4:

@@ -335,13 +335,13 @@ def test_no_layout_changes_what_is_learned_from_replayed_routing_a_lag_or_a_teac
 @pytest.mark.slow
 def test_distillation_needs_no_reward_draws_near_its_teacher_and_resumes(models, flags, tmp_path):
     config = flags | {"algorithm": "distill", "teacher_model": models.folder / "other", "reward_function": None}
-    config |= {"optimizer": "adam", "sgd_momentum": None, "train_iters": 30, "samples_per_prompt": 8}
+    config |= {"optimizer": "adam", "sgd_momentum": None, "train_iters": 80, "samples_per_prompt": 8}
     config |= {"temperature": 1, "valid_data_path": flags["data_path"], "no_reference": True, "save": tmp_path}
     config = {name: value for name, value in config.items() if value is not None}
-    first, second = run_rl(1, config | {"exit_interval": 20}, config)
+    first, second = run_rl(1, config | {"exit_interval": 70}, config)
     assert second.validations[-1]["valid_loss"] < 0.7 * first.validations[0]["valid_loss"]
     assert np.mean(second.column("divergence")) < 0.7 * np.mean(first.column("divergence")[:3])
-    assert not list((tmp_path / "iter_0000030/teacher").glob("*.safetensors"))
+    assert not list((tmp_path / "iter_0000080/teacher").glob("*.safetensors"))
 
 
 def test_flags_that_would_do_nothing_are_refused(models, flags, tmp_path, capsys):

@@ -11,7 +11,7 @@ from anyshard.terminal import printable
 Sample = dict[str, Any]
 _NUMBER = (int, float, type(None))
 _SAMPLE = {"prompt": (str,), "completion": (str,), "reward": _NUMBER}
-_WITH_TURNS = {"context": (str,), "turns": (list,), "ending": (str,), "reward_parts": (dict,)}
+_WITH_TURNS: dict[str, Any] = {"context": (str,), "turns": (list,), "ending": (str,), "reward_parts": (dict,)}
 _WITH_TURNS |= {"scored": (bool,), "left_out": (bool,), "failure": (str,), "notes": (dict,)}
 _TURN = {"reply": (str,), "observation": (str,), "tokens": (list,), "stopped": (bool,), "reward": _NUMBER}
 
