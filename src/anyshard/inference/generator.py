@@ -32,6 +32,8 @@ from anyshard.inference.graph_check import with_checked_graphs
 from anyshard.inference.graphs import recorder_for
 from anyshard.inference.harness.answers import Answers, usable_length
 from anyshard.inference.harness.tasks import require_harness
+from anyshard.inference.hosted.choice import hosted_model
+from anyshard.inference.hosted.replica import HostedReplica
 from anyshard.inference.loading import open_model
 from anyshard.inference.replicas import Replica, ReplicatedSession
 from anyshard.inference.requests import (
@@ -54,6 +56,7 @@ from anyshard.kernels.demands import Demands
 from anyshard.layout.grid import Layout
 from anyshard.model.builder import StageBuilder
 from anyshard.model.expert_linear import ExpertLinear
+from anyshard.model.hosted.stages import HostedStages
 from anyshard.model.linear import Linear
 from anyshard.model.stages import TransformerStages
 from anyshard.model.tensors import model_tensors
@@ -72,6 +75,8 @@ _PASSES_WORTH_PACKING = 32
 def layout_for(architecture: Architecture, config: ParallelConfig, ranks: int) -> Layout:
     """The ranks that share rows or experts in training are replicas here."""
     config = dataclasses.replace(config, context_parallel_size=1, expert_model_parallel_size=1)
+    if architecture.hosted:
+        return hosted_model(architecture.trunk).layout(config, ranks)
     return Transformer(architecture.trunk, _TYPICAL_LENGTH).layout(config, ranks)
 
 
@@ -98,19 +103,25 @@ class Generator:
         config = dataclasses.replace(
             config, **defaults_tagged(config, "training"), compile=False, sequence_parallel=False
         )
-        kernels = choose_kernels(Demands(architecture, dtype), mesh.device, config, mesh.host)
+        hosted = hosted_model(architecture, dtype) if architecture.hosted else None
+        demands = hosted.demands() if hosted else Demands(architecture, dtype)
+        kernels = choose_kernels(demands, mesh.device, config, mesh.host)
         for warning in kernels.warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
-        self._model = TransformerStages(
-            StageBuilder(architecture, model_tensors(architecture), mesh, config, kernels), dtype
+        builder = StageBuilder(architecture, model_tensors(architecture), mesh, config, kernels)
+        self._model = (
+            HostedStages(builder, hosted.seq_length, dtype, trains=False)
+            if hosted
+            else TransformerStages(builder, dtype)
         )
         self._parameters = Parameters(self._model.units, mesh, dtype, config, trainable=False)
         self._pack_matrix = kernels.pack
         for stage in self._model.stages.values():
             stage.eval()
-        budget = Budget(architecture, mesh.layout, dtype, mesh.device, self._capacity)
-        recorder = recorder_for(mesh, kernels, config)
-        self._setup = Setup(self._model, architecture, mesh, kernels, budget, recorder is not None, recorder)
+        self._budget = budget = Budget(architecture, mesh.layout, dtype, mesh.device, self._capacity)
+        if isinstance(self._model, TransformerStages):
+            recorder = recorder_for(mesh, kernels, config)
+            self._setup = Setup(self._model, architecture, mesh, kernels, budget, recorder is not None, recorder)
         self._sessions: weakref.WeakSet[ReplicatedSession] = weakref.WeakSet()
         self._whole = self._graphs_checked = False
         self._passes = 0
@@ -133,7 +144,7 @@ class Generator:
             assert generator is not None
             resources.push(generator._resources)
             world.host.together(lambda: generator.load(checkpoint))
-            generator.wrapper_prefix = wrapper_prefix(checkpoint)
+            generator.wrapper_prefix = None if architecture.hosted else wrapper_prefix(checkpoint)
             generator.tokenizer, generator._resources = tokenizer, resources.pop_all()
         return generator
 
@@ -292,13 +303,16 @@ class Generator:
         return session
 
     def _replica(self, sampling: Sampling, stops: Stops, on_token: OnToken | None, keeps: bool) -> Replica:
+        if isinstance(self._model, HostedStages):
+            room = functools.partial(self._budget.room, 0)
+            return HostedReplica(self._model, self._capacity.max_batch_size, room, sampling, stops, on_token)
         return Decoder(self._setup, sampling, stops, on_token, keeps)
 
     @torch.inference_mode()
     def _prepare(self, rows: Sequence[Row]) -> None:
         """Do what needs the weights. rows: those that are about to join this replica."""
         self.mesh.host.together(self._check_whole)
-        if self._setup.recorder and not self._graphs_checked:
+        if not self.architecture.hosted and self._setup.recorder and not self._graphs_checked:
             self._setup, self._graphs_checked = with_checked_graphs(self._setup), True
         before, new_tokens = self._passes, [row.final_length - len(row.tokens) for row in rows]
         self._passes += max([*new_tokens, sum(new_tokens) // self._capacity.max_batch_size])

@@ -32,7 +32,8 @@ def score_episodes(
     """Return a score for each episode, on every rank. Equal ones are computed once."""
     keys = [(tuple(episode.prompt), tuple(episode.completion)) for episode in episodes]
     # Sorted, neighbours share the most.
-    ordered = [Episode(*key) for key in sorted(set(keys)) if key[1]]
+    distinct = [key for key in sorted(set(keys)) if key[1]]
+    ordered = [Episode(*key) for key in distinct]
     starts = [0, *itertools.accumulate(len(episode.completion) for episode in ordered)]
     found = torch.zeros(starts[-1], 2)
     batches = _own_batches(ordered, mesh, architecture)
@@ -44,8 +45,8 @@ def score_episodes(
     if ordered and mesh.host.all_reduce(found).isnan().any():
         raise TrainingError("the model's logits are not finite; check its weights, or use a wider precision.")
     log_probs, greedy = found[:, 0].tolist(), found[:, 1].bool().tolist()
-    places = {tuple(episode): slice(*span) for episode, span in zip(ordered, itertools.pairwise(starts))}
-    spans = [places.get(key, slice(0)) for key in keys]
+    places = {key: slice(*span) for key, span in zip(distinct, itertools.pairwise(starts))}
+    spans = [places[key] if key[1] else slice(0) for key in keys]
     return [Score(log_probs[span], greedy[span]) for span in spans]
 
 

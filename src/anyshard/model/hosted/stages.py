@@ -27,6 +27,7 @@ from anyshard.model.hosted.runner import BEFORE, Runner
 from anyshard.model.hosted.sections import Sections, StagePass
 from anyshard.model.hosted.skeleton import Skeleton
 from anyshard.model.hosted.tensor_parallel import ClassSplit
+from anyshard.model.linear import Linear
 from anyshard.model.protocol import StagedModel
 from anyshard.model.recompute import recompute_groups
 from anyshard.model.terms import Terms
@@ -35,8 +36,10 @@ from anyshard.state.param import Unit
 
 
 class HostedStages(StagedModel):
-    def __init__(self, builder: StageBuilder, seq_length: int, dtype: torch.dtype, only: range | None = None) -> None:
-        """only: build just these sections, as one stage."""
+    def __init__(
+        self, builder: StageBuilder, seq_length: int, dtype: torch.dtype, only: range | None = None, trains: bool = True
+    ) -> None:
+        """only: build just these sections, as one stage. Unless it `trains`, its random draws are not looked into."""
         a, mesh = builder.architecture, builder.mesh
         assert a.hosted is not None
         register()
@@ -45,8 +48,12 @@ class HostedStages(StagedModel):
         self.skeleton = Skeleton(a.hosted, self.manner.built_with, dtype, mesh.device)
         self.skeleton.use(attention=self.manner.attention)
         self.runner, self.terms = Runner(self.skeleton, a.lm_head), Terms()
-        self._split, self._swapped = ClassSplit(a, seq_length, mesh.tp.size), set[str]()
-        builder.specs = self._split.specs(builder.specs)
+        self.split, self._draws = (
+            ClassSplit(a, seq_length, mesh.tp.size),
+            draws_of(a.hosted, seq_length) if trains else {},
+        )
+        self._swapped: dict[str, Linear] = {}
+        builder.specs = self.split.specs(builder.specs)
         self._words: Words | None = None
         self._weights: dict[str, Tensor] = {}
         self._used: dict[int, list[str]] = {}
@@ -62,11 +69,13 @@ class HostedStages(StagedModel):
         own = {0: only} if only else {stage: spans[stage] for stage in mesh.layout.stages_of(mesh.at.pp)}
         parts = {stage: self._build(sections) for stage, sections in own.items()}
         self.skeleton.put(self._weights)
-        self._split.apply(self.skeleton.module, builder, self._swapped)
+        self.split.apply(self.skeleton.module, builder, self._swapped)
         self.stages: dict[int, HostedStage] = {
             stage: HostedStage(self, self._sections(own[stage], units), heads)
             for stage, (units, heads) in parts.items()
         }
+        # Where a generator finds them, to pack their matrices.
+        next(iter(self.stages.values())).add_module("linears", nn.ModuleList(self._swapped.values()))
         self.units, self.weight_gradients = builder.units, builder.weight_gradients
 
     @contextlib.contextmanager
@@ -99,12 +108,12 @@ class HostedStages(StagedModel):
         if name == EMBEDDING:
             self._words = Words(builder)
         elif linear in anatomy.linears and name not in self._weights and name not in self.trace.outer:
-            swap_linear(self.runner, builder, linear, anatomy.layer_of(anatomy.linears[linear]))
-            self._swapped.add(anatomy.linears[linear])
+            path = anatomy.linears[linear]
+            self._swapped[path] = swap_linear(self.runner, builder, linear, anatomy.layer_of(path))
         param, dtype = builder.param(name), self.skeleton.hollow[name].dtype
         if name != EMBEDDING and param.dtype != torch.uint8:
             param.dtype = None if dtype == self.weight_dtype else dtype
-        self._split.repack(name, param, builder)
+        self.split.repack(name, param, builder)
         adapt(self.runner, builder, name, swapped=anatomy.linears.get(linear) in self._swapped)
         self._weights[name] = param.parameter
 
@@ -127,7 +136,7 @@ class HostedStages(StagedModel):
             outer={name: tensor for name, tensor in self._weights.items() if name in self.trace.outer},
             units=units,
             again={section for part, again in groups if again for section in blocks[part]},
-            draws=draws_of(self.hosted, self.seq_length),
+            draws=self._draws,
             first_head=self._first_head,
         )
 

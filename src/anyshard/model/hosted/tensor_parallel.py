@@ -49,6 +49,10 @@ class ClassSplit:
             self._cuts |= {names[f"{path}.{own}"]: cut for own, cut in each.plan.tensors.items()}
             self._partial |= {names[f"{path}.{own}"] for own in each.partial}
 
+    @property
+    def deals_heads(self) -> bool:
+        return any(each.way.heads for each in self._modules.values())
+
     def check(self) -> None:
         if self._ranks > 1 and not self._modules:
             raise InputError(

@@ -1,0 +1,1 @@
+"""Generation with a class of `transformers`."""
