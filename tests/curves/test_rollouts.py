@@ -89,9 +89,19 @@ def test_a_sample_with_any_wrong_value_is_printed_or_skipped(tmp_path_factory, d
 
 def test_rewards_are_described_without_the_trajectories_that_have_none():
     assert describe(DRAWN) == {
-        "reward": 1, "reward_std": 0.5, "reward/right": 0.5, "reward/tidy": 0.5,
-        "completion_length": 9 / 4, "completion_length_max": 7, "observation_length": 14 / 4, "turns": 1,
-        "stop_fraction": 0.5, "truncated_fraction": 0.25, "left_out": 2, "timeouts": 1, "errors": 1,
+        "reward": 1,
+        "reward_std": 0.5,
+        "reward/right": 0.5,
+        "reward/tidy": 0.5,
+        "completion_length": 9 / 4,
+        "completion_length_max": 7,
+        "observation_length": 14 / 4,
+        "turns": 1,
+        "stop_fraction": 0.5,
+        "truncated_fraction": 0.25,
+        "left_out": 2,
+        "timeouts": 1,
+        "errors": 1,
     }
 
 

@@ -152,8 +152,15 @@ def test_rl_goes_as_with_the_built_in_layers(tmp_path):
         "hf_model": tmp_path / "policy",
         "data_path": write_records(tmp_path / "prompts.jsonl", [{"q": question} for question in QUESTIONS]),
         "reward_function": f"{REWARDS}:letters",
-        **{"input_key": "q", "quiet": True, "threads": 1, "max_new_tokens": 5, "samples_per_prompt": 3},
-        **{"global_batch_size": 5, "train_iters": 3, "lr": 1e-3, "adam_eps": 1e-4},
+        "input_key": "q",
+        "quiet": True,
+        "threads": 1,
+        "max_new_tokens": 5,
+        "samples_per_prompt": 3,
+        "global_batch_size": 5,
+        "train_iters": 3,
+        "lr": 1e-3,
+        "adam_eps": 1e-4,
     }
     hosted, ppo = flags | {"model_impl": "transformers"}, {"algorithm": "ppo", "lora_rank": 2, "lr": 1e-2}
     layouts = [{"fsdp": True, "generator_tp": 2}, {"tp": 2, "generator_pp": 2}]
