@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: test lint test-slow test-gpu drills drill-hosts drill-slurm drill-s3 demo bench bench-gpu
+.PHONY: test lint test-slow test-gpu drills drill-types drill-hosts drill-slurm drill-s3 demo bench bench-gpu
 
 # Tests start many interpreters, which would each compile the source again where bytecode is not written.
 test: lint
@@ -28,6 +28,10 @@ drills: $(VENV)/.dev
 	$(BIN)/python -m drills.kills
 	$(BIN)/python -m drills.features
 	TRITON_INTERPRET=1 $(BIN)/python -m drills.features --draws 30 --first-seed 1000 --triton
+
+drill-types: $(VENV)/.dev
+	rm -rf $(VENV)/types
+	$(BIN)/python -m drills.transformers_types --folder $(VENV)/types --table docs/transformers-types.md
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py

@@ -1,7 +1,7 @@
 """The peak memory of a rank under --fsdp, for a class of transformers and for a user's module built on meta.
 
-A peak runs from before the model is built to the end of two steps, and leaves out what the imports take. With the matrices
-frozen there is hardly anything but weights, so a rank that ever held them all would show. Needs Linux.
+A peak runs from before the model is built to the end of two steps, and leaves out what the imports take. With the
+matrices frozen there is hardly anything but weights, so a rank that ever held them all would show. Needs Linux.
 """
 
 import argparse

@@ -49,7 +49,8 @@ def frame_of(hosted: Hosted, module: Any, wraps: bool) -> Frame:
 
 def check_same_logits(wrapper: Any, a: Architecture) -> None:
     """A wrapper has a head of its own, and may leave out the scale or the cap that its text model's class applies."""
-    head, hidden = wrapper.get_output_embeddings(), torch.linspace(-40, 40, 8).view(1, 1, 8)
+    head: Any = wrapper.get_output_embeddings()
+    hidden = torch.linspace(-40, 40, 8).view(1, 1, 8)
     children = dict(wrapper.named_children())
     if (a.logit_scale, a.logit_cap) == (1, None) or children.get("lm_head") is not head or "model" not in children:
         return

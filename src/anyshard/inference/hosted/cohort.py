@@ -1,4 +1,4 @@
-"""Decoding with the class's own cache, whatever it holds. Rows cannot join that, so a batch starts and ends together."""
+"""Decoding with the class's own cache, whatever it holds. No row can join it, so a batch starts and ends together."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
