@@ -28,6 +28,7 @@ drills: $(VENV)/.dev
 	$(BIN)/python -m drills.kills
 	$(BIN)/python -m drills.features
 	TRITON_INTERPRET=1 $(BIN)/python -m drills.features --draws 30 --first-seed 1000 --triton
+	$(BIN)/python -m drills.features --draws 60 --first-seed 2000 --hosted
 
 drill-types: $(VENV)/.dev
 	rm -rf $(VENV)/types

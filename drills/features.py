@@ -16,6 +16,7 @@ import pytest
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.config.experts import LOSSES
 from drills.additions import assert_same_terms, draw_additions, draw_teachers_layout
+from drills.hosted_features import as_hosted
 from tests.support.models import DECODERS, MODELS, save_tiny_model
 from tests.support.runs import Run, assert_identical, assert_same_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
@@ -123,10 +124,10 @@ def assert_same_tuning(steps: list[dict[str, Any]], tensors: dict[str, Any], exp
         assert gaps[0] <= 3 * gaps[1] + 1e-6 * float(wanted[name].norm()), name
 
 
-def check(seed: int, folder: Path, triton: bool = False) -> None:
+def check(seed: int, folder: Path, triton: bool = False, hosted: bool = False) -> None:
     """Raise if the run that this seed draws depends on its layouts. `folder` holds the files of `write_data`."""
     draw = random.Random(seed)
-    family = draw.choice(list(MODELS))
+    family = "llama" if hosted else draw.choice(list(MODELS))
     tasks = DECODER_TASKS if family in DECODERS else ENCODER_TASKS
     if "linear_attention" in MODELS[family][1].get("layer_types", ()):
         tasks = {name: task for name, task in tasks.items() if name not in ("prefix-lm", "multitask")}
@@ -164,8 +165,10 @@ def check(seed: int, folder: Path, triton: bool = False) -> None:
     config |= draw_additions(more, config, folder, model_of, family in DECODERS)
     if "teacher_model" in config and not (bitwise or "fp8" in config):
         first, second = first | draw_teachers_layout(more, before), second | draw_teachers_layout(more, after)
-    kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
     experts = huggingface_assets(str(config["hf_model"]))[0].experts
+    if hosted:
+        as_hosted(random.Random(f"hosted {seed}"), folder, config, (first, second))
+    kept = {name: first[name] for name in ("tp", "cp", "micro_batch_size", "sequence_parallel", "kernels")}
     if experts or "num_experts" in config:
         config |= draw_balancing(draw, bool(experts and experts.bias and not config["lora_rank"]))
         stages = [before // first["pp"], after // second["pp"]]
@@ -197,12 +200,13 @@ def main() -> int:
     parser.add_argument("--draws", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--triton", action="store_true", help="Run one half of each draw under TRITON_INTERPRET=1.")
+    parser.add_argument("--hosted", action="store_true", help="Draw classes of transformers, not built-in models.")
     options, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
         for seed in range(options.first_seed, options.first_seed + options.draws):
             try:
-                check(seed, Path(folder), options.triton)
+                check(seed, Path(folder), options.triton, options.hosted)
             except Exception:
                 traceback.print_exc(limit=-1)
                 failed.append(seed)

@@ -38,6 +38,7 @@ def as_hosted(draw: random.Random, folder: Path, config: Flags, layouts: tuple[F
     for name in [name for name in config if name.startswith(_BUILT_IN_ONLY)]:
         del config[name]
     config |= {"hf_model": path, "model_impl": "transformers"}
+    config["extension"] = [path for path in config["extension"] if Path(path).stem != "gated_conv"]
     config["param_groups"] = [group.replace("*.query.*,", "") for group in config["param_groups"]]
     if "freeze" in config:
         config["freeze"] = [pattern for pattern in config["freeze"] if "[" not in pattern]

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,13 +18,11 @@ from anyshard.comm.group import Group
 from anyshard.comm.mesh import Mesh
 from anyshard.comm.world import World
 from anyshard.config.architecture import Architecture
-from anyshard.config.environment import usable_memory
 from anyshard.config.fields import defaults_tagged
 from anyshard.config.flags import from_values
 from anyshard.config.generate import CapacityConfig, GeneratorConfig, LayoutConfig
 from anyshard.config.parallel import ParallelConfig
 from anyshard.data.text.tokenizer import Tokenizer
-from anyshard.data.text.vocabularies import UnreadableTextError
 from anyshard.errors import InputError, TrainingError
 from anyshard.inference.capacity import Budget
 from anyshard.inference.decoding import Decoder, OnToken, Setup
@@ -35,29 +33,18 @@ from anyshard.inference.harness.tasks import require_harness
 from anyshard.inference.hosted.choice import hosted_model
 from anyshard.inference.hosted.replica import HostedReplica
 from anyshard.inference.loading import open_model
+from anyshard.inference.packing import has_room_to_pack, pack_matrices
 from anyshard.inference.replicas import Replica, ReplicatedSession
-from anyshard.inference.requests import (
-    Completion,
-    Request,
-    Sampling,
-    Score,
-    check_generates,
-    check_scorable,
-    final_lengths,
-)
+from anyshard.inference.requests import Completion, Request, Sampling, Score, check_generates, final_lengths
 from anyshard.inference.rows import Row
-from anyshard.inference.scoring import score_episodes
+from anyshard.inference.scoring import episodes_of, score_episodes
 from anyshard.inference.session import Session
 from anyshard.inference.stops import Stops
-from anyshard.inference.text import encode_pair
-from anyshard.inference.trees import Episode
 from anyshard.kernels.choice import choose_kernels
 from anyshard.kernels.demands import Demands
 from anyshard.layout.grid import Layout
 from anyshard.model.builder import StageBuilder
-from anyshard.model.expert_linear import ExpertLinear
 from anyshard.model.hosted.stages import HostedStages
-from anyshard.model.linear import Linear
 from anyshard.model.stages import TransformerStages
 from anyshard.model.tensors import model_tensors
 from anyshard.model.transformer import Transformer
@@ -68,7 +55,6 @@ from anyshard.terminal import warn
 __all__ = ["Completion", "Generator", "Request", "Sampling"]
 
 _TYPICAL_LENGTH = 256
-_PACKED_SHARE_OF_MEMORY = 0.2
 _PASSES_WORTH_PACKING = 32
 
 
@@ -251,7 +237,8 @@ class Generator:
 
         The replicas share out the work, and what contexts have in common is computed once.
         """
-        episodes = self.mesh.host.together(lambda: self._episodes(pairs))
+        self.mesh.host.together(self._check_whole)
+        episodes = self.mesh.host.together(lambda: episodes_of(pairs, self.architecture, self.tokenizer))
         self._check_same_on_all_ranks(episodes)
         return score_episodes(self._model, self.mesh, self.architecture, episodes)
 
@@ -270,23 +257,6 @@ class Generator:
     def _check_whole(self) -> None:
         if not self._whole:
             raise TrainingError("the generator has no whole set of weights; finish a load or a weight sync first.")
-
-    def _episodes(self, pairs: Sequence[Any]) -> list[Episode]:
-        self._check_whole()
-        episodes = []
-        for number, pair in enumerate(pairs, 1):
-            if isinstance(pair, str) or len(pair) != 2 or isinstance(pair[0], str) != isinstance(pair[1], str):
-                raise InputError(f"pair {number} must be a context and a continuation, both texts or both ids.")
-            if isinstance(pair[0], str):
-                if self.tokenizer is None:
-                    raise InputError("the model has no tokenizer; score ids, or give --tokenizer-model.")
-                try:
-                    pair = encode_pair(self.tokenizer, *pair)
-                except UnreadableTextError as error:
-                    raise InputError(f"pair {number} cannot be read: {error}.") from None
-            episodes.append(Episode(list(map(int, pair[0])), list(map(int, pair[1]))))
-            check_scorable(self.architecture, episodes[-1].prompt, episodes[-1].completion, f"pair {number}")
-        return episodes
 
     def _check_same_on_all_ranks(self, asked: object) -> None:
         """Ranks that were asked different things would wait for each other for ever."""
@@ -317,18 +287,6 @@ class Generator:
         before, new_tokens = self._passes, [row.final_length - len(row.tokens) for row in rows]
         self._passes += max([*new_tokens, sum(new_tokens) // self._capacity.max_batch_size])
         if before < _PASSES_WORTH_PACKING <= self._passes and self._pack_matrix:
-            self._pack(self._pack_matrix)
-
-    def _pack(self, packed: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Keep a second copy of the matrices, in the order that the CPU reads fastest, unless memory is short."""
-        held = sum(bucket.weights.nbytes for bucket in self._parameters.buckets) * self.mesh.layout.world_size
-        if (lora := self.architecture.lora) and lora.base_bits:
-            # The copy is not quantised.
-            held *= 8 * self.dtype.itemsize // lora.base_bits
-        if held < _PACKED_SHARE_OF_MEMORY * usable_memory():
-            for stage in self._model.stages.values():
-                for module in stage.modules():
-                    if isinstance(module, Linear | ExpertLinear):
-                        module.pack(packed)
-                if stage.heads and stage.heads.vocabulary:
-                    stage.heads.vocabulary.weight.packed = packed(stage.heads.vocabulary.weight.parameter)
+            held = sum(bucket.weights.nbytes for bucket in self._parameters.buckets) * self.mesh.layout.world_size
+            if has_room_to_pack(self.architecture, held, self.dtype.itemsize):
+                pack_matrices(self._model, self._pack_matrix)

@@ -10,8 +10,11 @@ from torch import Tensor
 from anyshard.comm.mesh import Mesh
 from anyshard.config.architecture import Architecture
 from anyshard.data.microbatch import MicroBatch
-from anyshard.errors import TrainingError
-from anyshard.inference.requests import Score
+from anyshard.data.text.tokenizer import Tokenizer
+from anyshard.data.text.vocabularies import UnreadableTextError
+from anyshard.errors import InputError, TrainingError
+from anyshard.inference.requests import Score, check_scorable
+from anyshard.inference.text import encode_pair
 from anyshard.inference.trees import TREE_TOKENS, Episode, Tree, can_branch, collate_trees, fill_batches, grow_trees
 from anyshard.kernels.drawing import likeliest
 from anyshard.model.heads import Output
@@ -23,6 +26,24 @@ from anyshard.pipeline.schedules import actions_of_rank
 _TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
 _MOST_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 _BATCHES_PER_ROUND = 64
+
+
+def episodes_of(pairs: Sequence[Any], architecture: Architecture, tokenizer: Tokenizer | None) -> list[Episode]:
+    """pairs: each a context and its continuation, as ids or as texts."""
+    episodes = []
+    for number, pair in enumerate(pairs, 1):
+        if isinstance(pair, str) or len(pair) != 2 or isinstance(pair[0], str) != isinstance(pair[1], str):
+            raise InputError(f"pair {number} must be a context and a continuation, both texts or both ids.")
+        if isinstance(pair[0], str):
+            if tokenizer is None:
+                raise InputError("the model has no tokenizer; score ids, or give --tokenizer-model.")
+            try:
+                pair = encode_pair(tokenizer, *pair)
+            except UnreadableTextError as error:
+                raise InputError(f"pair {number} cannot be read: {error}.") from None
+        episodes.append(Episode(list(map(int, pair[0])), list(map(int, pair[1]))))
+        check_scorable(architecture, episodes[-1].prompt, episodes[-1].completion, f"pair {number}")
+    return episodes
 
 
 @torch.inference_mode()
