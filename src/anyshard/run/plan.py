@@ -11,12 +11,10 @@ from anyshard.checkpoint.assets import tokenizer_and_assets, tokenizer_doubts, w
 from anyshard.checkpoint.huggingface.peft import adapter_folder
 from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.checkpoint.initial import Initializer
-from anyshard.checkpoint.megatron.run_state import BALANCES_MICRO_BATCHES
 from anyshard.checkpoint.stored import Checkpoint
 from anyshard.config.architecture import Architecture
 from anyshard.config.data import DataConfig
 from anyshard.config.lora_flags import check_precision
-from anyshard.config.model import ModelConfig
 from anyshard.config.progress import Progress
 from anyshard.config.train import TrainConfig
 from anyshard.data.dataset import DataRequest, TrainingData, check_paths, open_data
@@ -25,14 +23,20 @@ from anyshard.errors import InputError
 from anyshard.kernels.choice import check_flag
 from anyshard.kernels.interface import Kernels
 from anyshard.kernels.reference import REFERENCE
-from anyshard.layout.stages import grid_of, split_with_given_ends
+from anyshard.layout.stages import grid_of
 from anyshard.model.choice import model_of
 from anyshard.model.protocol import Model
 from anyshard.model.tensors import names_in_depths
 from anyshard.model.transformer import Transformer
 from anyshard.objectives.causal import with_heads_for
-from anyshard.objectives.encoder import as_new_encoder
 from anyshard.planner.job import Job
+from anyshard.run.architecture import (
+    base_architecture,
+    check_no_prefix,
+    flags_without_effect,
+    seq_length_of,
+    with_trained_tokens,
+)
 from anyshard.run.averaging import with_average
 from anyshard.run.class_names import with_class_names, with_stored_classes
 from anyshard.run.depths import export_warnings, on_devices, with_depths
@@ -41,7 +45,6 @@ from anyshard.run.execution import Execution, Hardware, plan_execution
 from anyshard.run.extensions.layers import with_extensions
 from anyshard.run.extensions.learning import check_objectives, describe_extensions, with_objectives
 from anyshard.run.freezing import with_freezing
-from anyshard.run.hosted import adapted
 from anyshard.run.length import BatchSizes
 from anyshard.run.limits import check_fits
 from anyshard.run.losses import check_loss_flags, check_verdicts
@@ -52,7 +55,6 @@ from anyshard.run.resume import completed, starting_progress, with_optimizer
 from anyshard.run.teacher import TeacherPlan, beside_teacher, plan_teacher
 from anyshard.run.weights import starting_weights
 
-DEFAULT_SEQ_LENGTH = 1024
 DataOpener = Callable[[DataConfig, Tokenizer | None, DataRequest], TrainingData]
 Planner = Callable[[TrainConfig, Origin, Hardware], "RunPlan"]
 
@@ -136,13 +138,13 @@ def plan_run(
     tokenizer, assets = tokenizer_and_assets(config.tokenizer, config.model.hf_model, origin.checkpoint)
     architecture = with_extensions(config, base_architecture(config, origin, tokenizer))
     check_precision(architecture, config.precision.uses_fp8)
-    progress = dataclasses.replace(progress, seq_length=_seq_length(config, origin, architecture))
+    progress = dataclasses.replace(progress, seq_length=seq_length_of(config, origin, architecture))
     assert progress.seq_length and progress.global_batch_size and progress.seed is not None
     # Whether the depths run follows from the data, which may take long to open. Their flags can be checked now.
     model = model_of(config, config.model.prediction.applied_to(architecture).trunk, progress.seq_length)
     model.check(config)
     model.layout(config.parallel, hardware.world_size)
-    _check_no_prefix(model, config.data.prefixlm or config.data.objective == "prefix-lm")
+    check_no_prefix(model, config.data.prefixlm or config.data.objective == "prefix-lm")
     sizes, load_optimizer = BatchSizes.of(config.run, progress.global_batch_size, progress.seq_length), False
     check_loss_flags(config, config.data.objective)
     teacher = plan_teacher(config, origin, architecture, tokenizer, progress.seq_length, hardware.world_size)
@@ -156,7 +158,7 @@ def plan_run(
     readable = teacher.with_shared_ids(architecture) if teacher else architecture
     data = _open_data(config, origin, tokenizer, readable, progress, sizes, whole, opener)
     check_loss_flags(config, data.objective)
-    _check_no_prefix(model, data.objective == "prefix-lm")
+    check_no_prefix(model, data.objective == "prefix-lm")
     warnings = [*config.warnings, *data.notes, *tokenizer_doubts(config.tokenizer, tokenizer, origin.checkpoint)]
     warnings += origin.checkpoint.notes if origin.checkpoint else ()
     warnings += teacher.warnings if teacher else []
@@ -164,7 +166,7 @@ def plan_run(
     if tokenizer and trains:
         tokenizer.add_stops(data.stop_ids)
         assets = with_stops(assets, tokenizer.stop_ids) if data.stop_ids else assets
-        architecture = _with_trained_tokens(architecture, origin, tokenizer, warnings)
+        architecture = with_trained_tokens(architecture, origin, tokenizer, warnings)
     architecture = with_heads_for(data.objective, architecture, data.num_labels, not config.data.bert_no_binary_head)
     objective = data.objective if trains else None
     architecture = with_depths(config, architecture, objective, warnings)
@@ -184,7 +186,7 @@ def plan_run(
         progress = dataclasses.replace(progress, schedule=None)
     source = starting_weights(config, origin, architecture, progress.seed or 0, notes)
     model = dataclasses.replace(model, architecture=on_devices(architecture, objective))
-    warnings += _flags_without_effect(config, origin, architecture)
+    warnings += flags_without_effect(config, origin, architecture)
     if trains:
         source, progress = with_freezing(config, origin, model, source, progress, load_optimizer, notes)
         source = with_average(config, origin, model, source, load_optimizer, notes)
@@ -219,7 +221,7 @@ def plan_model(config: TrainConfig, replicas: int) -> tuple[Transformer, int]:
     objective = config.data.objective or "causal"
     architecture = on_devices(with_depths(config, architecture, objective, []), objective)
     global_batch_size = starting_progress(config, origin, replicas, []).global_batch_size or 1
-    return model_of(config, architecture, _seq_length(config, origin, architecture)), global_batch_size
+    return model_of(config, architecture, seq_length_of(config, origin, architecture)), global_batch_size
 
 
 def _origin_without_weights(config: TrainConfig) -> Origin:
@@ -243,100 +245,10 @@ def plan_data(config: TrainConfig) -> tuple[Tokenizer | None, TrainingData]:
     architecture = (
         base_architecture(config, origin, tokenizer) if origin.checkpoint or config.model.num_layers else None
     )
-    seq_length = _seq_length(config, origin, architecture)
+    seq_length = seq_length_of(config, origin, architecture)
     progress = dataclasses.replace(progress, iteration=0, consumed_samples=0, data_position=None, seq_length=seq_length)
     sizes = BatchSizes.of(config.run, progress.global_batch_size or 1, seq_length)
     return tokenizer, _open_data(config, origin, tokenizer, architecture, progress, sizes, whole=False)
-
-
-def base_architecture(config: TrainConfig, origin: Origin, tokenizer: Tokenizer | None) -> Architecture:
-    """Return the model before an objective chooses its heads."""
-    checkpoint = origin.checkpoint
-    if checkpoint is None:
-        if config.model.implementation.model_impl == "transformers":
-            raise InputError("--model-impl transformers needs a class; give --hf-model a folder with a config.json.")
-        vocab_size = tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size
-        architecture = config.model.new_architecture(vocab_size or 1, config.data.seq_length)
-        if not vocab_size:
-            raise InputError("a new model needs a vocabulary; give --tokenizer-model, or --vocab-size.")
-        return _with_balancing(config, as_new_encoder(architecture, config))
-    with_optimizer = origin.load_optimizer and origin.progress is not None
-    checkpoint.check_understood(config.checkpoint.ignore_checkpoint_args, with_optimizer)
-    stored_wins = config.checkpoint.use_checkpoint_args
-    adapt = adapted if checkpoint.transformer.hosted else ModelConfig.adapt_architecture
-    architecture = adapt(config.model, checkpoint.transformer, str(checkpoint.path), stored_wins)
-    # Only added tokens grow the embedding. Any other excess means the wrong tokenizer, which the data will show.
-    beyond = range(architecture.vocab_size, tokenizer.vocab_size if tokenizer else 0)
-    if tokenizer and beyond and set(tokenizer.vocabulary.added().values()).issuperset(beyond):
-        architecture = dataclasses.replace(architecture, vocab_size=tokenizer.vocab_size)
-    if checkpoint.settings.get(BALANCES_MICRO_BATCHES) and (size := config.parallel.micro_batch_size):
-        architecture = dataclasses.replace(
-            architecture, balancing=dataclasses.replace(architecture.balancing, samples=size)
-        )
-    return _with_balancing(config, architecture)
-
-
-def _with_balancing(config: TrainConfig, architecture: Architecture) -> Architecture:
-    return config.model.experts.with_balancing(architecture, config.parallel.micro_batch_size)
-
-
-def _with_trained_tokens(
-    architecture: Architecture, origin: Origin, tokenizer: Tokenizer, warnings: list[str]
-) -> Architecture:
-    """Under LoRA, the rows of new tokens must train: a frozen model could never learn to end a turn with one."""
-    lora, stored = architecture.lora, origin.checkpoint and origin.checkpoint.architecture
-    if not (lora and stored):
-        return architecture
-    new = {*tokenizer.new_ids, *range(stored.vocab_size, architecture.vocab_size)}
-    tokens = tuple(sorted(number for number in new if number < architecture.vocab_size))
-    if not stored.lora:
-        return dataclasses.replace(architecture, lora=dataclasses.replace(lora, tokens=tokens))
-    if frozen := [str(tokenizer.vocabulary.token_of(number)) for number in tokens if number not in lora.tokens]:
-        warnings.append(
-            f"the stored adapters leave the rows of {', '.join(frozen[:5])} frozen, so those tokens cannot be learned. "
-            "Merge the adapters with `anyshard checkpoint convert --merge-lora`, and start new ones from the result."
-        )
-    return architecture
-
-
-def _check_no_prefix(model: Transformer, has_prefixes: bool) -> None:
-    if has_prefixes and model.reads_in_order:
-        layers = "gated-delta layers" if model.architecture.delta else "layers"
-        raise InputError(
-            f"prefix-lm lets a prefix see its later tokens, which this model's {layers} cannot do; "
-            "use --objective sft or causal, without --prefixlm."
-        )
-
-
-def _flags_without_effect(config: TrainConfig, origin: Origin, architecture: Architecture) -> list[str]:
-    parallel, scaling, warnings = (
-        config.parallel,
-        architecture.rope_scaling,
-        config.model.delta.without_effect(architecture)
-        + config.model.experts.without_effect(architecture)
-        + config.model.attention.without_effect(architecture),
-    )
-    ends = (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
-    if ends != (None, None) and (parallel.layer_split or not split_with_given_ends(parallel, architecture.num_layers)):
-        why = "the split is already set" if parallel.layer_split else f"--pp {parallel.pp} cannot split the layers so"
-        warnings.append(f"--decoder-first-pipeline-num-layers and its twin for the last rank have no effect: {why}.")
-    stored = origin.checkpoint and origin.checkpoint.architecture
-    if stored and scaling and scaling.kind == "dynamic" and architecture.max_positions > stored.max_positions:
-        warnings.append(
-            f"the model's dynamic rope scaling acts beyond --max-position-embeddings, so raising that from "
-            f"{stored.max_positions} turns it off here and in the export. --rope-type yarn stretches positions instead."
-        )
-    return warnings
-
-
-def _seq_length(config: TrainConfig, origin: Origin, architecture: Architecture | None) -> int:
-    stored = origin.checkpoint.progress.seq_length if origin.checkpoint and origin.checkpoint.progress else None
-    limit = architecture.max_positions if architecture else DEFAULT_SEQ_LENGTH
-    length = config.data.seq_length or stored or min(limit, DEFAULT_SEQ_LENGTH)
-    if architecture and length > limit and architecture.positions != "alibi":
-        fix = "lower it" if architecture.positions == "learned" else "lower it, or raise --max-position-embeddings"
-        raise InputError(f"--seq-length {length} is more than the model's {limit} positions; {fix}.")
-    return length
 
 
 def _open_data(

@@ -23,8 +23,8 @@ from anyshard.inference.harness.leading import Leader, lead, work_of
 from anyshard.inference.harness.tasks import Tasks
 from anyshard.inference.requests import check_generates
 from anyshard.inference.sync import WeightSync
+from anyshard.run.architecture import base_architecture
 from anyshard.run.origin import Origin, first_usable
-from anyshard.run.plan import base_architecture
 from anyshard.run.weights import starting_weights
 from anyshard.terminal import warn
 from anyshard.training.recipe import Run
