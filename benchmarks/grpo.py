@@ -1,6 +1,6 @@
 """Time GRPO steps on SmolLM2-135M-Instruct against TRL's GRPOTrainer, in turns.
 
-python -m benchmarks.grpo [--cases short long] [--rounds 2]
+python -m benchmarks.grpo [--cases short long] [--rounds 2] [--model NAME]
 
 Both train all weights in float32 with AdamW and a reference model, without gradient checkpointing. A step is all of
 it: sampling, rewards, the reference's pass and the update.
@@ -31,12 +31,12 @@ def length(prompts: list, completions: list, *records: list, **columns: list) ->
     return [float(len(text if isinstance(text, str) else text[0]["content"])) for text in completions]
 
 
-def with_anyshard(folder: str, prompts: int, new_tokens: int) -> Turn:
+def with_anyshard(model: str, folder: str, prompts: int, new_tokens: int) -> Turn:
     import anyshard
 
     (data := Path(folder, "prompts.jsonl")).write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
     trainer = anyshard.RlTrainer(
-        {"hf_model": MODEL, "data_path": data, "reward_function": f"{__file__}:length", "quiet": True}
+        {"hf_model": model, "data_path": data, "reward_function": f"{__file__}:length", "quiet": True}
         | {"global_batch_size": prompts, "samples_per_prompt": SAMPLES, "max_new_tokens": new_tokens}
         | {"train_iters": STEPS, "lr": LR, "kl_coef": KL}
     )
@@ -48,7 +48,7 @@ def with_anyshard(folder: str, prompts: int, new_tokens: int) -> Turn:
     return turn
 
 
-def with_trl(folder: str, prompts: int, new_tokens: int) -> Turn:
+def with_trl(model: str, folder: str, prompts: int, new_tokens: int) -> Turn:
     import datasets
     import transformers
     import trl
@@ -65,7 +65,7 @@ def with_trl(folder: str, prompts: int, new_tokens: int) -> Turn:
     settings |= {"per_device_train_batch_size": prompts * SAMPLES, "num_generations": SAMPLES}
     settings |= {"max_completion_length": new_tokens, "learning_rate": LR, "beta": KL}
     args = trl.GRPOConfig(folder, model_init_kwargs={"dtype": "float32"}, **settings)
-    trainer = trl.GRPOTrainer(MODEL, length, args, datasets.Dataset.from_list(RECORDS), callbacks=[Pause()])
+    trainer = trl.GRPOTrainer(model, length, args, datasets.Dataset.from_list(RECORDS), callbacks=[Pause()])
     # Its own loop runs untouched, and waits between steps.
     threading.Thread(target=trainer.train, daemon=True).start()
     finished.get(timeout=600)
@@ -81,11 +81,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["short"])
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--model", default=MODEL, help="a name or an absolute path; default: %(default)s")
     arguments = parser.parse_args()
     for case in arguments.cases:
         with tempfile.TemporaryDirectory() as folder:
             kinds = {"anyshard": with_anyshard, "TRL": with_trl}
-            contenders = [Contender(name, prepare, (folder, *CASES[case])) for name, prepare in kinds.items()]
+            given = arguments.model, folder, *CASES[case]
+            contenders = [Contender(name, prepare, given) for name, prepare in kinds.items()]
             results = race(contenders, arguments.rounds)
         times = (f"{name} {1 / r.rate:5.2f} s, {r.peak_bytes[0] / 2**30:.1f} GiB" for name, r in results.items())
         print(f"{case:6}", *times, f"{results['anyshard'].speedup_over(results['TRL']):.2f}x", sep="   ", flush=True)

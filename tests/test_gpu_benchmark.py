@@ -94,6 +94,13 @@ def test_anyshard_builds_a_model_of_the_shapes_size(toy):
     assert sum(sizes) == SHAPES[toy].parameters()
 
 
+def test_generation_and_its_limit_count_the_same_tokens():
+    for name in ("generate-128", "read-128"):
+        assert CONTENDERS[name].prepare(SHAPES["toy"], "cpu")()[0] == 128 * 8
+    # Llama 3.2 1B, whose embedding is its head, without its norms. A position has 32 KiB of keys and values.
+    assert SHAPES["1b"].bytes_read_per_pass(128) == 2 * (1_235_814_400 - 33 * 2048) + 128 * (16 + 256) * 2**15
+
+
 def test_a_default_run_measures_every_target_and_trains_8b_only_with_lora():
     pairs = line_up(None, None)
     for target in TARGETS:
@@ -131,6 +138,8 @@ def test_only_work_on_the_card_is_read_from_a_trace(tmp_path):
 def test_targets_hold_fail_or_go_unmeasured():
     results = made_up("1b", "anyshard", 66_000, gib=40) | made_up("1b", "torchtitan", 55_000, gib=32)
     results |= made_up("1b", "anyshard-packed", 66_000) | made_up("8b", "anyshard-lora", first_step=60.0)
+    results |= made_up("1b", "generate-1", 500) | made_up("1b", "read-1", 1250)
+    results |= made_up("1b", "generate-128", 40_000) | made_up("1b", "read-128", 120_000)
     results["1b", "transformers-liger"] = Result("1b", "transformers-liger", failure="out of memory")
     assert [row[2:] for row in rows("\n".join(report.target_table(results, 989)))[1:]] == [
         ["MFU of at least 56%", "54.9%", "**no**"],
@@ -139,6 +148,8 @@ def test_targets_hold_fail_or_go_unmeasured():
         ["at least 1.35x the tokens/s of transformers-liger", "", "not measured"],
         ["at most 1x the memory of transformers-liger", "", "not measured"],
         ["at least 1x the tokens/s of anyshard", "1.000x", "yes"],
+        ["a token in at most 2.5x the time of read-1", "2.50x", "yes"],
+        ["a token in at most 2.5x the time of read-128", "3.00x", "**no**"],
         ["at least 1.2x the tokens/s of peft-liger", "", "not measured"],
         ["first step in under 60 s", "60.0 s", "**no**"],
     ]

@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> int:
     card = torch.cuda.get_device_name() if options.device == "cuda" else "a CPU"
     peak = options.peak_tflops or next((tflops for name, tflops in PEAK_TFLOPS.items() if name in card), None)
     about_mfu = f"MFU is of {peak:g} TFLOP/s, with causal attention at half." if peak else "MFU needs --peak-tflops."
-    show(f"# Training on {card}\n", f"{versions()}.\n")
+    show(f"# anyshard on {card}\n", f"{versions()}.\n")
     show(f"Tokens/s is the median of {options.steps} steps, after {options.warmups} to warm up. {about_mfu}\n")
 
     results: Results = {}

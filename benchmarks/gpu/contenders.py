@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 from benchmarks.gpu.shapes import LORA_RANK, SHAPES, TOYS, Shape
 
 Step = Callable[[], tuple[int, SupportsFloat]]
-"""Trains on one global batch, and returns its tokens and its loss. Kernels may still be running when it returns."""
+"""Trains on one global batch, or generates one, and returns its tokens and its loss. Kernels may still be running."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Contender:
     dense: bool = True
     mixtures: bool = True
     """These two say which kinds of shape it takes."""
+    trains: bool = True
 
     def missing(self) -> list[str]:
         return [package for package in self.needs if importlib.util.find_spec(package) is None]
@@ -53,11 +54,18 @@ CONTENDERS = {
     "peft-liger": Contender(
         "liger", {"lora": True}, ("liger_kernel", "peft"), "anyshard-lora", lora=True, triton_only=True, mixtures=False
     ),
+    "generate-1": Contender("generation", {"rows": 1}, mixtures=False, trains=False),
+    "read-1": Contender("generation", {"rows": 1, "only_reads": True}, mixtures=False, trains=False),
+    "generate-128": Contender("generation", {"rows": 128}, mixtures=False, trains=False),
+    "read-128": Contender("generation", {"rows": 128, "only_reads": True}, mixtures=False, trains=False),
 }
 
 
 def line_up(shapes: Sequence[str] | None, contenders: Sequence[str] | None) -> list[tuple[str, str]]:
-    """The (shape, contender) pairs to run, in order. Unless both are named, 8b is for LoRA and LoRA is for 8b."""
+    """The (shape, contender) pairs to run, in order.
+
+    Unless both are named, 8b is for LoRA, LoRA is for 8b, and generation is for 1b.
+    """
     both_named = bool(shapes and contenders)
     pairs = []
     for shape in dict.fromkeys(shapes or ["135m", "1b", "8b8", "8b", "moe4"]):
@@ -66,7 +74,8 @@ def line_up(shapes: Sequence[str] | None, contenders: Sequence[str] | None) -> l
                 continue
             if not (contender.mixtures if SHAPES[shape].experts else contender.dense):
                 continue
-            if both_named or shape in TOYS or contender.lora == (shape == "8b"):
+            usual = contender.lora == (shape == "8b") if contender.trains else shape == "1b"
+            if both_named or shape in TOYS or usual:
                 pairs.append((shape, name))
     return pairs
 

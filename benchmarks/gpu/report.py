@@ -12,6 +12,7 @@ _NAME_WIDTH = 140
 _WORDING = {
     "mfu": ("MFU of at least {bound:.0%}", "{:.1%}"),
     "speed": ("at least {bound:g}x the tokens/s of {against}", "{:.3f}x"),
+    "time": ("a token in at most {bound:g}x the time of {against}", "{:.2f}x"),
     "memory": ("at most {bound:g}x the memory of {against}", "{:.3f}x"),
     "start": ("first step in under {bound:g} s", "{:.1f} s"),
 }
@@ -32,7 +33,7 @@ def speed_row(result: Result, results: Results, peak_tflops: float | None) -> st
             "" if mfu is None else f"{mfu:.1%}",
             f"{own.peak_bytes / GIB:.1f}",
             f"{own.first_step_seconds:.1f}",
-            f"{own.loss:.2f}",
+            f"{own.loss:.2f}" if CONTENDERS[result.contender].trains else "",
         ]
         counterpart = CONTENDERS[result.contender].counterpart
         if ours := measurement_of(results, result.shape, counterpart):

@@ -48,7 +48,7 @@ class Result:
     failure: str | None = None
 
     def mfu(self, peak_tflops: float | None) -> float | None:
-        if self.measurement is None or peak_tflops is None:
+        if self.measurement is None or peak_tflops is None or not CONTENDERS[self.contender].trains:
             return None
         flops = SHAPES[self.shape].flops_per_token(lora=CONTENDERS[self.contender].lora)
         return self.measurement.tokens_per_second * flops / (peak_tflops * 1e12)

@@ -6,6 +6,8 @@ from typing import Any
 LR = 1e-4
 LORA_RANK = 16
 MAX_STEPS = 1000
+PROMPT_TOKENS = 16
+"""Of generation: few, since its target is for the tokens that follow."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Shape:
     @property
     def tokens_per_step(self) -> int:
         return self.global_batch * self.seq_length
+
+    @property
+    def new_tokens(self) -> int:
+        """Those that generation adds to each row."""
+        return self.seq_length // 8
 
     def flags(self) -> dict[str, Any]:
         """anyshard's flags for training this shape from scratch on random tokens."""
@@ -81,6 +88,11 @@ class Shape:
         products_per_weight = 2 if lora else 3
         attention = 6 * self.layers * self.seq_length * self.heads * self.head_dim
         return 2 * products_per_weight * self._matrices(self.top_k) + attention
+
+    def bytes_read_per_pass(self, rows: int) -> int:
+        """A dense model's matrices, and the keys and values of that many rows half way through generation, in bf16."""
+        positions = rows * (PROMPT_TOKENS + self.new_tokens // 2)
+        return 2 * (self._matrices(1) + positions * self.layers * 2 * self.kv_heads * self.head_dim)
 
     def _linears(self, mlps: int) -> list[tuple[int, int]]:
         """The inputs and outputs of a layer's query, key, value and output projections, and each MLP's three."""

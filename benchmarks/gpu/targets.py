@@ -1,4 +1,4 @@
-"""What anyshard's training should reach on one H100 or H200, at default flags."""
+"""What anyshard should reach on one H100 or H200, at default flags."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,11 +10,11 @@ from benchmarks.gpu.runs import Results, measurement_of
 class Target:
     shape: str
     contender: str
-    quantity: Literal["mfu", "speed", "memory", "start"]
+    quantity: Literal["mfu", "speed", "time", "memory", "start"]
     bound: float
-    """The least MFU or speed, the most memory, or the seconds within which the first step must end."""
+    """The least MFU or speed, the most time or memory, or the seconds within which the first step must end."""
     against: str | None = None
-    """Speed and memory are ratios to this contender's, in the same run."""
+    """Speed, time and memory are ratios to this contender's, in the same run."""
 
     def measured(self, results: Results, peak_tflops: float | None) -> float | None:
         """The figure to hold against the bound, or None if the run lacks what it takes."""
@@ -30,12 +30,14 @@ class Target:
             return None
         if self.quantity == "speed":
             return own.tokens_per_second / other.tokens_per_second
+        if self.quantity == "time":
+            return other.tokens_per_second / own.tokens_per_second
         return own.peak_bytes / other.peak_bytes
 
     def holds(self, figure: float) -> bool:
         if self.quantity == "start":
             return figure < self.bound
-        if self.quantity == "memory":
+        if self.quantity in ("time", "memory"):
             return figure <= self.bound
         return figure >= self.bound
 
@@ -50,6 +52,8 @@ TARGETS = [
     Target("1b", "anyshard", "speed", 1.35, "transformers-liger"),
     Target("1b", "anyshard", "memory", 1.0, "transformers-liger"),
     Target("1b", "anyshard-packed", "speed", 1.0, "anyshard"),
+    Target("1b", "generate-1", "time", 2.5, "read-1"),
+    Target("1b", "generate-128", "time", 2.5, "read-128"),
     Target("8b8", "anyshard", "mfu", 0.60),
     Target("8b8", "anyshard", "speed", 1.1, "torchtitan"),
     Target("8b8", "anyshard", "memory", 1.0, "torchtitan"),
