@@ -152,7 +152,8 @@ def test_overlong_replies_are_penalised_and_masked_as_in_trl(models, flags, tmp_
 @pytest.mark.parametrize("updates", [1, *slow(2)])
 def test_a_lag_is_corrected_as_trl_truncates_the_weights_of_tokens(models, flags, tmp_path, updates):
     drawn = [drawn_by(models.older, each) for each in made_up(4, 3)]
-    ours = learn(flags | {"kl_coef": 0, "rollout_epochs": updates, "importance_cap": 1.3}, drawn, lag=2)
+    flags = flags | {"kl_coef": 0, "rollout_epochs": updates, "importance_cap": 1.3, "rollout_lag": 2}
+    ours = learn(flags, drawn, lag=2)
     correction = {"vllm_importance_sampling_mode": "token_truncate", "vllm_importance_sampling_clip_max": 1.3}
     theirs = grpo_trainer(models, tmp_path, drawn, updates, **correction)
     plain = theirs._compute_loss
@@ -357,6 +358,8 @@ def test_flags_that_would_do_nothing_are_refused(models, flags, tmp_path, capsys
         ({"overlong_buffer": 6}, "longer than a reply's 5 tokens"),
         ({"overlong_penalty": 2}, "no effect without --overlong-buffer"),
         ({"importance_correction": "never", "importance_cap": 3}, "--importance-cap has no effect"),
+        ({"importance_cap": 3}, "no effect without --rollout-lag"),
+        ({"max_sampling_rounds": 3}, "grpo keeps every prompt"),
         ({"algorithm": "online-dpo", "clip_ratio_high": 0.3}, "no ratio to clip"),
     ]
     for changes, message in cases:

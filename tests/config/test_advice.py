@@ -109,6 +109,13 @@ def test_help_begins_with_a_commands_own_flags_and_lists_none_that_it_ignores(ca
     assert flags[0].startswith(first) and not any(flag.startswith(absent) for flag in flags)
 
 
+def test_the_help_of_rl_lists_every_flag_that_train_lacks(capsys):
+    assert main(["rl", "--help"]) == 0
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  --")}
+    own = RlConfig().to_dict().keys() - TrainConfig().to_dict().keys()
+    assert {"--" + name.replace("_", "-") for name in own} - listed == set()
+
+
 def test_every_borrowed_flag_is_one_of_train():
     for name in COMMANDS.keys() - {"checkpoint"}:
         assert importlib.import_module(f"anyshard.cli.{name}").USAGE.borrowed <= TrainConfig().to_dict().keys()

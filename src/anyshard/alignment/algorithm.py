@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from anyshard.alignment.rollouts import Rollouts
-from anyshard.config.alignment import LearningConfig, RlConfig
+from anyshard.config.alignment import LearningConfig, RlConfig, RolloutConfig
 from anyshard.errors import InputError
 from anyshard.extension.user_code import load_file, split_name
 
@@ -49,6 +49,8 @@ class Algorithm(ABC):
             raise InputError(f"{config.rl.algorithm} learns from a teacher; give --teacher-model.")
         if self.compares_samples and self.samples_per_prompt < 2:
             raise InputError(f"{config.rl.algorithm} compares completions; set --samples-per-prompt to 2 or more.")
+        if config.rollout.max_sampling_rounds != RolloutConfig.max_sampling_rounds and not self.samples_dynamically:
+            raise InputError(f"{config.rl.algorithm} keeps every prompt that it draws; drop --max-sampling-rounds.")
         if self.kl_coef and config.rl.no_reference:
             raise InputError(f"--kl-coef {self.kl_coef} needs a reference model; set it to 0, or drop --no-reference.")
 
@@ -78,6 +80,10 @@ class Algorithm(ABC):
         high = self.clip_ratio * self.clip_asymmetry if high is None else high
         free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - self.clip_ratio, 1 + high)
         return free.maximum(clipped), clipped > free
+
+    @property
+    def samples_dynamically(self) -> bool:
+        return type(self).keeps is not Algorithm.keeps
 
     @property
     def learns_values(self) -> bool:

@@ -74,7 +74,7 @@ class Collector:
         """iteration: the steps before the one that will train on these prompts, which reward functions may ask for."""
         flags, algorithm = self._config.rollout, self._algorithm
         sampling = self._sampling(flags.temperature, self._config.policy_loss.replay_routing)
-        keeps = None if type(algorithm).keeps is Algorithm.keeps else algorithm.keeps
+        keeps = algorithm.keeps if algorithm.samples_dynamically else None
         samples, rounds = algorithm.samples_per_prompt, flags.max_sampling_rounds
         return self._start(sampler, Order(prompts, numbers, samples, sampling, iteration, keeps, rounds))
 

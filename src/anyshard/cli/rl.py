@@ -11,6 +11,7 @@ from anyshard.config.environment import Seat, seat_from_environment
 from anyshard.config.environments import EnvironmentConfig
 from anyshard.config.parallel import UNSPLIT
 from anyshard.config.placement import PlacementConfig
+from anyshard.config.policy_loss import PolicyLossConfig
 from anyshard.config.train import TrainConfig
 from anyshard.launch.local import on_all_ranks
 
@@ -19,8 +20,8 @@ _OF_PROMPTS = {*PATH_FLAGS, *SOURCE_FLAGS, "split", "seq_length", "source_flags"
 }
 _REFUSED = {"attention_dropout", "hidden_dropout", "lora_dropout"}
 USAGE = Usage(
-    "rl --algorithm ppo|grpo|online-dpo [--config FILE] FLAGS",
-    (LearningConfig, RolloutConfig, EnvironmentConfig, PlacementConfig, ValueConfig, RoleLayouts),
+    "rl --algorithm grpo|ppo|dapo|gspo|dr-grpo|rloo|online-dpo|distill [--config FILE] FLAGS",
+    (LearningConfig, PolicyLossConfig, RolloutConfig, EnvironmentConfig, PlacementConfig, ValueConfig, RoleLayouts),
     borrowed=names_of(TrainConfig) - names_of(DataConfig) - _REFUSED | _OF_PROMPTS,
 )
 

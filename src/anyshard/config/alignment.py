@@ -90,7 +90,9 @@ class RolloutConfig(Section):
     top_p: float = flag(1.0, "Draw from only the likeliest tokens that make up this share.", low=1e-9, high=1)
     eval_temperature: float | None = flag(None, "On held-out prompts; 0 is greedy. Default: --temperature.", low=0)
     generator_batch_size: int = flag(128, "The most completions that a replica draws at once.", low=1)
-    generator_cache_gib: float = flag(4.0, "The most memory for a rank's key-value cache.", low=0)
+    generator_cache_gib: float | None = flag(
+        None, "The most memory for a rank's cache. Default: what is free on a GPU, or a quarter of a host's.", low=0
+    )
     rollout_lag: int = flag(
         0, "Draw step n from the weights that step n - K started with, beside the training.", low=0, high=1024
     )
@@ -161,6 +163,7 @@ class RlConfig(TrainConfig):
             raise InputError(f"--overlong-buffer is longer than a reply's {self.rollout.new_tokens} tokens; lower it.")
         if not self.rollout.rollout_lag:
             self.placement.check_without_lag()
+            self.policy_loss.check_without_lag()
         self.preference.check_used(("dpo_", "reference_"), "anyshard rl")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")

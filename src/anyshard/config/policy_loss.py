@@ -30,5 +30,12 @@ class PolicyLossConfig(Section):
         if self.importance_cap != PolicyLossConfig.importance_cap and self.importance_correction == "never":
             raise InputError("--importance-cap has no effect with --importance-correction never; drop one.")
 
+    def check_without_lag(self) -> None:
+        if self.importance_cap != PolicyLossConfig.importance_cap and not self.corrects(0):
+            raise InputError(
+                "--importance-cap has no effect without --rollout-lag or --importance-correction always; "
+                "give one of those, or drop it."
+            )
+
     def corrects(self, lag: int) -> bool:
         return self.importance_correction == "always" or (self.importance_correction == "lagged" and lag > 0)

@@ -16,7 +16,7 @@ _ANNOUNCED_OR_IDLE = {
     *("train_iters", "train_samples", "epochs", "global_batch_size", "seed", "data_order", "dialect"),
     *("exit_interval", "exit_duration_in_mins", "kill_switch_path", "dry_run", "data_cache_path"),
     *("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler", "log_completions"),
-    *("num_labels", "label_names"),
+    *("num_labels", "label_names", "generator_batch_size", "generator_cache_gib"),
 }
 _CHANGING_BITS = (
     *("bitwise", "tensor_model_parallel_size", "context_parallel_size", "micro_batch_size", "sequence_parallel"),
