@@ -10,6 +10,7 @@ from anyshard.cli.main import main
 from anyshard.config.data import TokenizerConfig
 from anyshard.data.text.tokenizer import load_tokenizer
 from anyshard.inference.prompting import Printer
+from anyshard.inference.stops import Stops
 from tests.support.models import save_tiny_model
 from tests.support.runs import AWKWARD
 from tests.support.tokenizers import VOCAB_SIZE, write_tokenizer
@@ -69,6 +70,16 @@ def test_prompts_from_a_file_are_seeded_in_turn_and_end_at_a_stop_token(tiny, ca
     assert (cut["tokens"], cut["finished_by"]) == (second["tokens"][:3], "stop")
 
 
+def test_a_stop_string_ends_its_completion_and_the_next_one_is_printed(tiny, capfd):
+    folder, model, tokenizer = tiny
+    whole = tokenizer.decode(greedy(model, tokenizer.encode("the cat")), skip_special_tokens=True)
+    stop = next(letter for letter in whole[:-1] if letter.isascii() and letter.isalnum())
+    words = ["--prompt", "the cat", "--prompt", "the cat", "--max-new-tokens", "8", "--stop-strings", stop]
+    capfd.readouterr()
+    assert main(["generate", "--hf-model", str(folder), *words]) == 0
+    assert capfd.readouterr().out == "\n".join([f">>> the cat\n{whole[: whole.index(stop) + 1]}\n"] * 2)
+
+
 def test_the_generation_config_is_the_default(capfd, tmp_path):
     save_tiny_model("llama3", tmp_path, vocab_size=VOCAB_SIZE)
     write_tokenizer(tmp_path)
@@ -87,7 +98,8 @@ def test_a_runs_checkpoint_generates_as_its_export_does(capfd, tmp_path):
 
 def test_text_is_shown_as_it_comes_in_whole_characters_and_in_order(tiny, capsys):
     tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=tiny[0]), {})
-    printer, (x, half, other_half, y) = Printer(tokenizer, ["A", "B"], [9, 9], [0]), tokenizer.encode("xéy")[1:]
+    printer = Printer(tokenizer, ["A", "B"], [9, 9], Stops(anyshard.Sampling(stop_ids=[0]), tokenizer))
+    x, half, other_half, y = tokenizer.encode("xéy")[1:]
     shown = []
     for index, token in [(0, x), (1, y), (0, half), (0, other_half), (0, 0), (1, x)]:
         printer.add(index, token)

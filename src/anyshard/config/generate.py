@@ -84,6 +84,7 @@ class PromptConfig(Section):
     seed: int = flag(1234, "The first prompt's seed; each further prompt takes the next number.")
     json: bool = flag(False, 'Print one {"text", "tokens"} line for each prompt.')
     log_probs: bool = flag(False, 'Add "log_probs" and "finished_by" to those lines. Implies --json.')
+    stop_strings: tuple[str, ...] = flag((), "Texts that end a completion. They stay in it.")
 
 
 @dataclass(frozen=True)

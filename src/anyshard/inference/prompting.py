@@ -13,6 +13,7 @@ from anyshard.errors import InputError
 from anyshard.inference.generator import Generator
 from anyshard.inference.loading import open_model
 from anyshard.inference.requests import Completion, Request, Sampling, final_lengths
+from anyshard.inference.stops import Stops
 from anyshard.terminal import printable
 
 
@@ -42,7 +43,7 @@ def answer_prompts(config: GenerateConfig, prompts: Sequence[str]) -> None:
                 print(json.dumps(line | details if flags.log_probs else line))
         else:
             most = [end - len(request.tokens) for request, end in zip(requests, ends)]
-            printer = Printer(tokenizer, prompts, most, sampling.stop_ids)
+            printer = Printer(tokenizer, prompts, most, Stops(sampling, tokenizer))
             printer.finish(generator.generate(requests, sampling, printer.add))
 
 
@@ -69,17 +70,16 @@ def _sampling(flags: PromptConfig, tokenizer: Tokenizer, assets: Mapping[str, by
         stored = {"temperature": 0.0 if flags.top_k is None and flags.top_p is None else 1.0}
     given = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
     chosen: dict[str, Any] = {name: stored.get(name) if value is None else value for name, value in given.items()}
-    return Sampling(flags.max_new_tokens, stop_ids=stop_ids, **{k: v for k, v in chosen.items() if v is not None})
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    return Sampling(flags.max_new_tokens, stop_ids=stop_ids, stop_strings=flags.stop_strings, **chosen)
 
 
 class Printer:
     """Prints completions in the order of the prompts, the earliest unfinished one as its tokens come."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompts: Sequence[str], most: Sequence[int], stop_ids: Sequence[int]
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompts: Sequence[str], most: Sequence[int], stops: Stops) -> None:
         """most: each prompt's limit on new tokens."""
-        self._tokenizer, self._prompts, self._most, self._stop_ids = tokenizer, prompts, most, stop_ids
+        self._tokenizer, self._prompts, self._most, self._stops = tokenizer, prompts, most, stops
         self._tokens: list[list[int]] = [[] for _ in prompts]
         self._current, self._shown, self._headed = 0, 0, len(prompts) == 1
 
@@ -97,7 +97,7 @@ class Printer:
             if not self._headed:
                 _write(("\n" if self._current else "") + f">>> {self._prompts[self._current]}\n")
                 self._headed = True
-            finished = tokens[-1] in self._stop_ids or len(tokens) == self._most[self._current]
+            finished = self._stops.end(tokens, len(tokens)) or len(tokens) == self._most[self._current]
             text = self._tokenizer.decode(tokens, skip_special_tokens=True)
             # A character may be spread over several tokens.
             text = text + "\n" if finished else text.rstrip("\ufffd")
