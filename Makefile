@@ -33,6 +33,7 @@ drills: $(VENV)/.dev
 drill-types: $(VENV)/.dev
 	rm -rf $(VENV)/types
 	$(BIN)/python -m drills.transformers_types --folder $(VENV)/types --table docs/transformers-types.md
+	$(BIN)/python -m drills.rl_features
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py

@@ -3,12 +3,14 @@
 import pytest
 
 from anyshard import Generator, Sampling
+from tests.inference.test_session import TIGHT, converse
 from tests.support.alignment import QUESTIONS, run_rl, save_chat_model, write_records
 from tests.support.generation import REQUESTS, assert_greedy
+from tests.support.lagging import lagging_flags
 from tests.support.models import DECODERS, save_tiny_model
 
-# A generator warns if a kernel falls back.
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*a slower kernel takes its place")]
+# A generator warns if a kernel or a graph falls back.
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*slower (kernel takes|passes take) its place")]
 GREEDY = Sampling(temperature=0)
 
 
@@ -20,6 +22,21 @@ def test_greedy_tokens_are_those_of_transformers(family, tmp_path):
     with Generator.from_flags({"hf_model": tmp_path, "device": "cuda", "bf16": True}) as generator:
         found = generator.generate(REQUESTS, GREEDY)
     assert [c.log_probs[0] for c in found] == pytest.approx([c.log_probs[0] for c in expected], abs=0.2)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek-v3", "qwen3.5"])
+@pytest.mark.parametrize("release", [False, True])
+def test_turns_over_a_cache_that_runs_out_or_is_given_back(family, release, tmp_path):
+    model = save_tiny_model(family, tmp_path)
+    with Generator.from_flags({"hf_model": tmp_path, "device": "cuda"} | TIGHT) as generator:
+        assert_greedy(model, *converse(generator, release=release))
+
+
+@pytest.mark.parametrize("apart", [0, 1])
+def test_lagged_rollouts_of_several_turns_are_those_of_a_cpu(apart, tmp_path):
+    flags = lagging_flags(tmp_path) | {"rollout_ranks": apart, "train_iters": 3}
+    ours, expected = run_rl(1 + apart, flags | {"device": "cuda"}, flags)
+    assert ours.column("reward") == expected.column("reward") and ours.column("lag") == [0, 1, 1]
 
 
 @pytest.mark.parametrize(

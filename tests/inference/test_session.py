@@ -14,6 +14,7 @@ from anyshard import Generator, InputError, Request, Sampling
 from anyshard.errors import TrainingError
 from anyshard.inference import decoding
 from anyshard.inference.batching import Scheduler
+from anyshard.inference.capacity import Budget, Capacity
 from anyshard.model.embedding import Embedding
 from tests.support.generation import assert_greedy
 from tests.support.graphs import Tape, TapeRecorder, record_with, without_graphs_but_static
@@ -111,6 +112,7 @@ def converse_under_pressure(cases):
                 ("llama", {"tp": 2, "pp": 2, "layer_split": [0, 1, 1, 1]}, True),
                 ("deepseek-dense", {"tp": 2}, False),
                 ("gpt-oss", {"tp": 4}, False),
+                ("deepseek-v3", {"tp": 2, "pp": 2}, True),
             ],
             marks=pytest.mark.slow,
         ),
@@ -127,6 +129,21 @@ def test_under_pressure_every_layout_gives_the_turns_of_transformers(saved, proc
         assert_greedy(saved(name)[1], requests, completions)
         if name == "qwen3-moe":
             assert_routed(saved(name)[1], *by_rank[-1][number][:2])
+
+
+@pytest.mark.slow
+def test_so_do_recurrent_layers_whose_rows_are_sent_back(saved):
+    folder, model = saved("qwen3.5")
+    cases = [({"hf_model": folder, **flags}, static) for flags, static in [({"tp": 2}, True), ({"pp": 2}, False)]]
+    for requests, completions, preempted in anyshard.spawn(converse_with_few_blocks, 2, cases)[0]:
+        assert preempted > 0
+        assert_greedy(model, requests, completions)
+
+
+def converse_with_few_blocks(cases):
+    """A small --cache-gib would leave the states room for only one row, which is never sent back."""
+    with mock.patch.object(Budget, "capacity", return_value=Capacity(rows=3, blocks=5, snapshots=2)):
+        return converse_under_pressure(cases)
 
 
 def test_the_cache_stays_within_its_limit(saved, monkeypatch):
