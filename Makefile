@@ -29,11 +29,11 @@ drills: $(VENV)/.dev
 	$(BIN)/python -m drills.features
 	TRITON_INTERPRET=1 $(BIN)/python -m drills.features --draws 30 --first-seed 1000 --triton
 	$(BIN)/python -m drills.features --draws 60 --first-seed 2000 --hosted
+	$(BIN)/python -m drills.rl_features
 
 drill-types: $(VENV)/.dev
 	rm -rf $(VENV)/types
 	$(BIN)/python -m drills.transformers_types --folder $(VENV)/types --table docs/transformers-types.md
-	$(BIN)/python -m drills.rl_features
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py

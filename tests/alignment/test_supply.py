@@ -161,6 +161,14 @@ def test_damaged_rollouts_are_found_and_a_copy_keeps_whole_ones(flags, saved, un
     assert "Using an earlier checkpoint" in capsys.readouterr().err
 
 
+def test_a_checkpoint_of_version_6_resumes_with_its_rollouts(capsys):
+    run = Path(__file__).parents[1] / "checkpoint/samples/version-6-rollouts"
+    assert json.loads((run / "iter_0000002/manifest.json").read_text())["version"] == 6
+    expected = json.loads((run / "next-steps.json").read_text())
+    assert_same_run(steps_of(expected["flags"] | {"load": run, "data_path": run / "prompts.jsonl"}), expected["steps"])
+    assert "draw them again" not in capsys.readouterr().err
+
+
 def test_the_first_version_of_the_file_still_opens():
     steps, unfinished, changed = stored._parse(SAMPLE.read_bytes(), SAMPLE, {"--temperature": 0.5})
     assert (steps[3].numbers, steps[3].drawn_at, unfinished, changed) == (range(2, 3), 2, [], ["--temperature"])
