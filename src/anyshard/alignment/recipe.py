@@ -7,6 +7,7 @@ from anyshard.alignment.algorithm import load_algorithm
 from anyshard.alignment.figures import describe, log_completions
 from anyshard.alignment.learning import Learner
 from anyshard.alignment.plan import PromptStream
+from anyshard.alignment.server.checks import check_server
 from anyshard.alignment.supply.places import queue_among_trainers
 from anyshard.alignment.supply.planning import plan_placed
 from anyshard.alignment.supply.remote import RemoteQueue
@@ -33,7 +34,10 @@ class Reinforcement(Recipe):
 
     def plan(self, config: TrainConfig, origin: Origin, hardware: Hardware, ranks: Group) -> RunPlan:
         self._hardware = hardware
-        return plan_placed(config, origin, hardware)
+        plan = plan_placed(config, origin, hardware)
+        if ranks.rank == 0:
+            check_server(plan, hardware)
+        return plan
 
     def open(self, run: Run) -> tuple[Base | None, Mapping[str, Companion]]:
         plan = run.plan

@@ -89,7 +89,7 @@ class RolloutConfig(Section):
     top_k: int = flag(0, "Draw from only this many tokens; 0 means all.", low=0)
     top_p: float = flag(1.0, "Draw from only the likeliest tokens that make up this share.", low=1e-9, high=1)
     eval_temperature: float | None = flag(None, "On held-out prompts; 0 is greedy. Default: --temperature.", low=0)
-    generator_batch_size: int = flag(128, "The most completions that a replica draws at once.", low=1)
+    generator_batch_size: int = flag(128, "The most completions that a replica, or a server, draws at once.", low=1)
     generator_cache_gib: float | None = flag(
         None, "The most memory for a rank's cache. Default: what is free on a GPU, or a quarter of a host's.", low=0
     )
@@ -104,6 +104,11 @@ class RolloutConfig(Section):
             raise InputError("--stop-strings has an empty text, which would end every reply at once; drop it.")
         if not self.temperature:
             raise InputError("--temperature is 0, which leaves nothing to explore; set it above 0, such as to 1.")
+
+    @property
+    def truncates(self) -> bool:
+        """Whether some tokens are never drawn."""
+        return bool(self.top_k) or self.top_p < 1
 
     @property
     def new_tokens(self) -> int:
@@ -164,9 +169,26 @@ class RlConfig(TrainConfig):
         if not self.rollout.rollout_lag:
             self.placement.check_without_lag()
             self.policy_loss.check_without_lag()
+        if self.placement.rollout_server:
+            self._check_beside_a_server()
         self.preference.check_used(("dpo_", "reference_"), "anyshard rl")
         if self.rl.no_reference and self.preference.reference_model:
             raise InputError("--no-reference and --reference-model exclude each other; keep one.")
+
+    def _check_beside_a_server(self) -> None:
+        flags, rollout = self.to_dict(), self.rollout
+        replaced = ("rollout_ranks", "generator_tp", "generator_pp", "generator_copies", "generator_cache_gib")
+        if given := [name for name in replaced if flags[name]]:
+            raise InputError(f"{dashed(given[0])} is for the generator, which --rollout-server replaces; drop it.")
+        if self.policy_loss.replay_routing:
+            raise InputError("--replay-routing needs anyshard's own generator; drop it, or --rollout-server.")
+        if rollout.temperature != 1 and rollout.truncates:
+            raise InputError(
+                "--rollout-server cannot give log-probabilities that have --temperature in them but not --top-k and "
+                "--top-p, as the trainer's do; drop --temperature, or those two."
+            )
+        if rollout.temperature < 0.01:
+            raise InputError("--rollout-server would raise a --temperature below 0.01 to that; set it to 0.01 or more.")
 
     def _check_rewards(self) -> None:
         count, weights = len(self.rl.reward_functions) + len(self.rl.reward_models), len(self.rl.reward_weights)

@@ -7,6 +7,8 @@ from typing import cast
 from anyshard.alignment.algorithm import load_algorithm
 from anyshard.alignment.collecting import Collector
 from anyshard.alignment.plan import PromptData
+from anyshard.alignment.server.samplers import Server
+from anyshard.alignment.server.trial import check_computes_the_policy
 from anyshard.alignment.supply.proxy import FirstRankQueue
 from anyshard.alignment.supply.queue import LocalQueue, RolloutQueue
 from anyshard.alignment.supply.samplers import Generators, Samplers, Syncs
@@ -38,6 +40,8 @@ def local_queue(
 
 def queue_among_trainers(run: Run, config: RlConfig, source: LiveModel) -> RolloutQueue:
     """Return the queue of a job without --rollout-ranks."""
+    if config.placement.rollout_server:
+        return queue_for_a_server(run, config, lambda ranks: _tried_server(run, config, source, ranks))
     samplers = Generators(run.plan, config, run.world, Syncs(source, run.world), run.resources)
     return local_queue(run.plan, config, run.world, samplers, run.resources, run.stopper)
 
@@ -56,3 +60,9 @@ def queue_for_a_server(run: Run, config: RlConfig, make: Callable[[Group], Sampl
 
     world.host.together(open_own)
     return FirstRankQueue(own, samplers, world.host)
+
+
+def _tried_server(run: Run, config: RlConfig, source: LiveModel, ranks: Group) -> Server:
+    server = Server(run, config, source, ranks)
+    check_computes_the_policy(run, config, server)
+    return server

@@ -16,8 +16,16 @@ def plan_placed(config: TrainConfig, origin: Origin, hardware: Hardware) -> RunP
     apart, lag = config.placement.rollout_ranks, config.rollout.rollout_lag
     config.check_ranks(hardware.world_size + apart)
     plan = plan_rl(config, origin, hardware)
+    when = f"{lag} step{'s' * (lag > 1)} ahead of the training" if lag else "in turns with the training"
+    return dataclasses.replace(plan, remarks=(*plan.remarks, ("rollout", f"{_where(config, plan, hardware)}, {when}")))
+
+
+def _where(config: RlConfig, plan: RunPlan, hardware: Hardware) -> str:
+    flags, apart = config.placement, config.placement.rollout_ranks
+    if flags.rollout_server:
+        way = f"through {flags.rollout_server_folder}" if flags.rollout_server_folder else "by NCCL"
+        return f"vLLM at {flags.rollout_server} (weights {way})"
     layout = plan.model.layout(config.parallel_of("generator"), apart or hardware.world_size)
     first, last = hardware.world_size, hardware.world_size + apart - 1
     where = "the trainer's ranks" if not apart else f"rank {first}" if apart == 1 else f"ranks {first} to {last}"
-    when = f"{lag} step{'s' * (lag > 1)} ahead of the training" if lag else "in turns with the training"
-    return dataclasses.replace(plan, remarks=(*plan.remarks, ("rollout", f"{layout} on {where}, {when}")))
+    return f"{layout} on {where}"

@@ -1,0 +1,1 @@
+"""Drawing rollouts from a vLLM server, and keeping its weights those of the policy."""
