@@ -84,7 +84,8 @@ class Communicator:
         if not (handle := self._handle):
             raise ServerFailure("has lost its NCCL communicator.")
         count, kind = (tensor.numel(), _TYPES[tensor.dtype]) if tensor.dtype in _TYPES else (tensor.nbytes, _BYTES)
-        data, stream = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_void_p(self._stream and self._stream.cuda_stream)
+        data = ctypes.c_void_p(tensor.data_ptr())
+        stream = ctypes.c_void_p(self._stream.cuda_stream if self._stream else None)
         self._call(name, data, data, ctypes.c_size_t(count), kind, operation_or_root, handle, stream)
 
     def _call(self, name: str, *arguments: Any) -> None:

@@ -25,8 +25,10 @@ def served_config(name: str, settings: Mapping[str, Any]) -> dict[str, Any] | No
         # A relative path starts in the server's own working directory.
         if Path(name).is_absolute():
             file = Path(name) / "config.json"
+        elif isinstance(cached := try_to_load_from_cache(name, "config.json", revision=settings.get("revision")), str):
+            file = Path(cached)
         else:
-            file = Path(try_to_load_from_cache(name, "config.json", revision=settings.get("revision")))
+            return None
         return dict(json.loads(file.read_bytes())) | dict(settings.get("hf_overrides") or {})
     except (OSError, ValueError, TypeError):
         return None

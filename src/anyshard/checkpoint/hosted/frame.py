@@ -49,9 +49,9 @@ def frame_of(hosted: Hosted, module: Any, wraps: bool) -> Frame:
 
 def check_same_logits(wrapper: Any, a: Architecture) -> None:
     """A wrapper has a head of its own, and may leave out the scale or the cap that its text model's class applies."""
-    head: Any = wrapper.get_output_embeddings()
+    head = wrapper.get_output_embeddings()
     hidden = torch.linspace(-40, 40, 8).view(1, 1, 8)
-    children = dict(wrapper.named_children())
+    children: Any = dict(wrapper.named_children())
     if (a.logit_scale, a.logit_cap) == (1, None) or children.get("lm_head") is not head or "model" not in children:
         return
     head.forward, wrapper.model.forward = lambda states: states, lambda *_, **__: _Answer(hidden)
