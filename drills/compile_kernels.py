@@ -79,6 +79,7 @@ def runs(everything: bool, delta: bool = False) -> Iterator[Run]:
     yield Run(dataclasses.replace(_GPT2, sinks="learned", score_cap=50.0), torch.float16)
     yield Run(_DEEPSEEK, kernels="auto")
     yield Run(_MIXTURE, fp8=True)
+    yield Run(dataclasses.replace(_QWEN, lora=Lora(8, 16, base_bits=4)), kernels="auto")
     if everything:
         yield Run(dataclasses.replace(_MIXTURE, experts=Experts(512, 2, 1030), hidden_size=7168), torch.float16)
         yield Run(dataclasses.replace(_MIXTURE, experts=Experts(5, 1, 1030), hidden_size=1027), fp8=True)

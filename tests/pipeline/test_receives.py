@@ -36,7 +36,7 @@ def traffic(name, pp, virtual, micro_batches, rank, in_common_order):
         return SimpleNamespace(start_send=start, start_receive=start)
 
     layout = SimpleNamespace(pp=pp, virtual=virtual, num_stages=pp * virtual)
-    mesh = SimpleNamespace(layout=layout, at=SimpleNamespace(pp=rank), link=link)
+    mesh = SimpleNamespace(layout=layout, at=SimpleNamespace(pp=rank), link=link, device=torch.device("cpu"))
     shape, stages = (name, pp, virtual, micro_batches, rank), dict.fromkeys(range(pp * virtual), Stage())
     posts = receives_before(*shape) if in_common_order else ()
     actions, batches = actions_of_rank(*shape), [None] * micro_batches

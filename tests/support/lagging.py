@@ -39,5 +39,6 @@ def assert_same_run(steps, expected):
     assert steps, "no step was taken"
     for key in ("iteration", "lag", "reward", "completion_length", "consumed_samples"):
         assert [step[key] for step in steps] == [step[key] for step in expected], key
-    for key in ("loss", "grad_norm", "kl"):
+    assert [step["kl"] is None for step in steps] == [step["kl"] is None for step in expected]
+    for key in ("loss", "grad_norm", *(() if expected[0]["kl"] is None else ("kl",))):
         assert [s[key] for s in steps] == pytest.approx([s[key] for s in expected], rel=1e-3, abs=5e-6), key

@@ -11,7 +11,6 @@ from anyshard.state.streaming import StreamedBucket
 from tests.support import insides
 from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
 from tests.support.runs import AWKWARD, GPT2, assert_identical, assert_same_steps, join_boxes, run_all
-from tests.support.tasks import run_tasks, tied_task
 
 SHORT = {"train_iters": 3, "split": "90,10", "eval_iters": 1, "adam_eps": 1e-5}
 MODELS = {
@@ -161,12 +160,9 @@ def test_dpo_and_ppo_shard_all_their_models(tmp_path):
         assert got.column("reward") == pytest.approx(expected.column("reward"), abs=1e-4)
 
 
-def test_a_setting_that_the_ranks_or_the_model_do_not_allow_is_named_and_the_run_goes_on(capfd):
+def test_a_setting_that_the_ranks_do_not_allow_is_named_and_the_run_goes_on(capfd):
     run_all(1, [AWKWARD | {"train_iters": 1, "use_torch_fsdp2": True}])
     assert "ZeRO stage 3 has no effect with one replica" in capfd.readouterr().err
-    (got,), (expected,) = run_tasks(2, [(tied_task, {"fsdp": True})]), run_tasks(1, [(tied_task, {})])
-    assert "Tied is sharded at ZeRO stage 1" in capfd.readouterr().err
-    assert_same_steps(got.steps, expected.steps)
 
 
 @pytest.mark.parametrize(

@@ -125,9 +125,6 @@ def _as_far_as_allowed(config: ParallelConfig, model: Model, layout: Layout) -> 
         notes.append(f"--tp {layout.tp} leaves {', '.join(whole)} whole on every rank: split, the result differs.")
     if config.activation_cpu_offload and model.architecture is None:
         notes.append(f"--activation-cpu-offload has no effect on {model.name}, which is not the built-in transformer.")
-    if config.zero > model.largest_zero:
-        notes.append(f"{model.name} is sharded at ZeRO stage {model.largest_zero}; it cannot be at {config.zero}.")
-        config = dataclasses.replace(config, zero_stage=model.largest_zero, fsdp=False)
     if config.zero >= 2 and layout.copies == 1:
         notes.append(f"ZeRO stage {config.zero} has no effect with one replica; --nproc-per-node starts more.")
     elif config.shard_size and not config.zero:
