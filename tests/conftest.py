@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -32,7 +33,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+def pytest_collection_finish(session):
+    # Each full collection would otherwise walk all that the tests have imported.
+    gc.freeze()
+
+
 def pytest_configure(config):
+    # Idle threads that spin would take the cores of the tests that run beside them.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
     # Only `-m gpu` sees the GPUs, so that every other test gives the same result on any machine.
     if config.option.markexpr != "gpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")

@@ -83,7 +83,8 @@ def test_loading_under_another_layout_changes_no_bit(saved):
         assert_identical(loaded.tensors(), stored(saved))
 
 
-def test_the_loading_flags_work_in_every_combination(saved, unbroken, tmp_path):
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_loading_flags_work_in_every_combination(saved, unbroken, tmp_path, processes):
     names = ("finetune", "no_load_optim", "no_load_rng", "no_save_optim", "reset_progress", "use_checkpoint_args")
     combinations = [dict(zip(names, values)) for values in itertools.product([False, True], repeat=len(names))]
     configs = []
@@ -91,7 +92,7 @@ def test_the_loading_flags_work_in_every_combination(saved, unbroken, tmp_path):
         last = 1 if flags["finetune"] or flags["reset_progress"] else 5
         configs.append(SMALL | SHARDED | flags | {"load": saved, "save": tmp_path / str(index), "exit_interval": last})
     rates = unbroken.column("learning_rate")
-    for flags, config, got in zip(combinations, configs, run_all(2, configs)):
+    for flags, config, got in zip(combinations, configs, run_all(processes, configs)):
         (step,), checkpoint = got.steps, open_checkpoint(config["save"])
         restarts, new_optimizer = (
             flags["finetune"] or flags["reset_progress"],

@@ -1,6 +1,7 @@
 """The life of one rank, in the process that a launcher forked for it."""
 
 import contextlib
+import gc
 import os
 import pickle
 import re
@@ -107,6 +108,8 @@ def _adopt(duplicate: Any, descriptor: int) -> None:
 
 
 def run_worker(task: RankCall, seat: dict[str, str], pipe: Connection, *streams: object) -> None:
+    # A collection would walk all that the fork server has imported, and so copy the pages that the ranks share.
+    gc.freeze()
     os.environ.clear()
     os.environ.update(task.environment | seat)
     try:
