@@ -125,6 +125,11 @@ def test_without_a_chat_template_stop_strings_end_the_replies(flags, tmp_path, c
     assert not any(set(turn["reply"][:-4]) & set(stops) for turn in turns if "<|" not in turn["reply"])
 
 
+def test_the_summary_does_not_call_the_keys_that_an_environment_gets_unused(flags, capsys):
+    assert main(["rl", *as_argv(flags | {"quiet": False}), "--dry-run"]) == 0
+    assert "keys used: prompt; left to rewards and environments: fault (in 1), turns" in capsys.readouterr().out
+
+
 def test_the_example_rewards_only_an_answer_that_its_tool_gave():
     spec = importlib.util.spec_from_file_location("calculator", ROOT / "examples/calculator/calculator.py")
     spec.loader.exec_module(example := importlib.util.module_from_spec(spec))

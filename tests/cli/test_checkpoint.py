@@ -167,3 +167,9 @@ def test_average_refuses_what_has_no_mean(run, line, message):
     write_checkpoint(random_checkpoint(replace(LLAMA, rope_base=77.0)), Path("other"))
     assert message in run(f"average {line}", status=2)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("command", [["checkpoint", "verify"], ["plot"], ["rollouts"]])
+def test_a_flag_with_one_dash_is_not_taken_for_a_path(command, capsys):
+    assert main([*command, "run", "-o", "out"]) == 2
+    assert "unexpected argument '-o'; flags start with two dashes" in capsys.readouterr().err

@@ -75,7 +75,7 @@ class PromptData(TrainingData):
         return [
             f"{name}: {len(stream):,} prompts of up to {max(len(prompt.ids) for prompt in stream.prompts)} tokens"
             for name, stream in self.streams.items()
-        ] + self.account()[1:]
+        ] + self.account(other_keys="left to rewards and environments")[1:]
 
 
 def record_keys(plan: RunPlan) -> list[str]:

@@ -38,7 +38,7 @@ def convert(
     if source.architecture and source.architecture.hosted and config.to not in ("hf", "peft", "anyshard"):
         raise InputError(
             f"Megatron has no equal of the layers of {source.path}, which are those of transformers. "
-            "If its family is built in, add --model-impl native; else use --to hf."
+            "If its family is built in, add --model-impl native --no-load-optim; else use --to hf."
         )
     source = _converted_parts(source, config)
     source.check_understood(config.ignore_checkpoint_args, source.has_optimizer)

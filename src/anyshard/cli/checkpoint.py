@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.convert import AverageConfig, ConvertConfig, Format
 from anyshard.config.fields import Section, flag, settings_of
-from anyshard.config.flags import from_argv, normalize, split_flags
+from anyshard.config.flags import from_argv, normalize, split_paths
 from anyshard.config.hosted import Implementation
 from anyshard.config.run import CheckpointStep, step_flag
 from anyshard.errors import InputError
@@ -268,7 +268,7 @@ def _take_paths(argv: Sequence[str], config: type) -> tuple[list[str], list[str]
     """Separate the paths from the flags, among which they may stand."""
     switches = {name for each in settings_of(config) if each.kind is bool for name in (each.name, *each.aliases)}
     lists = {each.name for each in settings_of(config) if each.is_list and config is AverageConfig}
-    paths, flags = split_flags(argv)
+    paths, flags = split_paths(argv)
     words = []
     for name, values in flags:
         taken = int(normalize(name) not in switches or values[:1] in (["true"], ["false"]))

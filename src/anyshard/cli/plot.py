@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from anyshard.cli.usage import Usage, print_help, wants_help
-from anyshard.config.flags import from_values, split_flags
+from anyshard.config.flags import from_values, split_paths
 from anyshard.config.plot import PlotConfig
 from anyshard.curves.history import read_history
 from anyshard.errors import AnyshardError, InputError
@@ -18,7 +18,7 @@ USAGE = Usage("plot METRICS_FILE... [FLAGS]", (PlotConfig,))
 def run(argv: list[str]) -> int:
     if wants_help(argv):
         return print_help(USAGE)
-    files, flags = split_flags(argv)
+    files, flags = split_paths(argv)
     config, paths = from_values(PlotConfig, dict(flags)), [Path(file) for file in files]
     if not paths:
         raise InputError("plot needs one or more metrics files, before its flags.")

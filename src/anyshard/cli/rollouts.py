@@ -7,7 +7,7 @@ from pathlib import Path
 
 from anyshard.cli.usage import Usage, print_help, wants_help
 from anyshard.config.fields import Section, flag
-from anyshard.config.flags import from_values, split_flags
+from anyshard.config.flags import from_values, split_paths
 from anyshard.curves.transcripts import read_transcripts, transcript
 from anyshard.errors import InputError
 from anyshard.store.paths import is_url
@@ -32,7 +32,7 @@ USAGE = Usage("rollouts METRICS_FILE [FLAGS]", (RolloutsConfig,))
 def run(argv: list[str]) -> int:
     if wants_help(argv):
         return print_help(USAGE)
-    files, flags = split_flags(argv)
+    files, flags = split_paths(argv)
     config = from_values(RolloutsConfig, dict(flags))
     if len(files) != 1:
         raise InputError("rollouts needs one metrics file, before its flags.")

@@ -39,6 +39,15 @@ def split_flags(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, Words]]
     return leading, flags
 
 
+def split_paths(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, Words]]]:
+    """As `split_flags`, for a command that starts with paths. A flag such as -o would pass for one."""
+    paths, flags = split_flags(argv)
+    for word in paths:
+        if re.match(r"-[A-Za-z]", word) and not path_of(word).exists():
+            raise InputError(f"unexpected argument {word!r}; flags start with two dashes.")
+    return paths, flags
+
+
 def normalize(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
 

@@ -128,13 +128,11 @@ class TrainingData:
             lines.append(f"classes: {', '.join(self.label_names)}"[:200])
         return lines + self.account()
 
-    def account(self, whole: bool = False) -> list[str]:
+    def account(self, whole: bool = False, other_keys: str = "unused") -> list[str]:
         """Describe what was read and what was guessed; unless `whole`, in a few lines however large the blend."""
         lines = [f"objective {self.objective}" + (", from the shape of the data" if self.objective_is_guessed else "")]
         shown = list(self.ledgers.items())[: None if whole else _SOURCES_SHOWN]
-        lines += [
-            f"{name}: {line}" for name, ledger in shown for line in (ledger.lines(None) if whole else ledger.lines())
-        ]
+        lines += [f"{name}: {line}" for name, ledger in shown for line in ledger.lines(whole, other_keys)]
         if more := len(self.ledgers) - len(shown):
             lines.append(f"`anyshard data stats` describes {more:,} more sources")
         return lines

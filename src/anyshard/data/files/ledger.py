@@ -58,10 +58,11 @@ class Ledger:
             )
         return notes + warnings
 
-    def lines(self, most: int | None = _MOST_SHOWN) -> list[str]:
-        """Describe the reading, with at most that many names in a list."""
+    def lines(self, whole: bool = False, other_keys: str = "unused") -> list[str]:
+        """Describe the reading; unless `whole`, with only a few names in a list."""
+        most = None if whole else _MOST_SHOWN
         facts = [f"{self.records:,} record{'s' * (self.records != 1)} in {self.files:,} file{'s' * (self.files != 1)}"]
-        for title, counts in (("keys used", self.used), ("unused", self.unused)):
+        for title, counts in (("keys used", self.used), (other_keys, self.unused)):
             names = [key if n == self.records else f"{key} (in {n:,})" for key, n in sorted(counts.items())]
             if names:
                 facts.append(f"{title}: {listed(names, most and 3 * most)}")
