@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -176,3 +177,13 @@ def test_a_run_under_sruns_variables_equals_the_one_process_run(tmp_path):
     steps = Metrics(tmp_path / "m").steps
     assert [step["dp"] for step in steps] == [2, 2, 2]
     assert_on_the_curve(steps, config)
+
+
+def test_a_progress_bar_on_a_rank_leaves_no_warning(tmp_path):
+    (tmp_path / "bars.py").write_text(
+        "import anyshard, tqdm\n"
+        "def count():\n    return sum(tqdm.tqdm(range(4)))\n"
+        "if __name__ == '__main__':\n    print(anyshard.spawn(count, 2))\n"
+    )
+    result = subprocess.run([sys.executable, "bars.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "[6, 6]\n" and "leaked" not in result.stderr

@@ -110,6 +110,7 @@ def _adopt(duplicate: Any, descriptor: int) -> None:
 def run_worker(task: RankCall, seat: dict[str, str], pipe: Connection, *streams: object) -> None:
     # A collection would walk all that the fork server has imported, and so copy the pages that the ranks share.
     gc.freeze()
+    _spare_a_semaphore()
     os.environ.clear()
     os.environ.update(task.environment | seat)
     try:
@@ -126,6 +127,13 @@ def run_worker(task: RankCall, seat: dict[str, str], pipe: Connection, *streams:
         _finish(link, _describe_failure(error, seat["RANK"]))
     # Peers may still be reading what this rank sent, so its sockets stay open until the launcher ends it.
     threading.Event().wait()
+
+
+def _spare_a_semaphore() -> None:
+    """A progress bar would make one for its lock. Ranks are killed at their end, so Python would warn of a leak."""
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())
 
 
 def _finish(link: LauncherPipe, outcome: Result | Failure) -> None:
