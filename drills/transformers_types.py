@@ -39,12 +39,26 @@ def sweep(types: list[str], folder: Path, ranks: int, flags: dict[str, Any]) -> 
 
 
 def _abilities(verdict: dict[str, Any]) -> list[str]:
-    """Return what the run's summary said of packing, attention, PP and TP."""
+    """Return what the run's summary said of packing, attention and PP, and whether it matched at TP 2."""
     if "runs" not in verdict:
         return [""] * 4
     attention = verdict["runs"].removeprefix("with ").removeprefix("the class's ").partition(" attention")[0]
-    splits = ["no" if kind in verdict["lacks"] else "yes" for kind in ("pipeline parallelism", "tensor parallelism")]
-    return ["yes" if "on packed" in verdict["runs"] else "no", attention, *splits]
+    splits = ["pipeline parallelism" not in verdict["lacks"], verdict["at_tp_2"] == "matches"]
+    return ["yes" if "on packed" in verdict["runs"] else "no", attention, *("yes" if can else "no" for can in splits)]
+
+
+def _verdicts_on(types: list[str], folder: Path, ranks: int, flags: dict[str, Any], again: bool) -> dict[str, Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, verdict in verdicts(folder).items():
+        if again and name in types and verdict["verdict"] != "matches":
+            (folder / f"{name}.json").unlink()
+    sweep(types, folder.resolve(), ranks, flags)
+    found = {name: verdict for name, verdict in verdicts(folder).items() if name in types}
+    for name, verdict in found.items():
+        if verdict["verdict"] != "matches":
+            print(name, *verdict.values())
+    print(flags, dict(collections.Counter(verdict["verdict"] for verdict in found.values())))
+    return found
 
 
 def table(found: dict[str, Any]) -> str:
@@ -82,20 +96,16 @@ def main() -> int:
     parser.add_argument("--table", type=Path, help="the page whose table to write: docs/transformers-types.md")
     args = parser.parse_args()
     types = args.types or decoder_types()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for name, verdict in verdicts(args.folder).items():
-        if args.again and name in types and verdict["verdict"] != "matches":
-            (args.folder / f"{name}.json").unlink()
-    sweep(types, args.folder.resolve(), args.ranks, args.flags)
-    found = {name: verdict for name, verdict in verdicts(args.folder).items() if name in types}
-    for name, verdict in found.items():
-        if verdict["verdict"] != "matches":
-            print(name, *verdict.values())
-    counts = collections.Counter(verdict["verdict"] for verdict in found.values())
-    print(dict(counts))
+    found = _verdicts_on(types, args.folder, args.ranks, args.flags, args.again)
+    results = [verdict["verdict"] for verdict in found.values()]
+    too_few = results.count("matches") < 0.9 * len(found)
     if args.table:
+        splitting = [name for name, own in found.items() if "runs" in own and "tensor parallelism" not in own["lacks"]]
+        split = _verdicts_on(splitting, args.folder / "tp", 2, {"tp": 2}, args.again)
+        results += [verdict["verdict"] for verdict in split.values()]
+        found = {name: own | {"at_tp_2": split.get(name, {}).get("verdict")} for name, own in found.items()}
         args.table.write_text(f"{args.table.read_text().partition(MARK)[0]}{MARK}\n\n{table(found)}")
-    return int(bool(counts["wrong"] or counts["crashed"] or counts["matches"] < 0.9 * len(found)))
+    return int(too_few or "wrong" in results or "crashed" in results)
 
 
 if __name__ == "__main__":

@@ -96,8 +96,10 @@ def test_lora_ppo_and_a_reward_model_run_under_any_placement(flags, tmp_path):
     ]
     expected = records_of_each([config for config, _ in cases])
     orders_of(flags).write_text("dawdle")
-    for got, alone in zip(anyshard.spawn(records_of_each, 4, [a | b for a, b in cases])[0], expected, strict=True):
-        assert_same_run(*([record for record in each if "loss" in record] for each in (got, alone)))
+    by_placement = anyshard.spawn(records_of_each, 4, [a | b for a, b in cases])[0]
+    for (config, _), got, alone in zip(cases, by_placement, expected, strict=True):
+        steps = ([record for record in each if "loss" in record] for each in (got, alone))
+        assert_same_run(*steps, scored_by_a_model="reward_model" in config)
         ours, theirs = ([record["valid_reward"] for record in each if "valid_loss" in record] for each in (got, alone))
         assert ours == pytest.approx(theirs, abs=1e-5)
 

@@ -100,7 +100,7 @@ def test_weights_of_16_bits_go_by_nccl_as_they_are(by_nccl, server):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "more"),
-    [("gpt2", {}), ("qwen3_moe", {}), ("qwen2", {"model_impl": "transformers"}), ("llama", {"algorithm": "dapo"})],
+    [("gpt2", {}), ("qwen3-moe", {}), ("qwen2", {"model_impl": "transformers"}), ("llama", {"algorithm": "dapo"})],
 )
 def test_other_families_and_dynamic_sampling(flags, tmp_path, family, more):
     save_chat_model(tmp_path / "model", family, max_position_embeddings=256)
@@ -139,8 +139,9 @@ def test_the_trainer_s_layout_does_not_show(flags, tmp_path):
     orders_of(flags).write_text("dawdle")
     by_layout = anyshard.spawn(records_of_each, 4, [config | layout for config, layout in cases])[0]
     orders_of(flags).unlink()
-    for got, alone in zip(by_layout, expected, strict=True):
-        assert_same_run(*([record for record in each if "loss" in record] for each in (got, alone)))
+    for (config, _), got, alone in zip(cases, by_layout, expected, strict=True):
+        steps = ([record for record in each if "loss" in record] for each in (got, alone))
+        assert_same_run(*steps, scored_by_a_model="reward_model" in config)
         ours, theirs = ([record["valid_reward"] for record in each if "valid_loss" in record] for each in (got, alone))
         assert ours == pytest.approx(theirs, abs=1e-5)
     assert_on_policy([record for record in by_layout[-1] if "loss" in record])

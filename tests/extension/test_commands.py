@@ -86,6 +86,7 @@ def test_rl_takes_a_term_a_rule_and_a_layer(flags, trained, examples):
     extended = config | {"extension": [trained[1][1], examples["confidence"], examples["polar"]]}
     alone, plain = run_rl(1, extended, config | {"extension": trained[1][1]})
     [split] = run_rl(2, extended | {"pp": 2, "generator_tp": 2})
+    assert alone.column("Confidence/entropy") == pytest.approx(alone.column("entropy"), rel=1e-4)
     for key in ("reward", "entropy", "grad_norm"):
         assert split.column(key) == pytest.approx(alone.column(key), rel=1e-4), key
     assert alone.column("reward")[0] == plain.column("reward")[0]

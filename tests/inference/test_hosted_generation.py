@@ -14,9 +14,9 @@ from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model,
 from tests.support.hosted import tiny_model
 
 LONG_ROPE = {
-    "original_max_position_embeddings": 12,
-    "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12}
-    | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 64 / 12},
+    "original_max_position_embeddings": 16,
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    | {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 64 / 16},
 }
 CHANGES = {"phi3": LONG_ROPE, "gemma2": {"attn_logit_softcapping": 0.5}}
 _IDS = torch.randint(3, 100, (40,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -110,7 +110,7 @@ def test_tokens_and_log_probabilities_are_those_of_the_class(tmp_path, model_typ
 
 LAYOUTS = [
     ("minimax_m2", {"tp": 2}),
-    ("gpt_oss", {"tp": 2}),
+    ("granitemoe", {"tp": 2}),
     ("cohere2", {"tp": 2}),
     ("cohere2", {"pp": 2, "layer_split": [1, 1, 1, 1], "pipeline_schedule": "interleaved"}),
     ("cohere2", {"cache_gib": 1e-9}),

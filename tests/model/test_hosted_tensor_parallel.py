@@ -96,6 +96,7 @@ def test_uneven_heads_more_ranks_than_key_value_heads_and_dropout():
 @pytest.mark.slow
 def test_every_type_that_declares_a_plan():
     types = [name for name in decoder_types() if tiny_config(name).get_text_config().base_model_tp_plan]
+    types.remove("gemma3n")  # Its vision tower needs timm, and gemma3n_text is the same text model.
     results = dict(zip(types, on_ranks([(name, {}) for name in types], 2)))
     assert sum(bool(each) for each in results.values()) > 0.9 * len(types)
 

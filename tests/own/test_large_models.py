@@ -28,7 +28,7 @@ LAYOUTS = {
     "tp2 pp2": (4, {"tp": 2, "pp": 2, "pipeline_schedule": "zero-bubble"}),
     "tp2 fsdp": (4, {"tp": 2, "fsdp": True, **RECOMPUTED}),
     "pp2 fsdp": (4, {"pp": 2, "fsdp": True, "pipeline_schedule": "varuna", "keep_gathered": False}),
-    "pp2 fsdp interleaved": (4, {"pp": 2, "fsdp": True, "layer_split": [1, 1, 1, 1]}),
+    "pp2 fsdp interleaved": (4, {"pp": 2, "fsdp": True, "pipeline_schedule": "interleaved"}),
 }
 QUICK = [("decoder", "tp3"), ("convolutions", "tp3"), ("tied", "fsdp")]
 SLOW = [
@@ -36,7 +36,7 @@ SLOW = [
     for task in ALL
     for layout, (_, flags) in LAYOUTS.items()
     if (task, layout) not in QUICK and not ("tp" in flags and task in TASKS)
-    if not (task == "convolutions" and "layer_split" in flags)
+    if not (task == "convolutions" and "interleaved" in layout)
 ]
 
 

@@ -35,10 +35,13 @@ def steps_of(config):
     return [record for record in records_of(config) if "loss" in record]
 
 
-def assert_same_run(steps, expected):
+def assert_same_run(steps, expected, scored_by_a_model=False):
+    """A reward model's scores are rounded as its layout has it. All other rewards must be equal."""
     assert steps, "no step was taken"
-    for key in ("iteration", "lag", "reward", "completion_length", "consumed_samples"):
+    for key in ("iteration", "lag", "completion_length", "consumed_samples"):
         assert [step[key] for step in steps] == [step[key] for step in expected], key
+    rewards = [step["reward"] for step in expected]
+    assert [step["reward"] for step in steps] == (pytest.approx(rewards, abs=1e-5) if scored_by_a_model else rewards)
     assert [step["kl"] is None for step in steps] == [step["kl"] is None for step in expected]
     for key in ("loss", "grad_norm", *(() if expected[0]["kl"] is None else ("kl",))):
         assert [s[key] for s in steps] == pytest.approx([s[key] for s in expected], rel=1e-3, abs=5e-6), key

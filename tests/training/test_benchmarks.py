@@ -158,7 +158,7 @@ class TestWithTheHarness:
         flags = {"hf_model": str(tmp_path / "model"), "lm_eval_tasks": [str(folder / "read.yaml")], "lm_eval_limit": 3}
         alone = anyshard.evaluate(flags)
         assert random.getstate() == state
-        both = anyshard.evaluate(flags | {"data_path": [str(folder / "rows.jsonl")], "json_keys": ["page"]})
+        both = anyshard.evaluate(flags | {"data_path": [str(folder / "rows.jsonl")], "text_key": "page"})
         assert both["read/bits_per_byte"] == pytest.approx(alone["read/bits_per_byte"]) and both["loss"] > 0
 
     @pytest.mark.parametrize(

@@ -26,13 +26,20 @@ class Extended:
         self._base, self._faults = base, faults
         self._own = [(each, kinds.arguments_of(type(each), "terms", kinds.OBJECTIVE_ARGUMENTS)) for each in own]
         self._replaces = any(each.replaces_loss for each in own)
-        names = [name for each in own for name in each.coefficients]
-        if taken := [name for name in names if name in base.metrics]:
-            raise InputError(f"the run's objective reports {taken[0]} already; give your term another name.")
+        self._labels = {
+            name: f"{type(each).__name__}/{name}" if name in base.metrics else name
+            for each in own
+            for name in each.coefficients
+        }
         # The loss is the sum of metrics with different counts, so each term comes again with its coefficient.
-        self.parts = {f"{n} in the loss": (n, c) for o in own if o.replaces_loss for n, c in o.coefficients.items()}
+        self.parts = {
+            f"{name} in the loss": (self._labels[name], coefficient)
+            for each in own
+            if each.replaces_loss
+            for name, coefficient in each.coefficients.items()
+        }
         self._renamed = {name: "lm_loss" if self._replaces and name == "loss" else name for name in base.metrics}
-        self.metrics = (*self._renamed.values(), *names, *self.parts)
+        self.metrics = (*self._renamed.values(), *self._labels.values(), *self.parts)
         self.losses = tuple(self.parts) or base.losses
 
     def prepare(self, batches: Sequence[Any]) -> Sequence[Any]:
@@ -42,7 +49,8 @@ class Extended:
         base = self._base.counts(batch)
         counts, segments = {new: base[old] for old, new in self._renamed.items()}, _segments(batch)[1]
         for each, _ in self._own:
-            counts |= {name: segments if name in each.per_segment else batch.weight_sum for name in each.coefficients}
+            for name in each.coefficients:
+                counts[self._labels[name]] = segments if name in each.per_segment else batch.weight_sum
         return counts | {part: counts[name] for part, (name, _) in self.parts.items()}
 
     def shares(
@@ -56,9 +64,10 @@ class Extended:
         shares, added = {new: base[old] for old, new in self._renamed.items()}, []
         for each, arguments in self._own:
             totals = self._totals(each, arguments, of_model, batch)
-            shares |= {name: total * per[name] for name, total in zip(each.coefficients, totals)}
-            if not each.replaces_loss:
-                added += [shares[name] * coefficient for name, coefficient in each.coefficients.items()]
+            for (name, coefficient), total in zip(each.coefficients.items(), totals):
+                share = shares[self._labels[name]] = total * per[self._labels[name]]
+                if not each.replaces_loss:
+                    added.append(share * coefficient)
         shares |= {part: shares[name] * coefficient for part, (name, coefficient) in self.parts.items()}
         if added:
             total = torch.stack(added).sum()

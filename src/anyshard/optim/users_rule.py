@@ -93,5 +93,7 @@ class UsersRule:
         assert self._rule.matrix is not None
         what = f"the result of {self._name}.matrix"
         for matrix in matrices:
-            matrix.copy_(shaped(what, self._rule.matrix(matrix.clone()), matrix.shape, "like its argument"))
-        self._faults.watch(what, [matrices])
+            result = shaped(what, self._rule.matrix(matrix.clone()), matrix.shape, "like its argument")
+            # A NaN in the argument is the fault of `direction`, perhaps on another rank.
+            self._faults.watch(what, [result], [matrix])
+            matrix.copy_(result)
