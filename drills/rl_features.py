@@ -9,9 +9,11 @@ from typing import Any
 
 import pytest
 
+import anyshard
 from anyshard.alignment.algorithm import SHIPPED
 from drills.features import LAYERS, draw_balancing, draw_layout
-from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
+from tests.support.alignment import QUESTIONS, REWARDS, save_chat_model, write_records
+from tests.support.lagging import steps_of
 
 STEPS = 3
 DENSE, MIXTURES = ("llama", "gemma2", "qwen3.5"), ("mixtral", "qwen3-moe", "deepseek-v3", "gpt-oss")
@@ -75,6 +77,10 @@ def draw_placement(draw: random.Random, run: dict[str, Any]) -> tuple[dict[str, 
     return flags, ranks + flags.get("rollout_ranks", 0)
 
 
+def steps_on(processes: int, flags: dict[str, Any]) -> list[dict[str, Any]]:
+    return steps_of(flags) if processes == 1 else anyshard.spawn(steps_of, processes, flags)[0]
+
+
 def check(seed: int, folder: Path) -> None:
     """Raise if the run that this seed draws depends on its layouts. The algorithms take turns."""
     draw = random.Random(seed)
@@ -83,15 +89,16 @@ def check(seed: int, folder: Path) -> None:
     stop = draw.randint(1, STEPS - 1)
     with tempfile.TemporaryDirectory(dir=folder) as save:
         try:
-            steps = run_rl(before, config | first | {"save": save, "exit_interval": stop})[0].steps
-            steps += run_rl(after, config | second | {"save": save})[0].steps
-            expected = run_rl(1, config)[0].steps
+            steps = steps_on(before, config | first | {"save": save, "exit_interval": stop})
+            steps += steps_on(after, config | second | {"save": save})
+            expected = steps_of(config)
             for key in COMPARED:
                 wanted = pytest.approx([step[key] for step in expected], rel=2e-4, abs=1e-5)
                 assert [step[key] for step in steps] == wanted, (
                     f"{key} is {[step[key] for step in steps]}, not {wanted}"
                 )
-            assert all(step["logprob_gap"] < 1e-4 for step in steps if not step["lag"])
+            gaps = [step["logprob_gap"] for step in steps if not step["lag"]]
+            assert max(gaps) < 1e-4, f"logprob_gap is {gaps}"
         except Exception as error:
             error.add_note(f"seed {seed}: {config}\nuntil step {stop} on {before}: {first}\nthen on {after}: {second}")
             raise

@@ -101,6 +101,10 @@ def test_every_type_that_declares_a_plan():
     assert sum(bool(each) for each in results.values()) > 0.9 * len(types)
 
 
+def test_a_plan_that_names_nothing_in_the_blocks_is_not_offered():
+    assert hosted_model(tiny_model("gpt_oss")).largest_tp == 1
+
+
 @functools.cache
 def mixture():
     return hosted_model(tiny_model("qwen3_moe"))

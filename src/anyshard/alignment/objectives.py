@@ -67,7 +67,9 @@ class PolicyObjective:
         """-> [n, T]"""
         assert batch.rollouts is not None
         log_probs = batch.padded(output.log_probs(self._temperature))
-        self.gap = self.gap.maximum((log_probs.detach() - batch.rollouts.drawn_log_probs).abs().max())
+        # A filler's tokens go to no expert of another rank.
+        if not batch.filler:
+            self.gap = self.gap.maximum((log_probs.detach() - batch.rollouts.drawn_log_probs).abs().max())
         return log_probs
 
     def shares(

@@ -120,9 +120,10 @@ def _by_heads(part: Any, columns: list[str], rows: list[str], config: Any) -> li
 
 def _for_experts(part: nn.Module) -> list[Way]:
     """Stacked experts, [experts, out, in], are each split like an MLP. Plans leave them to expert parallelism."""
-    stacks = {key: p for key, p in part._parameters.items() if isinstance(p, Tensor) and p.ndim == 3}
+    stacks = {key: p for key, p in part._parameters.items() if isinstance(p, Tensor)}
     first = next((key for key in EXPERT_INPUTS if key in stacks), None)
-    if first is None or stacks.keys() != {first, EXPERT_OUTPUT}:
+    # With any further tensor, such as a bias, the ranks' parts would not add up.
+    if first is None or stacks.keys() != {first, EXPERT_OUTPUT} or any(p.ndim != 3 for p in stacks.values()):
         return []
     channels = stacks[EXPERT_OUTPUT].shape[2]
     if stacks[first].shape[1] not in (channels, 2 * channels):
