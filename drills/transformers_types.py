@@ -22,6 +22,7 @@ from tests.support.hosted import NOT_TEXT_DECODERS, decoder_types
 from tests.support.hosted_sweep import check_each, verdicts, write_pairs
 
 MARK = "<!-- The rest is written by drills/transformers_types.py. -->"
+SPLITS = {"pp": "pipeline parallelism", "tp": "tensor parallelism"}
 
 
 def sweep(types: list[str], folder: Path, ranks: int, flags: dict[str, Any]) -> None:
@@ -39,12 +40,12 @@ def sweep(types: list[str], folder: Path, ranks: int, flags: dict[str, Any]) -> 
 
 
 def _abilities(verdict: dict[str, Any]) -> list[str]:
-    """Return what the run's summary said of packing, attention and PP, and whether it matched at TP 2."""
+    """Return what the run's summary said of packing and attention, and whether it matched at PP 2 and at TP 2."""
     if "runs" not in verdict:
         return [""] * 4
     attention = verdict["runs"].removeprefix("with ").removeprefix("the class's ").partition(" attention")[0]
-    splits = ["pipeline parallelism" not in verdict["lacks"], verdict["at_tp_2"] == "matches"]
-    return ["yes" if "on packed" in verdict["runs"] else "no", attention, *("yes" if can else "no" for can in splits)]
+    splits = ["yes" if verdict.get(axis) == "matches" else "no" for axis in SPLITS]
+    return ["yes" if "on packed" in verdict["runs"] else "no", attention, *splits]
 
 
 def _verdicts_on(types: list[str], folder: Path, ranks: int, flags: dict[str, Any], again: bool) -> dict[str, Any]:
@@ -100,10 +101,11 @@ def main() -> int:
     results = [verdict["verdict"] for verdict in found.values()]
     too_few = results.count("matches") < 0.9 * len(found)
     if args.table:
-        splitting = [name for name, own in found.items() if "runs" in own and "tensor parallelism" not in own["lacks"]]
-        split = _verdicts_on(splitting, args.folder / "tp", 2, {"tp": 2}, args.again)
-        results += [verdict["verdict"] for verdict in split.values()]
-        found = {name: own | {"at_tp_2": split.get(name, {}).get("verdict")} for name, own in found.items()}
+        for axis, words in SPLITS.items():
+            offered = [name for name, own in found.items() if "runs" in own and words not in own["lacks"]]
+            for name, own in _verdicts_on(offered, args.folder / axis, 2, {axis: 2}, args.again).items():
+                found[name][axis] = own["verdict"]
+                results.append(own["verdict"])
         args.table.write_text(f"{args.table.read_text().partition(MARK)[0]}{MARK}\n\n{table(found)}")
     return int(too_few or "wrong" in results or "crashed" in results)
 

@@ -84,6 +84,12 @@ def on_ranks(cases, ranks):
     return results[0]
 
 
+def test_keys_that_layers_share_and_a_sum_that_the_class_changes_in_place():
+    gemma, llama = on_ranks([("gemma3n_text", {}), ("llama4_text", {})], 2)
+    assert gemma["mlp"] and not gemma.get("self_attn")
+    assert llama["self_attn"] and llama["shared_expert"]
+
+
 @pytest.mark.slow
 def test_uneven_heads_more_ranks_than_key_value_heads_and_dropout():
     six = {"num_attention_heads": 6, "hidden_size": 48}
@@ -99,6 +105,13 @@ def test_every_type_that_declares_a_plan():
     types.remove("gemma3n")  # Its vision tower needs timm, and gemma3n_text is the same text model.
     results = dict(zip(types, on_ranks([(name, {}) for name in types], 2)))
     assert sum(bool(each) for each in results.values()) > 0.9 * len(types)
+
+
+def test_a_rank_s_part_of_an_expert_stays_aligned_for_grouped_products():
+    model = hosted_model(tiny_model("qwen3_moe", moe_intermediate_size=20))
+    spec = ClassSplit(model.architecture, 32, 2).specs(model.tensors())["layers.1.mlp.experts.down_proj"]
+    layout = model.layout(ParallelConfig(tensor_model_parallel_size=2), 2)
+    assert sorted(spec.box(layout, layout.coordinate(rank)).size[2] for rank in range(2)) == [8, 12]
 
 
 def test_a_plan_that_names_nothing_in_the_blocks_is_not_offered():

@@ -5,6 +5,7 @@ The plan names no granules and no counts of heads, so those are read from the mo
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ _KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads")
 GROUPS = "num_key_value_groups"
 EXPERT_INPUTS, EXPERT_OUTPUT = ("gate_up_proj", "up_proj"), "down_proj"
 _ALIGNED = 8
-"""Grouped products need rows of a multiple of 16 bytes."""
+"""Grouped products need rows of a multiple of 16 bytes. If whole rows are, a rank's part of them must be too."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Way:
     splits: Mapping[str, Split]
     heads: tuple[int, int] | None = None
     """Query heads and key-value heads, if it deals those out."""
+
+    @property
+    def hides_the_split(self) -> bool:
+        """Whether the module's own code sees only whole tensors."""
+        return all(split.whole for split in self.splits.values())
 
     def plan(self, part: nn.Module) -> SplitPlan:
         return plan_of(part, self.splits)
@@ -128,6 +134,6 @@ def _for_experts(part: nn.Module) -> list[Way]:
     channels = stacks[EXPERT_OUTPUT].shape[2]
     if stacks[first].shape[1] not in (channels, 2 * channels):
         return []
-    granule, parts = _ALIGNED if channels % _ALIGNED == 0 else 1, stacks[first].shape[1] // channels
+    granule, parts = math.gcd(channels, _ALIGNED), stacks[first].shape[1] // channels
     splits = {first: Split(1, granule=granule, parts=parts), EXPERT_OUTPUT: Split(2, granule=granule)}
     return [Way({"": Split(None, summed=True), **splits})]

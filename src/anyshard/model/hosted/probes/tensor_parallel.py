@@ -57,7 +57,8 @@ def proven_splits(hosted: Hosted, seq_length: int, ranks: int) -> dict[str, Prov
             continue
         if (kind := _kind(part, call)) not in verdicts:
             with building(hosted.model_type), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-                tried = (_tried(part, call, way, plan, ranks, manner.attention == OURS) for way, plan in ways[path])
+                safe = [(way, plan) for way, plan in ways[path] if way.hides_the_split or _is_transparent(call)]
+                tried = (_tried(part, call, way, plan, ranks, manner.attention == OURS) for way, plan in safe)
                 verdicts[kind] = next(filter(None, tried), None)
         if verdict := verdicts[kind]:
             proven[path] = verdict
@@ -82,6 +83,11 @@ def _calls(model: StandIn, paths: list[str]) -> dict[str, Call]:
     return calls
 
 
+def _is_transparent(call: Call) -> bool:
+    """An object may carry a rank's heads to another module, such as keys that layers share, and no trial would see."""
+    return all(isinstance(leaf, Tensor | int | float | str | None) for leaf in tree_leaves(call))
+
+
 def _kind(part: nn.Module, call: Call) -> tuple[Any, ...]:
     """Return what two modules have in common if one trial speaks for both."""
     settings = [
@@ -91,7 +97,12 @@ def _kind(part: nn.Module, call: Call) -> tuple[Any, ...]:
         if isinstance(value, int | float | str | None) and key not in ("layer_idx", "layer_id", "layer_number")
     ]
     shapes = [(path, tensor.shape) for path, *_, tensor in stored_tensors(part)]
-    return *settings, *shapes, *(leaf.shape for leaf in tree_leaves(call) if isinstance(leaf, Tensor))
+    return (
+        _is_transparent(call),
+        *settings,
+        *shapes,
+        *(leaf.shape for leaf in tree_leaves(call) if isinstance(leaf, Tensor)),
+    )
 
 
 def _tried(part: nn.Module, call: Call, way: Way, plan: SplitPlan, ranks: int, keyed_scores: bool) -> Proven | None:
