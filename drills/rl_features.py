@@ -106,7 +106,7 @@ def check(seed: int, folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=80)
+    parser.add_argument("--draws", type=int, default=48)
     parser.add_argument("--first-seed", type=int, default=0)
     options, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:

@@ -113,3 +113,17 @@ def test_no_pass_keeps_an_expanded_matrix(tmp_path, kind, largest):
 def test_what_cannot_work_is_refused(tmp_path, flags, message):
     with pytest.raises(anyshard.InputError, match=message):
         run(FLAGS | HOSTED | {"hf_model": saved("olmoe", tmp_path), "lora_rank": 2} | flags)
+
+
+@pytest.mark.parametrize("rank", [2, None])
+def test_a_model_that_has_scalars_resumes(tmp_path, rank):
+    flags = FLAGS | HOSTED | {"hf_model": saved("apertus", tmp_path / "base"), "lora_rank": rank, "train_iters": 3}
+    first = run(flags | {"save": tmp_path / "run", "exit_interval": 2}).steps
+    assert_same_steps(first + run(flags | {"save": tmp_path / "run"}).steps, run(flags).steps)
+
+
+def test_in_16_bits_a_layer_that_stays_in_float32_takes_an_adapter(tmp_path):
+    flags = FLAGS | HOSTED | {"hf_model": saved("hunyuan_v1_moe", tmp_path / "base"), "lora_rank": 2, "train_iters": 2}
+    half, full = run(flags | {"bf16": True}), run(flags)
+    assert half.column("loss") == pytest.approx(full.column("loss"), rel=2e-2)
+    assert half.column("grad_norm") == pytest.approx(full.column("grad_norm"), rel=0.2)

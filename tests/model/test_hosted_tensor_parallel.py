@@ -103,7 +103,9 @@ def test_uneven_heads_more_ranks_than_key_value_heads_and_dropout():
 def test_every_type_that_declares_a_plan():
     types = [name for name in decoder_types() if tiny_config(name).get_text_config().base_model_tp_plan]
     types.remove("gemma3n")  # Its vision tower needs timm, and gemma3n_text is the same text model.
-    results = dict(zip(types, on_ranks([(name, {}) for name in types], 2)))
+    # The labels are the inputs, which a tied MiniCPM3 predicts so well that its loss is all rounding.
+    changes = {"minicpm3": {"tie_word_embeddings": False}}
+    results = dict(zip(types, on_ranks([(name, changes.get(name, {})) for name in types], 2)))
     assert sum(bool(each) for each in results.values()) > 0.9 * len(types)
 
 

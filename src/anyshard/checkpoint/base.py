@@ -85,12 +85,15 @@ def _checked_pieces(owner: Checkpoint, base: Base, other: Checkpoint) -> Iterato
     for name, (shape, checksums) in base.tensors.items():
         found = other.shape(name) if name in other.pieces else None
         # A base may have more rows than were used: the padding of a Megatron vocabulary.
-        if not (found and found[1:] == shape[1:] and found[:1] >= shape[:1]):
+        if found is None or len(found) != len(shape) or found[1:] != shape[1:] or found[:1] < shape[:1]:
             raise _unusable(owner, other.path, f"has changed since (it has no {name} of shape {list(shape)})")
         yield from (piece(name, block, expected) for block, expected in zip(_blocks(shape), checksums))
 
 
 def _blocks(shape: Shape) -> Iterator[Box]:
+    if not shape:
+        yield Box.whole(shape)
+        return
     rows = max(1, _BLOCK_ELEMENTS // max(1, math.prod(shape[1:])))
     for start in range(0, shape[0], rows):
         yield Box.whole(shape).narrow(0, range(start, min(shape[0], start + rows)))

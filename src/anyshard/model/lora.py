@@ -101,12 +101,14 @@ class Adapters:
 
     def add_dropped(self, x: Tensor, y: Tensor, keys: Tensor | None) -> Tensor:
         """keys: [tokens], for dropout; None for none."""
+        # In a run of 16 bits, a class of transformers may keep some layers in float32.
+        x, downs = x.to(y.dtype), [down.matrix.to(y.dtype) for down in self._downs]
         if keys is None:
-            low = F.linear(x, torch.cat([down.matrix for down in self._downs]))
+            low = F.linear(x, torch.cat(downs))
         else:
             dropped = (self._dropout(x, self.probability, keys, down.site, down.first_input) for down in self._downs)
-            low = torch.cat([F.linear(own, down.matrix) for own, down in zip(dropped, self._downs)], dim=1)
-        return _AddLowRank.apply(y, low, self._terms, *self._ups)
+            low = torch.cat([F.linear(own, down) for own, down in zip(dropped, downs)], dim=1)
+        return _AddLowRank.apply(y, low, self._terms, *(up.to(y.dtype) for up in self._ups))
 
     def merge_into(self, weight: Tensor) -> None:
         """Add the terms to their rows of weight: [out, in]."""

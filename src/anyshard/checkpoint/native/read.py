@@ -180,7 +180,7 @@ def _base(folder: AnyPath, record: Json) -> Base:
         str(name): (tuple(map(int, shape)), tuple(map(str, checksums)))
         for name, (shape, checksums) in record["tensors"].items()
     }
-    if not all(shape and min(shape) > 0 for shape, _ in tensors.values()):
+    if any(size <= 0 for shape, _ in tensors.values() for size in shape):
         raise ValueError("a tensor of the base has no elements")
     moved = folder.resolve() / record["relative_path"]
     moved = moved if isinstance(moved, Url) else Path(os.path.normpath(moved))
