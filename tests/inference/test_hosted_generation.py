@@ -11,7 +11,7 @@ from anyshard.inference.hosted.choice import hosted_model, way_of
 from anyshard.inference.hosted.cohort import Cohort
 from anyshard.inference.hosted.running import RunningBatch
 from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
-from tests.support.hosted import tiny_model
+from tests.support.hosted import decoder_types, tiny_model
 
 LONG_ROPE = {
     "original_max_position_embeddings": 16,
@@ -90,6 +90,7 @@ def slow(*values):
     [
         ("cohere2", RunningBatch),
         ("lfm2", Cohort),
+        ("rwkv", Cohort),
         *(slow(name, RunningBatch) for name in ("gemma2", "gpt_oss", "deepseek_v3", "gemma3n_text", "phi3", "opt")),
         *(slow(name, Cohort) for name in ("mamba2", "bloom", "llama4_text")),
         slow("recurrent_gemma", None),
@@ -106,6 +107,16 @@ def test_tokens_and_log_probabilities_are_those_of_the_class(tmp_path, model_typ
     ids = torch.tensor([PROMPTS[3]])
     theirs = module.generate(ids, attention_mask=ids * 0 + 1, max_new_tokens=7, do_sample=False, eos_token_id=None)
     assert greedy[3].tokens == theirs[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*computes each sequence anew")
+def test_every_type_that_trains_generates_as_its_class_does(tmp_path, subtests):
+    for model_type in sorted(set(decoder_types()) - {"cpmant", "dory", "gemma3n", "reformer"}):
+        with subtests.test(model_type):
+            module = saved(model_type, tmp_path)
+            with Generator.from_flags(flags_of(tmp_path / model_type)) as generator:
+                assert_theirs(module, *answers(generator))
 
 
 LAYOUTS = [

@@ -29,8 +29,11 @@ from anyshard.model.hosted.runner import BEFORE, Pass
 from anyshard.model.hosted.sections import Sections
 
 _TYPICAL_LENGTH = 256
-_PROMPTS, _DRAWS = ((6, 11), (9,)), 3
-"""The lengths in two batches. They take turns, which shows a class that keeps its cache in its modules."""
+_PROMPTS, _DRAWS = ((6, 11), (9, 9)), 3
+"""The lengths in two batches. They take turns, which shows a class that keeps its cache in its modules.
+
+Rows of one length go together even without padding, which shows a cache that mixes them up.
+"""
 _CLOSE = 2e-4
 _PADDING_IS_HARMLESS = ("carry state", "no attention function")
 """Of the reasons for one example a row. A class that counts along the row or makes its own masks may be moved by
@@ -81,6 +84,7 @@ def _candidates(hosted: Hosted, manner: Manner, in_stages: bool) -> Iterator[Way
     counts = "position_ids" in inspect.signature(kind.forward).parameters
     for padded, positions in itertools.product(dict.fromkeys([pads, False]), dict.fromkeys([counts, False])):
         yield Way(partial(Cohort, calling=Calling(attention, padded, positions)))
+    yield Way(partial(Cohort, calling=Calling(attention, padded=False, positions=counts, alone=True)))
 
 
 @dataclass
@@ -104,7 +108,8 @@ class _Known:
 
 
 def _rows(model: StandIn) -> list[list[_Known]]:
-    return [[_Known(model.ids(length + _DRAWS, seed=length).tolist()) for length in batch] for batch in _PROMPTS]
+    seeds = itertools.count()
+    return [[_Known(model.ids(length + _DRAWS, seed=next(seeds)).tolist()) for length in batch] for batch in _PROMPTS]
 
 
 def _whole(hosted: Hosted) -> Tensor:

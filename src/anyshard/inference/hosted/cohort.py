@@ -27,6 +27,8 @@ class Calling:
     """Whether prompts of different lengths share a batch, with masked padding before them."""
     positions: bool
     """Whether it is given `position_ids`."""
+    alone: bool = False
+    """Whether each row is a batch of its own."""
 
 
 class Cohort(Generic[R]):
@@ -66,7 +68,8 @@ class Cohort(Generic[R]):
         limits, lengths = self._limits, [len(row.tokens) for row in rows]
         final = max(lengths) + max(row.final_length - len(row.tokens) for row in rows)
         return (
-            (self._calling.padded or len(set(lengths)) == 1)
+            not self._calling.alone
+            and (self._calling.padded or len(set(lengths)) == 1)
             and final <= limits.context
             and len(rows) * final <= limits.cached_tokens
             and len(rows) * max(lengths) <= _PASSES_OF_PROMPTS * limits.prompt_tokens
