@@ -137,6 +137,7 @@ def test_a_kernel_that_fails_on_one_rank_is_replaced_on_all(capfd):
     )
 
 
+@pytest.mark.slow
 def test_the_user_sees_the_kernels_and_any_warning(capsys, monkeypatch):
     monkeypatch.setattr("anyshard.kernels.triton.softmax.Softmax", NoTemperature)
     argv = as_argv(SMALL | {"kernels": "triton", "quiet": False, "compile": True, "train_iters": 1})

@@ -120,6 +120,7 @@ def test_first_and_last_layers_can_be_left_out():
     assert len({losses()[0], losses(**kept)[0], losses(fp8=True)[0]}) == 3
 
 
+@pytest.mark.slow
 def test_layouts_and_kernels_agree_to_the_rounding():
     flags = SHORT | {"fp8": True, "micro_batch_size": 7, "init_method_std": 0.05}
     whole = run(flags).steps

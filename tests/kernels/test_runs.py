@@ -51,8 +51,12 @@ def test_each_family_with_dropout_at_tp_2(family, folder):
         AWKWARD | {"tp": 3, "sequence_parallel": True, "qk_layernorm": True, "apply_layernorm_1p": True},
         AWKWARD | {"pp": 2, "pipeline_schedule": "zero-bubble", "recompute_granularity": "full", "micro_batch_size": 2},
         AWKWARD | {"tp": 2, "lora_rank": 2, "lora_dropout": 0.2, "recompute_activations": True},
-        GPT2
-        | {"objective": "prefix-lm", "loss_on_targets_only": True, "apply_residual_connection_post_layernorm": True},
+        pytest.param(
+            GPT2
+            | {"objective": "prefix-lm", "loss_on_targets_only": True}
+            | {"apply_residual_connection_post_layernorm": True},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["uneven", "pipeline", "lora", "prefixes"],
 )
@@ -112,6 +116,7 @@ def test_rl_generates_and_learns_on_trees_with_a_temperature(folder, tmp_path):
     assert min(ours.column("grad_norm")) > 0.01
 
 
+@pytest.mark.slow
 def test_a_relayout_may_change_the_kernels():
     with anyshard.Trainer(AWKWARD | SMALL | REFERENCE) as trainer:
         steps = [trainer.step()]

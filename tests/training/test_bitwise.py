@@ -54,7 +54,9 @@ def test_pipelines_replicas_and_sharding_change_no_bit(alone, processes, layouts
         assert_same_bits(got, alone[name])
 
 
-@pytest.mark.parametrize("fixed", [{"tp": 2, "sequence_parallel": True}, {"cp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "fixed", [{"tp": 2, "sequence_parallel": True}, pytest.param({"cp": 2}, marks=pytest.mark.slow)], ids=str
+)
 def test_they_change_none_beside_a_fixed_tp_or_cp(fixed):
     flags = MODELS["awkward"] | fixed
     expected = run(flags)

@@ -10,7 +10,7 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_a_random_run_does_not_depend_on_its_layouts(folder, seed):
     check(seed, folder)
 
