@@ -1,13 +1,11 @@
 """All features together: random runs, stopped under one layout and resumed under another, against one process."""
 
-import argparse
 import functools
 import itertools
 import json
 import math
 import random
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from anyshard.checkpoint.huggingface.read import huggingface_assets
 from anyshard.config.experts import LOSSES
 from drills.additions import assert_same_terms, draw_additions, draw_teachers_layout
 from drills.hosted_features import as_hosted
+from drills.seeds import check_seeds, seed_parser
 from tests.support.models import DECODERS, MODELS, save_tiny_model
 from tests.support.runs import Run, assert_identical, assert_same_steps, run
 from tests.support.tokenizers import VOCAB_SIZE, write_bert_tokenizer, write_tokenizer
@@ -196,22 +195,13 @@ def check(seed: int, folder: Path, triton: bool = False, hosted: bool = False) -
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=300)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser = seed_parser(__doc__, draws=300)
     parser.add_argument("--triton", action="store_true", help="Run one half of each draw under TRITON_INTERPRET=1.")
     parser.add_argument("--hosted", action="store_true", help="Draw classes of transformers, not built-in models.")
-    options, failed = parser.parse_args(), []
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
-        for seed in range(options.first_seed, options.first_seed + options.draws):
-            try:
-                check(seed, Path(folder), options.triton, options.hosted)
-            except Exception:
-                traceback.print_exc(limit=-1)
-                failed.append(seed)
-    print(f"{options.draws - len(failed)} of {options.draws} draws match the one-process run; failed seeds: {failed}")
-    return bool(failed)
+        return check_seeds(options, lambda seed: check(seed, Path(folder), options.triton, options.hosted))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """The features of RL together: random runs, stopped under one layout and resumed under another, against one process."""
 
-import argparse
 import random
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import pytest
 import anyshard
 from anyshard.alignment.algorithm import SHIPPED
 from drills.features import LAYERS, draw_balancing, draw_layout
+from drills.seeds import check_seeds, seed_parser
 from tests.support.alignment import QUESTIONS, REWARDS, save_chat_model, write_records
 from tests.support.lagging import steps_of
 
@@ -105,19 +104,9 @@ def check(seed: int, folder: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=48)
-    parser.add_argument("--first-seed", type=int, default=0)
-    options, failed = parser.parse_args(), []
+    options = seed_parser(__doc__, draws=48).parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(options.first_seed, options.first_seed + options.draws):
-            try:
-                check(seed, Path(folder))
-            except Exception:
-                traceback.print_exc(limit=-1)
-                failed.append(seed)
-    print(f"{options.draws - len(failed)} of {options.draws} draws match the one-process run; failed seeds: {failed}")
-    return bool(failed)
+        return check_seeds(options, lambda seed: check(seed, Path(folder)))
 
 
 if __name__ == "__main__":

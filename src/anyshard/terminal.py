@@ -13,6 +13,17 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
+def scored_marks() -> tuple[str, str]:
+    """Return what opens and closes scored tokens: green on a terminal, and ⟦brackets⟧ elsewhere."""
+    return ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
+
+
+def for_stdout(text: str) -> str:
+    """Return text with the letters that standard output cannot encode spelled out."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(text: str) -> None:
     """Print to stderr. A closed pipe, a lost terminal or a full disk loses the message and nothing else."""
     with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ import anyshard
 from anyshard.alignment import algorithms
 from anyshard.checkpoint.formats import open_checkpoint
 from anyshard.cli.main import main
-from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
+from tests.support.alignment import QUESTIONS, REWARDS, rl_flags, run_rl, save_chat_model, write_records
 from tests.support.models import save_tiny_model
 from tests.support.runs import as_argv, assert_identical, assert_same_steps, join_boxes, read_records, read_steps
 
@@ -21,22 +21,7 @@ def flags(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rl")
     save_chat_model(folder / "policy", attention_dropout=0.2)
     save_chat_model(folder / "scorer", head="SequenceClassification", seed=1, num_labels=1, num_hidden_layers=2)
-    prompts = write_records(folder / "prompts.jsonl", [{"q": question} for question in QUESTIONS])
-    return {
-        "hf_model": folder / "policy",
-        "data_path": prompts,
-        "input_key": "q",
-        "quiet": True,
-        "threads": 1,
-        "reward_function": f"{REWARDS}:letters",
-        "max_new_tokens": 5,
-        "samples_per_prompt": 3,
-        "global_batch_size": 5,
-        "train_iters": 3,
-        "lr": 1e-3,
-        "adam_eps": 1e-4,
-        "temperature": 0.7,
-    }
+    return rl_flags(folder) | {"temperature": 0.7}
 
 
 def variants(flags):

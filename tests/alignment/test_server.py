@@ -18,12 +18,6 @@ def policy(tmp_path_factory):
 
 
 @pytest.fixture
-def server(policy):
-    with StandIn(policy["hf_model"]) as server:
-        yield server
-
-
-@pytest.fixture
 def flags(policy, server, tmp_path):
     return policy | {"rollout_server": server.url, "rollout_server_folder": tmp_path / "weights"}
 

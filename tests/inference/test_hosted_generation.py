@@ -10,7 +10,7 @@ from anyshard import Generator, Request, Sampling, stream_weights
 from anyshard.inference.hosted.choice import hosted_model, way_of
 from anyshard.inference.hosted.cohort import Cohort
 from anyshard.inference.hosted.running import RunningBatch
-from tests.support.alignment import QUESTIONS, REWARDS, run_rl, save_chat_model, write_records
+from tests.support.alignment import rl_flags, run_rl, save_chat_model
 from tests.support.hosted import decoder_types, tiny_model
 
 LONG_ROPE = {
@@ -159,20 +159,7 @@ def test_no_layout_changes_the_answers_or_the_stream_of_weights(tmp_path):
 @pytest.mark.slow
 def test_rl_goes_as_with_the_built_in_layers(tmp_path):
     save_chat_model(tmp_path / "policy")
-    flags = {
-        "hf_model": tmp_path / "policy",
-        "data_path": write_records(tmp_path / "prompts.jsonl", [{"q": question} for question in QUESTIONS]),
-        "reward_function": f"{REWARDS}:letters",
-        "input_key": "q",
-        "quiet": True,
-        "threads": 1,
-        "max_new_tokens": 5,
-        "samples_per_prompt": 3,
-        "global_batch_size": 5,
-        "train_iters": 3,
-        "lr": 1e-3,
-        "adam_eps": 1e-4,
-    }
+    flags = rl_flags(tmp_path)
     hosted, ppo = flags | {"model_impl": "transformers"}, {"algorithm": "ppo", "lora_rank": 2, "lr": 1e-2}
     layouts = [{"fsdp": True, "generator_tp": 2}, {"tp": 2, "generator_pp": 2}]
     native, *ours, adapted, split = run_rl(

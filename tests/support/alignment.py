@@ -32,6 +32,24 @@ def write_records(path, records):
     return path
 
 
+def rl_flags(folder):
+    """Return the flags of a short run of the model in `folder / "policy"`, and write its prompts."""
+    return {
+        "hf_model": folder / "policy",
+        "data_path": write_records(folder / "prompts.jsonl", [{"q": question} for question in QUESTIONS]),
+        "input_key": "q",
+        "quiet": True,
+        "threads": 1,
+        "reward_function": f"{REWARDS}:letters",
+        "max_new_tokens": 5,
+        "samples_per_prompt": 3,
+        "global_batch_size": 5,
+        "train_iters": 3,
+        "lr": 1e-3,
+        "adam_eps": 1e-4,
+    }
+
+
 def run_rl(processes, *configs):
     return run_all(processes, list(configs), anyshard.RlTrainer)
 

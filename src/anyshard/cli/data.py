@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,7 +14,7 @@ from anyshard.config.run import DEFAULT_GLOBAL_BATCH_SIZE
 from anyshard.config.train import TrainConfig
 from anyshard.errors import InputError
 from anyshard.signals import interruptible
-from anyshard.terminal import printable, say, warn
+from anyshard.terminal import for_stdout, printable, say, scored_marks, warn
 
 if TYPE_CHECKING:
     from anyshard.data.dataset import TrainingData
@@ -87,8 +86,8 @@ def _show(data: "TrainingData", tokenizer: "Tokenizer | None", show: ShowConfig)
                     facts.append(f"row {place}")
                 facts += [f"{(row.segment_ids > 0).sum()} tokens", f"{(row.loss_weights > 0).sum()} scored"]
                 print(f"=== {', '.join([*facts, *(f'{name} {value}' for name, value in sample.fields.items())])}")
-                text, encoding = _as_text(row, tokenizer, data.objective), sys.stdout.encoding or "utf-8"
-                print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n")
+                text = _as_text(row, tokenizer, data.objective)
+                print(for_stdout(text), end="\n\n")
 
 
 def _as_json(sample: "Sample") -> dict[str, Any]:
@@ -110,7 +109,7 @@ def _as_text(row: "Row", tokenizer: "Tokenizer | None", objective: str) -> str:
         scored = [False, *scored]
         if scored[last + 1]:
             tokens, segments = [*tokens[: last + 1], int(row.labels[last])], [*segments[: last + 1], segments[last]]
-    opening, closing = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
+    opening, closing = scored_marks()
     parts = []
     for segment, members in itertools.groupby(zip(segments, scored, tokens), lambda entry: entry[0]):
         text = ""

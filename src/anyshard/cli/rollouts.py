@@ -1,7 +1,6 @@
 """anyshard rollouts"""
 
 import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from anyshard.config.flags import from_values, split_paths
 from anyshard.curves.transcripts import read_transcripts, transcript
 from anyshard.errors import InputError
 from anyshard.store.paths import is_url
-from anyshard.terminal import warn
+from anyshard.terminal import for_stdout, scored_marks, warn
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,12 @@ def run(argv: list[str]) -> int:
     if missing := [iteration for iteration in config.iteration if iteration not in logged]:
         nearest = min(logged, key=lambda iteration: abs(iteration - missing[0]))
         raise InputError(f"{files[0]} has no rollouts of step {missing[0]}; the nearest are at --iteration {nearest}.")
-    marks, encoding = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧"), sys.stdout.encoding or "utf-8"
+    marks = scored_marks()
     for iteration in logged if config.all else config.iteration or logged[-1:]:
         for number, sample in enumerate(found.samples[iteration], 1):
             if config.json:
                 print(json.dumps({"iteration": iteration, **sample}))
             else:
                 text = "\n".join(transcript(sample, f"step {iteration}, rollout {number}", marks))
-                print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n")
+                print(for_stdout(text), end="\n\n")
     return 0

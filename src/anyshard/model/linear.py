@@ -96,7 +96,8 @@ class Linear(nn.Module):
         """layer: the block that it is part of, if any."""
         super().__init__()
         specs = [builder.specs[f"{name}.weight"] for name in names]
-        self._row_parallel, self._tp = specs[0].split_axis == 1, builder.tp
+        self._tp = builder.tp
+        self.sums_over_ranks = specs[0].split_axis == 1 and builder.tp.group.size > 1
         self._queue = builder.weight_gradients
         self._beside_communication = (
             builder.config.tp_comm_overlap and builder.mesh.tp.size > 1 and specs[0].split_axis == 0
@@ -120,7 +121,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
         """[tokens, in] -> [tokens, out]. A row-parallel layer ends its region, and returns [own tokens, out]."""
-        if not (self._row_parallel and self._tp.group.size > 1):
+        if not self.sums_over_ranks:
             return self.product(x, self.bias, context)
         y = self._tp.reduce_from_region(self.product(x, None, context))
         return y if self.bias is None else y + self.bias

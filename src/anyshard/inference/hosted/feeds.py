@@ -45,10 +45,10 @@ class Limits:
     longest_short: int | None = None
     """See `short_length`. A sequence that grows beyond it is computed again."""
 
-    def fits(self, rows: Sequence[Growing]) -> bool:
-        """One row always does."""
+    def fits(self, rows: Sequence[Growing], tokens: int) -> bool:
+        """Whether the rows, at their final length, fit in that many tokens. One row always does."""
         longest = max(row.final_length for row in rows)
-        return len(rows) == 1 or (len(rows) <= self.rows and len(rows) * longest <= self.cached_tokens)
+        return len(rows) == 1 or (len(rows) <= self.rows and len(rows) * longest <= tokens)
 
     def just_grew_long(self, row: Growing) -> bool:
         return len(row.tokens) - 1 == self.longest_short
@@ -88,7 +88,7 @@ class Uncached(Generic[R]):
 
     def next_feed(self, waiting: deque[R]) -> Feed[R] | None:
         self.rows = [row for row in self.rows if not row.finished]
-        while waiting and self._has_room_for(waiting[0]):
+        while waiting and self._limits.fits([*self.rows, waiting[0]], self._limits.prompt_tokens):
             self.rows.append(waiting.popleft())
         if not self.rows:
             return None
@@ -100,11 +100,6 @@ class Uncached(Generic[R]):
             return StagePass(sections, rows, hidden).run(rows.inputs())
 
         return Feed(run, rows.shape, tuple(self.rows), [start + length - 1 for start, length in zip(starts, lengths)])
-
-    def _has_room_for(self, row: R) -> bool:
-        rows = [*self.rows, row]
-        tokens = len(rows) * max(each.final_length for each in rows)
-        return len(rows) == 1 or (len(rows) <= self._limits.rows and tokens <= self._limits.prompt_tokens)
 
 
 def rows_of(pieces: Sequence[Sequence[int]], starts: Sequence[int], packed: bool, device: torch.device) -> Rows:

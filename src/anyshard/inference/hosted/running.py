@@ -76,7 +76,7 @@ class RunningBatch(Generic[R]):
     def _admit(self, waiting: deque[R]) -> set[int]:
         """Return the slots of the rows that it has taken."""
         first, prompts = len(self.rows), set[tuple[int, ...]]()
-        while waiting and self._limits.fits([*self.rows, waiting[0]]):
+        while waiting and self._limits.fits([*self.rows, waiting[0]], self._limits.cached_tokens):
             prompts.add(tuple(waiting[0].tokens))
             if len(prompts) > 1 and sum(map(len, prompts)) > self._limits.prompt_tokens:
                 break

@@ -51,13 +51,12 @@ def swap_linear(runner: Runner, builder: StageBuilder, name: str, layer: int | N
         runner.skeleton.module.get_submodule(runner.skeleton.anatomy.linears[name]),
     )
     adapted = builder.architecture.lora is not None
-    sums = builder.specs[f"{name}.weight"].split_axis == 1 and builder.mesh.tp.size > 1
 
     def forward(x: Tensor) -> Tensor:
         context = context_of(cast(StagePass, runner.current)) if adapted else None
         y = linear(x.reshape(-1, x.shape[-1]), context).view(*x.shape[:-1], linear.widths[0])
         # The ranks' sum is made in place, after which autograd would not let the class change it in place too.
-        return y.clone() if sums and y.requires_grad else y
+        return y.clone() if linear.sums_over_ranks and y.requires_grad else y
 
     part.forward = forward
     return linear

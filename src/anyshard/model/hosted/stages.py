@@ -48,10 +48,8 @@ class HostedStages(StagedModel):
         self.skeleton = Skeleton(a.hosted, self.manner.built_with, dtype, mesh.device)
         self.skeleton.use(attention=self.manner.attention)
         self.runner, self.terms = Runner(self.skeleton, a.lm_head), Terms()
-        self.split, self._draws = (
-            ClassSplit(a, seq_length, mesh.tp.size),
-            draws_of(a.hosted, seq_length) if trains else {},
-        )
+        self.split = ClassSplit(a, seq_length, mesh.tp.size)
+        self._draws = draws_of(a.hosted, seq_length) if trains else {}
         self._swapped: dict[str, Linear] = {}
         builder.specs = self.split.specs(builder.specs)
         self._words: Words | None = None
